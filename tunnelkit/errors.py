@@ -1,0 +1,81 @@
+"""Every error that tunnelkit raises. A message says what failed, why, and what to do next."""
+
+from typing import ClassVar, Literal
+
+TargetReason = Literal["refused", "timeout", "prohibited", "unreachable"]
+
+
+class TunnelError(Exception):
+    """The base of all tunnelkit errors. `exit_code` is the status that the command exits with."""
+
+    exit_code: ClassVar[int] = 1
+
+
+class SettingsError(TunnelError):
+    """Bad usage, or a bad setting or file."""
+
+    exit_code = 2
+
+
+class GatewayError(TunnelError):
+    """A hop could not be reached, or the link to it was lost."""
+
+    exit_code = 10
+
+
+class HostKeyError(TunnelError):
+    """A hop did not prove to be the host that was asked for. No credential was sent to it."""
+
+    exit_code = 11
+
+
+class UnknownHostKeyError(HostKeyError):
+    """Nothing is on record for this host."""
+
+
+class ChangedHostKeyError(HostKeyError):
+    """The host showed a key other than the recorded or pinned one."""
+
+
+class RevokedHostKeyError(HostKeyError):
+    """The host's key, or the authority that signed it, is revoked."""
+
+
+class AuthError(TunnelError):
+    """A key could not be used, or a hop rejected the login."""
+
+    exit_code = 12
+
+
+class ListenError(TunnelError):
+    """A port or socket could not be listened on, here or on the gateway."""
+
+    exit_code = 13
+
+
+class TargetError(TunnelError):
+    """The gateway could not, or would not, reach a target. `reason` says which."""
+
+    exit_code = 14
+
+    def __init__(self, message: str, reason: TargetReason = "unreachable") -> None:
+        super().__init__(message)
+        self.reason = reason
+
+
+class APIError(TunnelError):
+    """A request to a service behind the gateway failed. `status` is its HTTP status, if it answered."""
+
+    exit_code = 15
+
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class ConsulError(APIError):
+    """A Consul request failed."""
+
+
+class FleetError(APIError):
+    """A fleet request failed."""
