@@ -1,0 +1,1 @@
+"""Values and their parsing: addresses, settings, the environment and tunnelkit.toml. No sockets."""

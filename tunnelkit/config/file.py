@@ -1,0 +1,169 @@
+"""tunnelkit.toml: `[defaults]`, and a `[tunnels.NAME]` table for each tunnel."""
+
+import codecs
+import os
+import re
+import tomllib
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+from tunnelkit.config import values
+from tunnelkit.config.addresses import ForwardKind, ForwardSpec, local_path, named, parse_forward, parse_gateway
+from tunnelkit.config.secrets import shown
+from tunnelkit.config.settings import SETTINGS, Layer, parse_layer, suggestion
+from tunnelkit.errors import SettingsError
+
+DEFAULT_FILE = "tunnelkit.toml"
+FORMAT_VERSION = 1
+MAX_FILE = 1024 * 1024
+
+_VARIABLE = re.compile(r"\$\$\{|\$\{(?:([A-Za-z_][A-Za-z0-9_]*)(?::-([^{}]*))?\})?")
+
+
+@dataclass(frozen=True, repr=False)
+class Entry:
+    gateway: str
+    targets: tuple[ForwardSpec, ...]
+    settings: Layer
+    defaults: Layer
+    folder: str
+
+
+class _Unset(SettingsError):
+    """A variable with no value and no default."""
+
+
+def check_tunnel_name(name: str) -> str:
+    """Tunnel names become file names, so they are kept plain."""
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,47}", name):
+        raise SettingsError(
+            f"Bad tunnel name {shown(name)}: start with a letter or digit, "
+            "and go on with up to 47 letters, digits, '_', '.' or '-'."
+        )
+    return name
+
+
+def read_file(path: str | None, wanted: Collection[str] = ()) -> dict[str, Entry]:
+    """The `wanted` entries, or all. The whole file must be valid, but other entries' variables may be unset."""
+    path = path or DEFAULT_FILE
+    document = _load(path)
+    _check_keys(document, ("version", "defaults", "tunnels"), path)
+    if document.get("version", FORMAT_VERSION) != FORMAT_VERSION:
+        raise SettingsError(f"{path}: this tunnelkit reads only version = {FORMAT_VERSION}. Upgrade tunnelkit.")
+    tunnels = _table(document.get("tunnels", {}), f"tunnels in {path}")
+    if not tunnels:
+        raise SettingsError(f"{path} has no tunnels. Add a [tunnels.NAME] table with a gateway and targets.")
+    for name in wanted:
+        if name not in tunnels:
+            raise SettingsError(f"{path} has no tunnel {shown(name)}. It has: {', '.join(map(shown, tunnels))}.")
+
+    folder = os.path.dirname(local_path(path))
+    where = f"[defaults] of {path}"
+    shared = _read_table(document.get("defaults", {}), ("gateway",), where, needed=True)
+    shared_gateway = shared.pop("gateway", None)
+    defaults = _layer(shared, where, folder)
+    entries = {}
+    for name, table in tunnels.items():
+        where = f"[tunnels.{check_tunnel_name(name)}] of {path}"
+        needed = not wanted or name in wanted
+        given = _read_table(table, ("gateway", "targets"), where, needed)
+        gateway, targets = given.pop("gateway", None) or shared_gateway, given.pop("targets", None)
+        layer = _layer(given, where, folder)
+        try:
+            if gateway is not None:
+                parse_gateway(values.text(gateway))
+            elif needed or "gateway" not in _table(table, where):
+                raise SettingsError('There is no gateway. Add gateway = "user@host".')
+            specs = [parse_forward(text, base=folder) for text in values.several(values.address)(targets or [])]
+            named(specs + extra_forwards(defaults | layer, folder))
+        except (SettingsError, ValueError) as problem:
+            raise SettingsError(f"In {where}: {problem}") from None
+        if needed:
+            entries[name] = Entry(str(gateway), tuple(specs), layer, defaults, folder)
+    return entries
+
+
+def extra_forwards(layer: Layer, base: str) -> list[ForwardSpec]:
+    """The forwards that the `reverse` and `socks` settings of one source ask for."""
+    kinds: tuple[ForwardKind, ...] = ("reverse", "socks")
+    return [
+        parse_forward(text, kind, base)
+        for kind in kinds
+        if isinstance(texts := layer.get(kind, ((), ""))[0], tuple)
+        for text in texts
+    ]
+
+
+def _layer(given: Mapping[str, object], where: str, folder: str) -> Layer:
+    return parse_layer(given, lambda key: f"{key} in {where}", folder)
+
+
+def _load(path: str) -> dict[str, object]:
+    try:
+        with open(local_path(path), "rb") as file:
+            data = file.read(MAX_FILE + 1)
+    except OSError as error:
+        raise SettingsError(f"Cannot read {shown(path)}: {error.strerror}. Name the file with -f.") from None
+    if len(data) > MAX_FILE:
+        raise SettingsError(f"{path} is larger than {MAX_FILE} bytes, so it is not a tunnelkit.toml.")
+    try:
+        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        return tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        problem = f"line {line} is not UTF-8. Save the file as UTF-8"
+    except RecursionError:
+        problem = "it is nested too deeply"
+    except ValueError as error:
+        problem = str(error)
+    # Raised out here: both errors above carry the whole document, secrets and all.
+    raise SettingsError(f"{path} is not valid TOML: {problem}.")
+
+
+def _table(value: object, where: str) -> dict[str, object]:
+    if not isinstance(value, dict):
+        raise SettingsError(f"{where} must be a table, as in [tunnels.NAME] or [defaults].")
+    return value
+
+
+def _check_keys(keys: Collection[str], known: Collection[str], where: str) -> None:
+    for key in keys:
+        if key not in known:
+            misplaced = key.replace("-", "_") in (*SETTINGS, "gateway", "targets")
+            hint = " It belongs under [tunnels.NAME]." if misplaced else suggestion(key.lower(), known)
+            raise SettingsError(f"Unknown key {shown(key)} in {where}.{hint}")
+
+
+def _read_table(table: object, extra_keys: tuple[str, ...], where: str, needed: bool) -> dict[str, object]:
+    """A table's values by setting name, with variables filled in. None stands for a value that is unset."""
+    result: dict[str, object] = {}
+    for spelling, value in _table(table, where).items():
+        key = spelling.replace("-", "_")
+        _check_keys([key], (*SETTINGS, *extra_keys), where)
+        if key in result:
+            raise SettingsError(f"{key} is given twice in {where}, once with '-' and once with '_'. Keep one.")
+        try:
+            result[key] = _filled(value, f"{key} in {where}")
+        except _Unset:
+            if needed:
+                raise
+            result[key] = None
+    return result
+
+
+def _filled(value: object, where: str) -> object:
+    def substitute(match: re.Match[str]) -> str:
+        if match[0] == "$${":
+            return "${"
+        if not match[1]:
+            raise SettingsError(f"{where} has a '${{' that is not ${{VAR}} or ${{VAR:-default}}. Write '$${{' for it.")
+        result = os.environ.get(match[1]) or match[2]
+        if result is None:
+            raise _Unset(f"{where} needs the variable {match[1]}. Set it, or write ${{{match[1]}:-default}}.")
+        return result
+
+    if isinstance(value, list):
+        return [filled for item in value if (filled := _filled(item, where)) is not None]
+    if isinstance(value, str) and "${" in value:
+        return _VARIABLE.sub(substitute, value) or None  # an empty variable counts as unset
+    return value

@@ -1,0 +1,39 @@
+"""What a tunnel tells and asks the program that opened it."""
+
+import time as clock
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from typing import Literal
+
+State = Literal["connecting", "up", "reconnecting", "failed", "closed"]
+EventKind = State | Literal["target_error", "client_rejected", "agent_sign"]
+
+
+@dataclass(frozen=True)
+class Event:
+    """Something happened. A change of state has the new state as its `kind`; more kinds may be added."""
+
+    kind: EventKind
+    message: str
+    forward: str | None = None
+    """The name of the forward that it concerns, if any."""
+    time: float = field(default_factory=clock.time)
+    """Seconds since the epoch."""
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """A question for a person. Answer with a string ("yes" trusts a host key), or None if nobody can."""
+
+    kind: Literal["host_key", "passphrase", "password", "challenge"]
+    text: str
+    host: str
+    echo: bool = False
+    """Whether the answer may be shown as it is typed."""
+
+    def __str__(self) -> str:
+        return self.text
+
+
+EventHandler = Callable[[Event], object]
+PromptHandler = Callable[[Prompt], str | Awaitable[str | None] | None]
