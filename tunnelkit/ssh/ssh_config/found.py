@@ -5,11 +5,11 @@ import re
 import socket
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
 from tunnelkit.config.account import expand_home, home, local_user
-from tunnelkit.errors import SettingsError
-from tunnelkit.ssh.ssh_config.syntax import Invalid
+from tunnelkit.ssh.ssh_config.syntax import Invalid, at
 
 T = TypeVar("T")
 
@@ -18,7 +18,6 @@ PROXY_TOKENS = "hknpr"
 
 _NAME_TOKENS = "hjknru"
 _SHELL_SAFE = re.compile(r"(?!-)[\w.:@%+,=/-]*")
-_RIVALS = {"ProxyJump": "ProxyCommand", "ProxyCommand": "ProxyJump"}
 
 
 class Entry(NamedTuple):
@@ -31,11 +30,17 @@ class Found:
 
     def __init__(self, host: str) -> None:
         self.original_host = host
-        self.final_host: str | None = None  # fixed by the first pass; a HostName in the second comes too late
+        self.final_host: str | None = None  # fixed by the first pass
         self.entries: dict[str, list[Entry]] = {}
 
     def add(self, name: str, value: object, origin: str) -> None:
-        if value is not None and _RIVALS.get(name) not in self.entries:
+        # Of the two proxy keywords the first wins, but in ssh `ProxyJump none` does not count.
+        too_late = (
+            (name == "ProxyJump" and "ProxyCommand" in self.entries)
+            or (name == "ProxyCommand" and self.first("ProxyJump"))
+            or (name == "HostName" and self.final_host)
+        )
+        if value is not None and not too_late:
             self.entries.setdefault(name, []).append(Entry(value, origin))
 
     def first(self, name: str, default: Any = None) -> Any:
@@ -45,10 +50,8 @@ class Found:
         """Apply `function` to the first `limit` values of a keyword, blaming their lines for its errors."""
         results = []
         for value, origin in self.entries.get(name, [])[:limit]:
-            try:
+            with at(origin, f"{name} "):
                 results.append(function(value))
-            except Invalid as error:
-                raise SettingsError(f"{origin}: {name} {error}") from None
         return results
 
     def convert_first(self, name: str, function: Callable[[Any], T]) -> T | None:
@@ -67,7 +70,7 @@ class Found:
             with suppress(OSError, ValueError):
                 packed = socket.inet_aton(name) if family == socket.AF_INET else socket.inet_pton(family, name)
                 name = socket.inet_ntop(family, packed)
-        self.final_host = name.lower() + percent + zone
+        self.final_host = name.lower() + percent + (zone if ":" in name else zone.lower())
         return self.final_host
 
     def user(self) -> str | None:
@@ -75,7 +78,7 @@ class Found:
             return local_user()
         literal = self.entries["User"][0].origin == "-l"
         return self.convert_first(
-            "User", lambda text: _check_user(text if literal else self.expand(text, "dhijLlnpuk"))
+            "User", lambda text: _check_user(text if literal else self.expand(text, "dhijkLlnpu"))
         )
 
     def expand(self, text: str, tokens: str = ALL_TOKENS, *, variables: bool = True) -> str:
@@ -161,6 +164,7 @@ def _variable(reference: str) -> str:
 
 def _substitute(text: str, tokens: str, lookup: Callable[[str], str], *, variables: bool) -> str:
     """One pass, so that what a token or variable yields is never expanded again."""
+    lookup = cache(lookup)
 
     def replace(found: re.Match[str]) -> str:
         if found[0].startswith("$"):

@@ -10,7 +10,7 @@ from tunnelkit.errors import SettingsError
 from tunnelkit.ssh.ssh_config import values
 from tunnelkit.ssh.ssh_config.found import PROXY_TOKENS, Found, expand_variables
 from tunnelkit.ssh.ssh_config.keywords import REFUSED
-from tunnelkit.ssh.ssh_config.syntax import Invalid
+from tunnelkit.ssh.ssh_config.syntax import Invalid, at
 
 _METHODS = {
     "publickey": "PubkeyAuthentication",
@@ -73,7 +73,7 @@ def build(found: Found) -> HostConfig:
         )
     jump = found.convert_first("ProxyJump", lambda hops: [_hop(found, hop) for hop in hops])
     forward_agent, forward_agent_path = _forward_agent(found)
-    rekey = found.convert("RekeyLimit", lambda limit: limit)
+    rekey = [entry.value for entry in found.entries.get("RekeyLimit", ())]
     methods = first("PreferredAuthentications", ",".join(_METHODS)).split(",")
     identities = _unique(found.convert("IdentityFile", lambda text: _path(found, text)))
     config = HostConfig(
@@ -131,7 +131,7 @@ def _refuse_unsupported(found: Found, config: HostConfig) -> None:
     takes_effect = {
         "NoHostAuthenticationForLocalhost": config.hostname in ("localhost", "::1")
         or config.hostname.startswith("127."),
-        "PermitRemoteOpen": any(spec.rpartition("]")[2].count(":") < 2 for spec in config.remote_forwards),
+        "PermitRemoteOpen": not all(map(values.has_target, config.remote_forwards)),
         "ProxyUseFdpass": config.proxy_command is not None,
     }
     for name, (_, fix) in REFUSED.items():
@@ -179,10 +179,14 @@ def _identity_agent(found: Found) -> str | None:
 
 
 def _forward_agent(found: Found) -> tuple[bool, str | None]:
-    if not isinstance(found.first("ForwardAgent"), str):
-        return found.first("ForwardAgent", False), None
-    path = found.convert_first("ForwardAgent", lambda text: _socket(found, text))
-    return path is not None, path  # an unset variable must not expose the default agent in its place
+    """As in ssh, the first line says whether to forward, and the first that names a socket says which."""
+    wanted = bool(found.first("ForwardAgent"))
+    for value, origin in found.entries.get("ForwardAgent", ()):
+        if isinstance(value, str):
+            with at(origin, "ForwardAgent "):
+                path = _socket(found, value)
+            return wanted and path is not None, path  # an unset variable must not expose the default agent instead
+    return wanted, None
 
 
 def _user_known_hosts(found: Found) -> tuple[str, ...]:

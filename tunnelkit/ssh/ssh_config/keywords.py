@@ -32,7 +32,7 @@ HONOURED: dict[str, Callable[[Line], Any]] = {
     "ForwardAgent": values.flag_or_path,
     "GlobalKnownHostsFile": values.files,
     "HashKnownHosts": flag,
-    "Host": values.words,
+    "Host": lambda line: line.words and values.words(line),
     "HostKeyAlgorithms": word,
     "HostKeyAlias": word,
     "HostName": word,

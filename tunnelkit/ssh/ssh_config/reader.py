@@ -20,8 +20,8 @@ MAX_FILES = 1000
 VERSION = "OpenSSH_10.5"  # what `Match version` sees: the release whose rules these are
 
 _BARE = ("all", "canonical", "final")
-_VALUED = ("command", "exec", "host", "localnetwork", "localuser", "originalhost", "sessiontype", "tagged", "user")
-_CRITERIA = (*_BARE, *_VALUED, "version")
+_NAMES = ("host", "originalhost", "user", "localuser", "tagged")
+_CRITERIA = (*_BARE, *_NAMES, "exec", "command", "sessiontype", "version", "localnetwork")
 
 
 class Source(NamedTuple):
@@ -50,6 +50,7 @@ class Reader:
         self.found.add("User", user, "-l")
         lines = [("-p", f"Port {port}")] if port is not None else []
         lines += [("-J", f"ProxyJump {jump}")] if jump else []
+        lines += [("-J", "ProxyCommand none")] if jump else []  # so that `-J none` means a direct connection
         for origin, text in (*lines, *(("-o", option) for option in options)):
             with at(origin):
                 if setting := self._interpret(text):
@@ -75,7 +76,7 @@ class Reader:
             raise SettingsError(f"{source.path}: the ssh_config files come to over {MAX_BYTES >> 20} MiB. Trim them.")
         active = applies
         for number, text in enumerate(split_lines(source.data), 1):
-            if not text:
+            if not text or text[0] == "#":
                 continue
             origin = f"{source.path}:{number}"
             with at(origin):

@@ -23,12 +23,12 @@ class Invalid(Exception):
 
 
 @contextmanager
-def at(origin: str) -> Iterator[None]:
+def at(origin: str, subject: str = "") -> Iterator[None]:
     """Turn `Invalid` into a SettingsError that says where."""
     try:
         yield
     except Invalid as error:
-        raise SettingsError(f"{origin}: {error}") from None
+        raise SettingsError(f"{origin}: {subject}{error}") from None
 
 
 class Line(NamedTuple):

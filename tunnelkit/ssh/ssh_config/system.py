@@ -18,12 +18,14 @@ EXEC_TIMEOUT = 30.0
 
 def read_given(path: str) -> bytes:
     """The file of -F. It may be a pipe, and as in ssh its mode is the caller's business."""
-    if "\n" in path or "PRIVATE KEY" in path or len(path) > 1024 or not path.isprintable():
-        raise SettingsError("The ssh_config setting is not a path. Give a file's name, not its content.")
     try:
         return _read(expand_home(path), private=False)
-    except OSError as error:
-        raise SettingsError(f"Cannot read the ssh_config {path}: {error.strerror}. Give a file, or `none`.") from None
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", "not a file name")
+    # Raised out here, as the OSError holds the path, and the path may be a key's text.
+    if "PRIVATE KEY" in path or len(path) > 255 or not path.isprintable():
+        raise SettingsError("The ssh_config setting is not a file's name. Give the name, not the content.")
+    raise SettingsError(f"Cannot read the ssh_config {path}: {reason}. Give a file, or `none`.")
 
 
 def read_default(path: str, *, private: bool) -> bytes:

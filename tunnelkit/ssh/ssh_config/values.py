@@ -19,7 +19,7 @@ _FORWARD = re.compile(
     rf"(?:(?P<path>{_PATH})|(?:(?P<host>{_HOST}):)?(?P<port>[\w-]+))"
     rf"(?::(?:(?P<to_path>{_PATH})|(?P<to_host>{_HOST}):(?P<to_port>[\w-]+)))?"
 )
-_HOP = re.compile(r"(?:ssh://)?(?:[^\s-].*@)?(?:\[[^\s\]-][^\s\]]*\]|[^\s:@/\[-][^\s:@/]*)(?::([\w-]+))?/?")
+_HOP = re.compile(r"(?:ssh://)?+(?:[^\s-].*@)?(?:\[[^\s@\]-][^\s@\]]*\]|[^\s:@/\[-][^\s:@/]*)(?::([\w-]+))?/?")
 
 FLAGS = {"yes": True, "no": False, "true": True, "false": False}
 
@@ -119,10 +119,15 @@ def hop(text: str) -> str:
     return text.removesuffix("/")
 
 
+def has_target(text: str) -> bool:
+    found = _FORWARD.fullmatch(text)
+    return bool(found and (found["to_path"] or found["to_port"]))
+
+
 def forward(text: str, expand_path: Callable[[str], str], *, target: bool | None) -> str:
     """Check a forward and give it in the command line's spelling. `target`: whether it must have one; None for may."""
     found = _FORWARD.fullmatch(text)
-    if not found or found["to_host"] == "" or target is (not (found["to_path"] or found["to_port"])):
+    if not found or found["to_host"] == "" or target not in (None, has_target(text)):
         example = "1080 or 127.0.0.1:1080" if target is False else "8080 web:80, with IPv6 in brackets"
         raise Invalid(f"needs a value like {example}.")
     fields = []
