@@ -1,9 +1,15 @@
 """What a tunnel tells and asks the program that opened it."""
 
+import inspect
+import logging
 import time as clock
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Literal
+
+from tunnelkit.offload import in_thread
+
+log = logging.getLogger(__name__)
 
 State = Literal["connecting", "up", "reconnecting", "failed", "closed"]
 EventKind = State | Literal["target_error", "client_rejected", "agent_sign"]
@@ -37,3 +43,18 @@ class Prompt:
 
 EventHandler = Callable[[Event], object]
 PromptHandler = Callable[[Prompt], str | Awaitable[str | None] | None]
+
+
+async def ask(handler: PromptHandler | None, prompt: Prompt) -> str | None:
+    """Put a question to `on_prompt`. A plain function may block, so it gets a thread."""
+    if handler is None:
+        return None
+    try:
+        answer: object = handler(prompt) if inspect.iscoroutinefunction(handler) else await in_thread(handler, prompt)
+        answer = await answer if inspect.isawaitable(answer) else answer
+    except Exception:
+        log.exception("on_prompt failed, so the question goes unanswered.")
+        return None
+    if isinstance(answer, bool):
+        return ("yes" if answer else "no") if prompt.kind == "host_key" else None
+    return None if answer is None else str(answer)

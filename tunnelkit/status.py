@@ -1,11 +1,14 @@
-"""A snapshot of a tunnel. The fields are the keys of `tunnelkit status --json`."""
+"""What a tunnel reports. The fields of Status are the keys of `tunnelkit status --json`."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, fields
-from typing import Any, Self
+from dataclasses import asdict, dataclass
+from typing import Any
 
 from tunnelkit.config.addresses import ForwardKind
 from tunnelkit.events import State
+
+MAX_OUTPUT = 64 * 1024 * 1024
+"""The default limit on what `remote` collects."""
 
 
 @dataclass(frozen=True)
@@ -51,12 +54,12 @@ class Status:
         """The same as plain dicts and lists."""
         return asdict(self)
 
-    @classmethod
-    def from_json(cls, data: Mapping[str, Any]) -> Self:
-        """The reverse of `to_json`. Keys that a later version added are left out."""
-        forwards = [ForwardStatus(**_known(ForwardStatus, item)) for item in data["forwards"]]
-        return cls(**_known(cls, {**data, "forwards": forwards}))
 
+@dataclass(frozen=True)
+class RemoteResult:
+    """How a command on the gateway ended."""
 
-def _known(cls: type[ForwardStatus | Status], data: Mapping[str, Any]) -> dict[str, Any]:
-    return {f.name: data[f.name] for f in fields(cls)}
+    exit_status: int
+    """128 + N if signal N killed it, and 255 if the server did not say."""
+    stdout: bytes
+    stderr: bytes

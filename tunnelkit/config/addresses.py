@@ -7,7 +7,7 @@ import ipaddress
 import os
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal
 from urllib.parse import unquote
 
@@ -37,6 +37,11 @@ class Endpoint:
     def __str__(self) -> str:
         return self.path or (f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}")
 
+    @property
+    def diallable(self) -> "Endpoint":
+        """Where to connect to reach a TCP listener at this address."""
+        return replace(self, host={"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host))
+
 
 @dataclass(frozen=True)
 class GatewayAddress:
@@ -53,6 +58,7 @@ class ForwardSpec:
     listen: Endpoint
     target: Endpoint | None
     name: str = ""
+    listen_given: bool = field(default=True, compare=False)
 
 
 class _Malformed(Exception):
@@ -87,7 +93,7 @@ def parse_gateway(text: str, what: str = "gateway") -> GatewayAddress:
 def parse_target(text: str) -> Endpoint:
     """Parse `host:port` or the path of a socket on the gateway."""
     spec = parse_forward(text)
-    if spec.name or spec.listen != Endpoint() or spec.target is None:
+    if spec.name or spec.listen_given or spec.target is None:
         raise SettingsError(f"Bad target {shown(text)}: nothing listens here, so write only host:port or a path.")
     return spec.target
 
@@ -112,7 +118,7 @@ def parse_forward(text: str, kind: ForwardKind = "local", base: str = "") -> For
         else:
             raise _Malformed("the port is missing; write HOST:PORT, or a socket's path starting with /")
         listen = _listen(fields, None if kind == "reverse" else base) if fields else Endpoint()
-        return ForwardSpec(kind, listen, target, name)
+        return ForwardSpec(kind, listen, target, name, bool(fields))
     except _Malformed as problem:
         what = {"local": "target", "reverse": "reverse forward", "socks": "SOCKS address"}[kind]
         raise SettingsError(f"Bad {what} {shown(text)}: {problem}.") from None
@@ -208,29 +214,29 @@ def _fields(text: str) -> list[str]:
     return fields
 
 
-def _host(field: str) -> str:
-    if field.startswith("[") and field.endswith("]"):
-        field = field[1:-1]
-    if not field or field.isdigit():
+def _host(part: str) -> str:
+    if part.startswith("[") and part.endswith("]"):
+        part = part[1:-1]
+    if not part or part.isdigit():
         raise _Malformed("the host is missing")
-    if not is_host(field):
+    if not is_host(part):
         raise _Malformed("the host is neither a name nor an IP address")
-    return field
+    return part
 
 
-def _port(field: str, lowest: int = 1) -> int:
-    if not (field.isascii() and field.isdigit() and lowest <= int(field) <= 65535):
+def _port(part: str, lowest: int = 1) -> int:
+    if not (part.isascii() and part.isdigit() and lowest <= int(part) <= 65535):
         raise _Malformed(f"a port is a number from {lowest} to 65535")
-    return int(field)
+    return int(part)
 
 
-def _socket(field: str, base: str | None) -> Endpoint:
+def _socket(part: str, base: str | None) -> Endpoint:
     """A socket on this machine, or on the gateway if `base` is None."""
     if base is not None:
-        return Endpoint(path=local_path(field, base))
-    if not field.startswith("/"):
+        return Endpoint(path=local_path(part, base))
+    if not part.startswith("/"):
         raise _Malformed("a socket on the gateway needs an absolute path, as sshd expands neither ~ nor .")
-    return Endpoint(path=field)
+    return Endpoint(path=part)
 
 
 def _listen(fields: list[str], base: str | None) -> Endpoint:

@@ -103,7 +103,9 @@ def _load(path: str) -> dict[str, object]:
         with open(local_path(path), "rb") as file:
             data = file.read(MAX_FILE + 1)
     except OSError as error:
-        raise SettingsError(f"Cannot read {shown(path)}: {error.strerror}. Name the file with -f.") from None
+        raise SettingsError(
+            f"Cannot read {shown(path)} to find the tunnel: {error.strerror}. Name the file with -f (`file` in Python)."
+        ) from None
     if len(data) > MAX_FILE:
         raise SettingsError(f"{path} is larger than {MAX_FILE} bytes, so it is not a tunnelkit.toml.")
     try:

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from tunnelkit.config.addresses import Endpoint, ForwardSpec, named, parse_forward, parse_gateway
 from tunnelkit.config.environment import environment_layer
-from tunnelkit.config.file import Entry, extra_forwards, read_file
+from tunnelkit.config.file import Entry, check_tunnel_name, extra_forwards, read_file
 from tunnelkit.config.settings import SETTINGS, Layer, Settings, merge, parse_layer
 from tunnelkit.errors import SettingsError
 
@@ -63,7 +63,7 @@ def make_request(
     name = None
     if isinstance(gateway, str) and gateway.startswith("@"):
         name = gateway[1:]
-        entry = read_file(file, [name])[name]
+        entry = read_file(file, [check_tunnel_name(name)])[name]
     elif file is not None:
         raise SettingsError("A file was given, but none of its tunnels. Write @NAME in place of the gateway.")
     else:
@@ -71,10 +71,17 @@ def make_request(
 
     address = parse_gateway(entry.gateway)
     in_address: Layer = {
-        key: (value, "the gateway's address") for key, value in (("user", address.user), ("port", address.port)) if value
+        key: (value, "the gateway's address")
+        for key, value in (("user", address.user), ("port", address.port))
+        if value
     }
     given, environment = parse_layer(arguments or {}, origin), environment_layer()
-    sources = [(given, ""), (in_address | entry.settings, entry.folder), (environment, ""), (entry.defaults, entry.folder)]
+    sources = [
+        (given, ""),
+        (in_address | entry.settings, entry.folder),
+        (environment, ""),
+        (entry.defaults, entry.folder),
+    ]
 
     specs = [*entry.targets, *(parse_forward(target) for target in targets)]
     for kind in ("reverse", "socks"):

@@ -1,0 +1,140 @@
+"""The agent that the gateway sees: it may list and sign, with the allowed keys only, and nothing else.
+
+asyncssh sends the gateway's agent channels to a socket path, so the filter listens on a private one.
+"""
+
+import asyncio
+import contextlib
+import logging
+import os
+import shutil
+import tempfile
+from collections.abc import Awaitable, Callable, Collection
+
+from asyncssh.packet import PacketDecodeError, SSHPacket, String, UInt32
+
+from tunnelkit.config.secrets import shown
+from tunnelkit.config.values import fingerprint, key_id
+from tunnelkit.errors import SettingsError
+from tunnelkit.ssh.keytext import MAX_KEY
+from tunnelkit.ssh.route import Hop
+
+log = logging.getLogger(__name__)
+
+MAX_MESSAGE = 256 * 1024  # ssh-agent's own limit
+MAX_CLIENTS = 256
+_FAILURE, _LIST, _LIST_ANSWER, _SIGN, _SIGN_ANSWER = (bytes([kind]) for kind in (5, 11, 12, 13, 14))
+
+
+async def answer(
+    request: bytes,
+    agent: Callable[[bytes], Awaitable[bytes]],
+    allowed: Collection[str] | None,
+    on_sign: Callable[[str], None],
+) -> bytes:
+    """The reply to one message from the gateway. Only what is allowed is passed to the real `agent`."""
+    with contextlib.suppress(PacketDecodeError):
+        if request == _LIST:
+            reply = await agent(request)
+            if reply[:1] == _LIST_ANSWER:
+                packet = SSHPacket(reply[1:])
+                keys = [(packet.get_string(), packet.get_string()) for _ in range(packet.get_uint32())]
+                kept = [
+                    String(key) + String(note) for key, note in keys if allowed is None or fingerprint(key) in allowed
+                ]
+                return _LIST_ANSWER + UInt32(len(kept)) + b"".join(kept)
+        elif request[:1] == _SIGN:
+            key = fingerprint(SSHPacket(request[1:]).get_string())
+            if allowed is None or key in allowed:
+                reply = await agent(request)
+                if reply[:1] == _SIGN_ANSWER:
+                    on_sign(key)
+                    return reply
+    return _FAILURE
+
+
+class AgentFilter:
+    def __init__(self, gateway: Hop, on_sign: Callable[[str], None]) -> None:
+        self._gateway, self._on_sign = gateway, on_sign
+        self._agent_path = gateway.config.forward_agent_path or gateway.config.identity_agent
+        self._allowed: set[str] | None = None
+        self._folder = ""
+        self._server: asyncio.Server | None = None
+        self._clients: set[asyncio.Task[None]] = set()
+
+    async def start(self) -> str | None:
+        """Listen, if the agent is to be forwarded, and return the socket's path."""
+        gateway, settings = self._gateway, self._gateway.settings
+        if not (gateway.config.forward_agent if settings.forward_agent is None else settings.forward_agent):
+            return None
+        if gateway.policy == "insecure" and not gateway.pins:
+            refusal = (
+                "The agent is not forwarded under host_key_policy insecure: an impostor could sign with your keys."
+            )
+            if settings.forward_agent:
+                raise SettingsError(f"{refusal} Trust or pin the host key, or leave out forward_agent (-A).")
+            log.warning("%s", refusal)
+            return None
+        if settings.forward_agent_keys is not None:
+            self._allowed = set(map(_fingerprint_of, settings.forward_agent_keys))
+        if not self._agent_path:
+            log.warning("There is no agent to forward: SSH_AUTH_SOCK is not set.")
+            return None
+        try:
+            self._folder = tempfile.mkdtemp(prefix="tunnelkit-")
+            path = os.path.join(self._folder, "agent")
+            self._server = await asyncio.start_unix_server(self._accept, path)
+        except OSError as error:
+            raise SettingsError(f"Forwarding the agent takes a writable, short TMPDIR: {error}.") from error
+        return path
+
+    def close(self) -> None:
+        if self._server is not None:
+            self._server.close()
+        for client in self._clients:
+            client.cancel()
+        if self._folder:
+            shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        if len(self._clients) >= MAX_CLIENTS:
+            writer.close()
+            return
+        client = asyncio.create_task(self._serve(reader, writer))
+        self._clients.add(client)
+        client.add_done_callback(self._clients.discard)
+        client.add_done_callback(lambda _: writer.close())
+
+    async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        with contextlib.suppress(OSError, EOFError):
+            while True:
+                writer.write(String(await answer(await _read(reader), self._ask_agent, self._allowed, self._on_sign)))
+                await writer.drain()
+
+    async def _ask_agent(self, request: bytes) -> bytes:
+        try:
+            reader, writer = await asyncio.open_unix_connection(self._agent_path)
+        except OSError as error:
+            log.warning(
+                "The gateway asked for the agent, but %s does not answer: %s.", self._agent_path, error.strerror
+            )
+            return _FAILURE
+        with contextlib.closing(writer):
+            writer.write(String(request))
+            return await _read(reader)
+
+
+async def _read(reader: asyncio.StreamReader) -> bytes:
+    size = int.from_bytes(await reader.readexactly(4))
+    if size > MAX_MESSAGE:
+        raise EOFError
+    return await reader.readexactly(size)
+
+
+def _fingerprint_of(key: str) -> str:
+    if key.startswith("SHA256:"):
+        return key
+    for path in (key + ".pub", key):
+        with contextlib.suppress(OSError, ValueError), open(path, "rb") as file:
+            return key_id(file.read(MAX_KEY))
+    raise SettingsError(f"forward_agent_keys: {shown(key)} is no public key file. Give a .pub file or SHA256:….")

@@ -1,0 +1,91 @@
+"""Every use of asyncssh's private attributes, on our own connections and channels only.
+
+Each function looks for what it needs and otherwise leaves asyncssh's plain behaviour in place, which is
+slower but correct. tests/ssh/test_internals.py fails when a release of asyncssh moves any of it.
+Encryption, packet framing and key exchange are not touched.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+_MSG_IGNORE = 2
+_MSG_CHANNEL_WINDOW_ADJUST = 93
+
+
+def _nothing(*args: object, **kwargs: object) -> None:
+    pass
+
+
+class _SilentLogger:
+    debug1 = debug2 = info = warning = error = packet = staticmethod(_nothing)
+
+    def get_child(self, child: str = "", context: str = "") -> "_SilentLogger":
+        return self
+
+
+def _has(thing: object, *names: str) -> bool:
+    return all(hasattr(thing, name) for name in names)
+
+
+def streamline(connection: Any) -> None:
+    """After login, stop the work that asyncssh does for each packet and that nobody reads."""
+    if _has(connection, "_logger", "log_sent_packet", "log_received_packet"):
+        connection._logger = _SilentLogger()
+        connection.log_sent_packet = connection.log_received_packet = _nothing
+    if _has(connection, "send_packet"):
+        send = connection.send_packet
+
+        def send_packet(kind: int, *args: bytes, **kwargs: object) -> None:
+            # The empty packet before each real one defends CBC ciphers, and does nothing for the others.
+            if kind != _MSG_IGNORE or "cbc" in connection.get_extra_info("send_cipher", "cbc"):
+                send(kind, *args, **kwargs)
+
+        connection.send_packet = send_packet
+
+
+def can_ping(connection: object) -> bool:
+    return _has(connection, "_make_global_request")
+
+
+async def ping(connection: Any) -> None:
+    """Send one keepalive and wait for its answer, or for the connection to end."""
+    await connection._make_global_request(b"keepalive@openssh.com")
+
+
+def watch_host_key(connection: Any, seen: Callable[[bytes], None]) -> None:
+    """Call `seen` with the host key or certificate as sent; the public callbacks never show a certificate."""
+    if _has(connection, "validate_server_host_key"):
+        validate = connection.validate_server_host_key
+
+        def validate_server_host_key(blob: bytes) -> object:
+            seen(blob)
+            return validate(blob)
+
+        connection.validate_server_host_key = validate_server_host_key
+
+
+def take_over_window(channel: Any) -> bool:
+    """Stop asyncssh refilling a channel's receive window, so that only `grant` does. False if it cannot be done."""
+    if not _has(channel, "_init_recv_window", "_recv_window", "send_packet", "log_sent_packet", "log_received_packet"):
+        return False
+    channel._init_recv_window = 0  # it refills once the window is below half of this
+    channel.log_sent_packet = channel.log_received_packet = _nothing
+    return True
+
+
+def grant(channel: Any, size: int) -> None:
+    """Let the gateway send `size` more bytes on a channel whose window was taken over."""
+    channel._recv_window += size
+    channel.send_packet(_MSG_CHANNEL_WINDOW_ADJUST, size.to_bytes(4, "big"))
+
+
+def withhold_agent(channel: Any) -> None:
+    """Keep one new session from asking for agent forwarding, which asyncssh sets for a whole connection."""
+    if _has(channel, "_send_request"):
+        send = channel._send_request
+
+        def send_request(request: bytes, *args: bytes, **kwargs: object) -> None:
+            if request != b"auth-agent-req@openssh.com":
+                send(request, *args, **kwargs)
+
+        channel._send_request = send_request

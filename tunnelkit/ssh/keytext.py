@@ -1,0 +1,81 @@
+"""Private key text, repaired from what CI systems and editors do to it. No I/O, and no error quotes the text."""
+
+import base64
+import binascii
+import codecs
+import re
+import textwrap
+
+MAX_KEY = 64 * 1024
+
+_BEGIN = re.compile(r"-----BEGIN\s+((?:[A-Z0-9]+\s+)?PRIVATE\s+KEY)-----")
+_HEADER = re.compile(r"Proc-Type:\s*4,ENCRYPTED|DEK-Info:\s*[A-Z0-9-]+,[0-9A-Fa-f]{16}(?:[0-9A-Fa-f]{16})?")
+_PUBLIC = re.compile(r"(?:ssh|ecdsa|sk)-[\w@.-]{1,60}\s+(AAAA[A-Za-z0-9+/]+=*)|BEGIN (?:SSH2 |RSA )?PUBLIC KEY")
+_OPENSSH_MAGIC = b"openssh-key-v1\0"
+
+
+class BadKey(Exception):
+    """Completes the sentence "The key …". `public` is the key in wire format, if a public one was given."""
+
+    def __init__(self, why: str, public: bytes | None = None) -> None:
+        super().__init__(why)
+        self.public = public
+
+
+def normalise(data: bytes) -> bytes:
+    """The well-formed PEM (or untouched DER) of the private key in `data`. Raises BadKey."""
+    if len(data) > MAX_KEY:
+        raise BadKey(f"is larger than {MAX_KEY} bytes, so it is no private key")
+    for _ in range(3):  # the text itself, then up to two wrappings in base64
+        if data.startswith((b"0\x81", b"0\x82", b"0\x2e\x02", b"0\x77\x02")):
+            return data
+        text = _unescaped(data)
+        if begin := _BEGIN.search(text):
+            return _rebuilt(" ".join(begin[1].split()), text[begin.end() :])
+        if "PuTTY-User-Key-File" in text:
+            raise BadKey("is in PuTTY's format. Convert it: puttygen KEY.ppk -O private-openssh -o KEY")
+        if public := _PUBLIC.search(text):
+            raise BadKey("is a public key. Give the private one: usually the file without .pub", _decoded(public[1]))
+        data = _decoded(text) or b""
+        if data.startswith(_OPENSSH_MAGIC):
+            return _rebuilt("OPENSSH PRIVATE KEY", base64.b64encode(data).decode() + "-----END")
+    raise BadKey("is not a private key in OpenSSH, PEM or PKCS#8 form. It should start with a -----BEGIN line")
+
+
+def public_half(pem: bytes) -> bytes | None:
+    """The public key, in wire format, that an OpenSSH private key carries unencrypted."""
+    data = _decoded(b"".join(pem.splitlines()[1:-1]).decode("latin-1")) or b""
+    if not data.startswith(_OPENSSH_MAGIC):
+        return None
+    offset = len(_OPENSSH_MAGIC)
+    for _ in ("cipher", "kdf", "kdf options"):
+        offset += 4 + int.from_bytes(data[offset : offset + 4])
+    offset += 4  # the number of keys
+    return data[offset + 4 : offset + 4 + int.from_bytes(data[offset : offset + 4])] or None
+
+
+def _unescaped(data: bytes) -> str:
+    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    text = data.decode("utf-16" if utf16 else "utf-8", "replace").replace("\ufeff", "")
+    return re.sub(r"\\{1,4}[nrt]", "\n", text).replace("\\/", "/").strip().strip("\"'`")
+
+
+def _decoded(text: str | None) -> bytes | None:
+    try:
+        return binascii.a2b_base64("".join((text or "").split()), strict_mode=True)
+    except ValueError:
+        return None
+
+
+def _rebuilt(label: str, rest: str) -> bytes:
+    body, end, _ = rest.partition("-----END")
+    if not end:
+        raise BadKey("is cut short: its -----END line is missing. Copy it again, whole")
+    headers = [re.sub(r":\s*", ": ", header) for header in _HEADER.findall(body)]
+    encoded = "".join(_HEADER.sub("", body).split())
+    if not _decoded(encoded):
+        raise BadKey("is damaged between its BEGIN and END lines. Copy it again, whole")
+    lines = [*headers, ""] if headers else []
+    return "\n".join(
+        [f"-----BEGIN {label}-----", *lines, *textwrap.wrap(encoded, 64), f"-----END {label}-----\n"]
+    ).encode()

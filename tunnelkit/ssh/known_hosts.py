@@ -1,0 +1,138 @@
+"""Reading and appending known_hosts lines as OpenSSH does. What they mean for a hop is decided in trust.py."""
+
+import base64
+import binascii
+import codecs
+import hmac
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import asyncssh
+
+from tunnelkit.config.patterns import matches
+
+MAX_FILE = 128 * 1024 * 1024
+MAX_LINE = 64 * 1024
+
+_MARKERS = {b"@cert-authority": "authority", b"@revoked": "revoked"}
+_BASE64 = re.compile(rb"AAAA[A-Za-z0-9+/]{40,}={0,2}")
+
+
+@dataclass(frozen=True)
+class Record:
+    """A line that names the host."""
+
+    name: str
+    marker: str
+    """'authority', 'revoked', or empty for the host's own key."""
+    key: asyncssh.SSHKey
+    source: str
+    line: int = 0
+
+    @property
+    def where(self) -> str:
+        return f"{self.source}:{self.line}" if self.line else self.source
+
+
+def read(path: str) -> bytes:
+    """A file's content; a missing one is empty. Raises OSError."""
+    try:
+        with open(path, "rb") as file:
+            data = file.read(MAX_FILE + 1)
+    except (FileNotFoundError, NotADirectoryError):
+        return b""
+    if len(data) > MAX_FILE:
+        raise OSError(0, f"it is larger than {MAX_FILE >> 20} MiB")
+    return data
+
+
+def lines(data: bytes) -> Iterator[tuple[int, bytes]]:
+    """The numbered lines that are neither blank nor comments."""
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # what PowerShell's > writes
+        data = data.decode("utf-16", "replace").encode()
+    for number, raw in enumerate(data.splitlines(), 1):
+        line = raw.removeprefix(codecs.BOM_UTF8).strip()
+        if line and not line.startswith(b"#"):
+            yield number, line
+
+
+def find(data: bytes, source: str, names: Sequence[str], skipped: Callable[[int, str], None]) -> list[Record]:
+    """The records for any of `names`. Each bad line is reported to `skipped`, with its number and what is wrong."""
+    records: list[Record] = []
+    for number, line in lines(data):
+        try:
+            marker, hosts, key_text = _split(line)
+            found = _matching(hosts, names)
+            if found:
+                key = public_key(key_text)
+                records += (Record(name, marker, key, source, number) for name in found)
+        except ValueError as problem:
+            skipped(number, str(problem))
+    return records
+
+
+def public_key(text: bytes) -> asyncssh.SSHKey:
+    """The key in `TYPE BASE64 [comment]`, or the one that a certificate there is for. Raises ValueError."""
+    text = b" ".join(text.split()[:2])
+    try:
+        if b"-cert-v01@" in text:
+            return asyncssh.import_certificate(text).key
+        return asyncssh.import_public_key(text)
+    except Exception:  # what a damaged key raises depends on its type
+        raise ValueError("the key is damaged, or of an unknown type") from None
+
+
+def append(path: str, name: str, key: asyncssh.SSHKey, hashed: bool) -> list[Record]:
+    """Add a host's key, unless another process has recorded the host meanwhile: then return what it recorded."""
+    os.makedirs(os.path.dirname(path), mode=0o700, exist_ok=True)
+    with open(path, "a+b", buffering=0, opener=lambda file, flags: os.open(file, flags, 0o600)) as file:
+        if sys.platform != "win32":
+            import fcntl
+
+            fcntl.flock(file, fcntl.LOCK_EX)
+        data = read(path)
+        if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            raise OSError(0, "it is UTF-16; save it as UTF-8")
+        present = [record for record in find(data, path, [name], lambda *_: None) if not record.marker]
+        if not present:
+            hosts = name.encode()
+            if hashed:
+                salt = os.urandom(20)
+                hosts = b"|1|%s|%s" % (base64.b64encode(salt), base64.b64encode(hmac.digest(salt, hosts, "sha1")))
+            line = b"%s %s %s\n" % (hosts, key.algorithm, base64.b64encode(key.public_data))
+            # One appending write, as ssh takes no lock: replacing the file could lose a line of its own.
+            line = line if data.endswith(b"\n") or not data else b"\n" + line
+            if file.write(line) != len(line):
+                file.truncate(len(data))
+                raise OSError(0, "the disk is full")
+    return present
+
+
+def _split(line: bytes) -> tuple[str, bytes, bytes]:
+    if len(line) > MAX_LINE:
+        raise ValueError(f"it is longer than {MAX_LINE} bytes")
+    fields, marker = line.split(None, 4), ""
+    if line.startswith(b"@"):
+        marker = _MARKERS.get(fields.pop(0), "")
+        if not marker:
+            raise ValueError("the marker is neither @cert-authority nor @revoked")
+    if len(fields) < 3 or not _BASE64.fullmatch(fields[2]):
+        raise ValueError("it is not HOSTS TYPE KEY")
+    return marker, fields[0], fields[1] + b" " + fields[2]
+
+
+def _matching(hosts: bytes, names: Sequence[str]) -> list[str]:
+    if not hosts.startswith(b"|"):
+        patterns = hosts.decode("utf-8", "replace").lower().split(",")
+        return [name for name in names if matches(name, patterns)]
+    try:
+        _, version, salt, digest = hosts.split(b"|")
+        salt, digest = binascii.a2b_base64(salt), binascii.a2b_base64(digest)
+    except ValueError:
+        version = b""
+    if version != b"1" or len(salt) != 20 or len(digest) != 20:
+        raise ValueError("the hashed name is damaged")
+    return [name for name in names if hmac.digest(salt, name.encode(), "sha1") == digest]

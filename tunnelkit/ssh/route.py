@@ -1,0 +1,129 @@
+"""The hops to a gateway, each with its own ssh_config and our settings laid over it."""
+
+import shlex
+from dataclasses import dataclass, field
+
+from tunnelkit.config import values
+from tunnelkit.config.addresses import Endpoint, ForwardKind, ForwardSpec, named, parse_forward, parse_gateway
+from tunnelkit.config.settings import Settings
+from tunnelkit.errors import SettingsError
+from tunnelkit.ssh.ssh_config import HostConfig, resolve
+
+MAX_HOPS = 16
+DEFAULT_CONNECT_TIMEOUT = 10.0
+DEFAULT_KEEPALIVE = 10.0
+
+_POLICIES = {None: "ask", "ask": "ask", "yes": "strict", "accept-new": "accept-new", "no": "accept-new"}
+
+
+@dataclass(frozen=True)
+class Hop:
+    """The gateway, or a jump host on the way to it."""
+
+    typed: str
+    config: HostConfig = field(compare=False)
+    settings: Settings = field(compare=False)
+    is_gateway: bool
+    jump: str | None
+    """The jump hosts before it, if they were given and are not those of its own ssh_config."""
+
+    def __str__(self) -> str:
+        role = "gateway" if self.is_gateway else "jump host"
+        return f"{role} {self.address}" + (f" ({self.alias})" if self.alias != self.config.hostname else "")
+
+    @property
+    def alias(self) -> str:
+        return parse_gateway(self.typed).host.lower()
+
+    @property
+    def address(self) -> Endpoint:
+        return Endpoint(self.config.hostname, self.config.port)
+
+    @property
+    def policy(self) -> str:
+        return self.settings.host_key_policy or _POLICIES[self.config.strict_host_key_checking]
+
+    @property
+    def connect_timeout(self) -> float:
+        return self.settings.connect_timeout or self.config.connect_timeout or DEFAULT_CONNECT_TIMEOUT
+
+    @property
+    def keepalive(self) -> float:
+        given = self.settings.keepalive
+        return given if given is not None else self.config.server_alive_interval or DEFAULT_KEEPALIVE
+
+    @property
+    def pins(self) -> list[str]:
+        """The fingerprints that this hop is pinned to."""
+        return [pin.rpartition("=")[2] for pin in self.settings.host_key if self.is_meant_by(pin)]
+
+    def is_meant_by(self, pin: str) -> bool:
+        host = pin.rpartition("=")[0]
+        if not host:
+            return self.is_gateway
+        meant = parse_gateway(host)
+        return meant.host in (self.alias, self.config.hostname) and meant.port in (None, self.config.port)
+
+    def trust_command(self, fingerprint: str) -> str:
+        """The command that records this hop's key where this tunnel would look for it."""
+        settings, words = self.settings, ["tunnelkit", "trust", self.typed]
+        flags: list[tuple[str, object]] = [("-F", settings.ssh_config), ("-J", self.jump)]
+        if self.is_gateway:
+            flags += [("-o", option) for option in settings.ssh_option if option != "ClearAllForwardings=yes"]
+            flags += [("-p", settings.port if settings.port != parse_gateway(self.typed).port else None)]
+        if self.config.proxy_jump:  # the way there takes a login
+            flags += [("-i", key) for key in settings.key or () if not values.is_inline_key(key)]
+            flags += [("--host-key", pin) for pin in settings.host_key if "=" in pin]
+        flags += [("--known-hosts", v) for v in settings.known_hosts or () if not values.is_known_hosts_text(v)]
+        flags += [("--host-key", fingerprint)]
+        return shlex.join(words + [str(word) for flag in flags if flag[1] is not None for word in flag])
+
+
+def plan_route(gateway: str, settings: Settings) -> list[Hop]:
+    """The hops in the order that they are dialled; the last is the gateway. Blocks: it reads ssh_config."""
+    config = resolve(
+        parse_gateway(gateway).host,
+        file=settings.ssh_config,
+        options=settings.ssh_option,
+        user=settings.user,
+        port=settings.port,
+        jump=settings.jump,
+    )
+    hops = [Hop(gateway, config, settings, True, settings.jump)]
+    while hops[0].config.proxy_jump:
+        if len(hops) == MAX_HOPS:
+            raise SettingsError(
+                f"The way to {gateway} has more than {MAX_HOPS} hops, so ProxyJump leads in a circle. "
+                f"Give {hops[0].alias} 'ProxyJump none' in ssh_config."
+            )
+        # As in ssh, the last jump host is reached through those before it, and the first by its own config.
+        *before, typed = hops[0].config.proxy_jump
+        address, jump = parse_gateway(typed, "jump host"), ",".join(before) or None
+        config = resolve(address.host, file=settings.ssh_config, user=address.user, port=address.port, jump=jump)
+        hops.insert(0, Hop(typed, config, settings, False, jump))
+
+    shared = "[defaults]" in settings.origins.get("host_key", "")  # there, pins serve several routes
+    for pin in settings.host_key:
+        if not shared and not any(hop.is_meant_by(pin) for hop in hops):
+            raise SettingsError(
+                f"The host key pin for {pin.partition('=')[0]} matches no hop. "
+                f"The hops are: {', '.join(f'{hop.alias}:{hop.config.port}' for hop in hops)}."
+            )
+    return hops
+
+
+def configured_forwards(gateway: Hop) -> list[ForwardSpec]:
+    """The gateway's LocalForward, RemoteForward and DynamicForward lines."""
+    config = gateway.config
+    lines: list[tuple[ForwardKind, str, tuple[str, ...]]] = [
+        ("local", "localforward", config.local_forwards),
+        ("reverse", "remoteforward", config.remote_forwards),
+        ("socks", "dynamicforward", config.dynamic_forwards),
+    ]
+    specs = []
+    for kind, keyword, texts in lines:
+        try:
+            specs += [parse_forward(text, kind) for text in texts]
+        except SettingsError as error:
+            raise SettingsError(f"In ssh_config, from {config.origins.get(keyword)}: {error}") from None
+    return named(specs)

@@ -1,0 +1,96 @@
+"""What lies between an asyncssh connection and the socket, or jump host's channel, that carries it.
+
+asyncssh writes each packet by itself, copies all its unread input for each packet that it reads, and ignores
+backpressure. The wire batches its writes, feeds it in slices, and passes backpressure on to the channels.
+"""
+
+import asyncio
+import time
+from collections.abc import Callable
+from typing import Any
+
+_FEED = 36 * 1024  # a little over one full packet
+_BATCH = 256 * 1024
+_HIGH_WATER = 256 * 1024
+
+
+class Wire(asyncio.Protocol):
+    """A protocol to the carrier, and a transport to asyncssh. It never looks inside the bytes."""
+
+    def __init__(self) -> None:
+        self.ssh: Any = None
+        self.closed = False
+        self.ended = asyncio.Event()
+        """Set once asyncssh has been told, and has told every channel, that the connection is gone."""
+        self.received = 0
+        self.last_heard = time.monotonic()
+        self.congested = False
+        self.waiting: dict[Callable[[], None], None] = {}
+        """Called, in order and once, when the wire is no longer congested."""
+        self._loop = asyncio.get_running_loop()
+        self._carrier: Any = None
+        self._batch: list[bytes] = []
+        self._batched = 0
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._carrier = transport
+        self._carrier.set_write_buffer_limits(_HIGH_WATER)
+        if self.closed:  # the dial was given up while the jump host was still opening the channel
+            self._carrier.abort()
+        else:
+            self.ssh.connection_made(self)
+
+    def session_started(self) -> None:
+        """Called only by a jump host's channel."""
+
+    def data_received(self, data: bytes, datatype: object = None) -> None:
+        self.received += len(data)
+        self.last_heard = time.monotonic()
+        for start in range(0, len(data), _FEED):
+            if not self.closed:
+                self.ssh.data_received(data[start : start + _FEED])
+
+    def eof_received(self) -> bool:
+        self.connection_lost(None)
+        return True  # asyncssh aborts the carrier itself
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        if not self.closed:
+            self.ssh.connection_lost(exc)
+
+    def pause_writing(self) -> None:
+        self.congested = True
+
+    def resume_writing(self) -> None:
+        self.congested = False
+        while self.waiting and not self.congested:
+            resume = next(iter(self.waiting))
+            del self.waiting[resume]
+            resume()
+
+    def write(self, data: bytes) -> None:
+        if not self._batch:
+            self._loop.call_soon(self.flush)
+        self._batch.append(data)
+        self._batched += len(data)
+        if self._batched >= _BATCH:
+            self.flush()
+
+    def flush(self) -> None:
+        if self._batch:
+            data, self._batched = b"".join(self._batch), 0
+            self._batch.clear()
+            if not self._carrier.is_closing():
+                self._carrier.write(data)
+
+    def abort(self) -> None:
+        """asyncssh calls this just before it tells its channels, so they can see that the link is dead."""
+        if not self.closed:
+            self.closed = True
+            self._loop.call_soon(self.ended.set)
+            if self._carrier is not None:
+                self.flush()
+                self._carrier.abort()
+
+    def get_extra_info(self, name: str, default: object = None) -> object:
+        return self._carrier.get_extra_info(name, default)
