@@ -1,0 +1,94 @@
+"""Receive windows: how much the gateway may send on each channel before its reader has taken any.
+
+A download runs at window ÷ round trip, and a stalled reader costs its whole window in memory. So each window
+follows what its reader drains in a round trip, and all beyond FLOOR comes out of one budget for the tunnel.
+A granted window cannot be taken back; it shrinks only by withholding refills.
+"""
+
+import time
+
+from tunnelkit.ssh import internals
+from tunnelkit.ssh.link import Link
+
+FLOOR = 256 * 1024
+"""Every channel has this much, whatever is left of the budget."""
+START = 2 * 1024 * 1024
+"""As in ssh, so that a medium reply takes one round trip."""
+RESTING = 1280 * 1024
+"""A window does not shrink below this by itself."""
+MAX = 1024 * 1024 * 1024
+_SHORTEST_TRIP = 0.004  # below this, scheduling delays the refills more than the path does
+_MAX_STEP = 512 * 1024
+
+
+class Budget:
+    def __init__(self, total: int) -> None:
+        self.total = self.free = total
+
+    def take_to_start(self) -> int:
+        """Idle channels hold their first window for good, so together they get only half of the budget."""
+        return self._take(min(START - FLOOR, (self.free - self.total // 2) // 6))
+
+    def take_to_grow(self, wanted: int, held: int) -> int:
+        """No channel gets more than it leaves for the others."""
+        return self._take(min(wanted, (self.free - held) // 2))
+
+    def _take(self, size: int) -> int:
+        size = max(size, 0)
+        self.free -= size
+        return size
+
+
+class Window:
+    __slots__ = ("_budget", "_channel", "_drained", "_link", "_moved", "_since", "_step", "_wanted", "size")
+
+    def __init__(self, budget: Budget, link: Link) -> None:
+        self._budget, self._link = budget, link
+        self._channel: object = None
+        self.size = self._wanted = FLOOR + budget.take_to_start()
+        """Granted and not yet refilled: what may be in flight or buffered."""
+        self._step = self.size // 8
+        self._drained = self._moved = 0
+        self._since = 0.0
+
+    def attach(self, channel: object, granted: int) -> bool:
+        """Take over a channel that opened with `granted` bytes. False if asyncssh keeps its own fixed window."""
+        if not internals.take_over_window(channel):
+            return False
+        self._channel = channel
+        if self.size > granted:
+            internals.grant(channel, self.size - granted)
+        return True
+
+    def drained(self, size: int) -> None:
+        """The reader has taken `size` bytes."""
+        self._drained += size
+        if self._drained >= self._step and self._channel is not None:
+            self._refill()
+
+    def release(self) -> None:
+        self._budget.free += self.size - FLOOR
+        self.size, self._channel = FLOOR, None
+
+    def _refill(self) -> None:
+        drained, self._drained = self._drained, 0
+        now, trip = time.monotonic(), max(self._link.round_trip, _SHORTEST_TRIP)
+        self._moved += drained
+        elapsed = now - self._since
+        if elapsed > trip:
+            # Twice what the path holds keeps it full without a long queue. Bursts make one sample a poor guide.
+            self._wanted = max(int(2 * self._moved * trip / elapsed), self._wanted * 7 // 8, RESTING)
+            self._since, self._moved = now, 0
+        elif self._moved >= self.size * 5 // 8:  # most of the window within one trip: the window is the limit
+            self._wanted = max(self.size * 4, START)
+            self._since, self._moved = now, 0
+
+        change = min(self._wanted, MAX) - self.size
+        if change > 0:
+            change = self._budget.take_to_grow(change, self.size - FLOOR)
+        else:
+            change = max(change, -drained // 2)
+            self._budget.free -= change
+        self.size += change
+        self._step = min(self.size // 8, _MAX_STEP)
+        internals.grant(self._channel, drained + change)
