@@ -1,1 +1,94 @@
+"""SSH tunnels that keep their port through any outage.
+
+    with tunnelkit.open("jumpbox:22", "consul:8500") as tunnel:
+        urlopen(f"{tunnel.url}/v1/status/leader")
+
+The names here are public, as are those that tunnelkit.testing, .http, .consul and .fleet list in `__all__`.
+They are loaded on first use.
+"""
+
+import importlib
+import logging
+from typing import TYPE_CHECKING
+
+from tunnelkit.errors import (
+    APIError,
+    AuthError,
+    ChangedHostKeyError,
+    ConsulError,
+    FleetError,
+    GatewayError,
+    HostKeyError,
+    ListenError,
+    RevokedHostKeyError,
+    SettingsError,
+    TargetError,
+    TunnelError,
+    UnknownHostKeyError,
+)
+
 __version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from tunnelkit.blocking import BlockingForward, BlockingTunnel
+    from tunnelkit.events import Event, Prompt
+    from tunnelkit.forward.forwards import Forward
+    from tunnelkit.forward.remote import RemoteStream
+    from tunnelkit.forward.stream import Stream
+    from tunnelkit.opening import open, start
+    from tunnelkit.status import ForwardStatus, RemoteResult, Status
+    from tunnelkit.tunnel import Tunnel
+else:
+    _HOMES = {
+        "blocking": ("BlockingForward", "BlockingTunnel"),
+        "events": ("Event", "Prompt"),
+        "forward.forwards": ("Forward",),
+        "forward.remote": ("RemoteStream",),
+        "forward.stream": ("Stream",),
+        "opening": ("open", "start"),
+        "status": ("ForwardStatus", "RemoteResult", "Status"),
+        "tunnel": ("Tunnel",),
+    }
+
+    def __getattr__(name: str) -> object:
+        if name in ("testing", "http", "consul", "fleet"):
+            return importlib.import_module(f"tunnelkit.{name}")
+        for module, names in _HOMES.items():
+            if name in names:
+                return getattr(importlib.import_module(f"tunnelkit.{module}"), name)
+        raise AttributeError(f"module 'tunnelkit' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]
+
+
+__all__ = [
+    "APIError",
+    "AuthError",
+    "BlockingForward",
+    "BlockingTunnel",
+    "ChangedHostKeyError",
+    "ConsulError",
+    "Event",
+    "FleetError",
+    "Forward",
+    "ForwardStatus",
+    "GatewayError",
+    "HostKeyError",
+    "ListenError",
+    "Prompt",
+    "RemoteResult",
+    "RemoteStream",
+    "RevokedHostKeyError",
+    "SettingsError",
+    "Status",
+    "Stream",
+    "TargetError",
+    "Tunnel",
+    "TunnelError",
+    "UnknownHostKeyError",
+    "open",
+    "start",
+]
+
+logging.getLogger(__name__).addHandler(logging.NullHandler())

@@ -1,0 +1,1 @@
+"""A tunnel in another process, and the channel that controls it."""
