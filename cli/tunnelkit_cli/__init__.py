@@ -1,0 +1,1 @@
+"""The `tunnelkit` command. Each module parses, calls and prints; none is a Python API."""

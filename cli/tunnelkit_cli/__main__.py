@@ -1,0 +1,3 @@
+from tunnelkit_cli.main import main
+
+main()

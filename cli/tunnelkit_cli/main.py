@@ -1,0 +1,99 @@
+"""The entry point: finds the command, and turns errors into a message and an exit code."""
+
+import importlib
+import logging
+import os
+import sys
+from typing import Annotated, NoReturn
+
+import typer
+
+import tunnelkit
+from tunnelkit.config.secrets import is_key_text
+from tunnelkit_cli import output
+
+log = logging.getLogger("tunnelkit.cli")
+
+OWN_FAILURE = 125
+"""Of `run` and `remote`, whose other exit codes are their command's."""
+
+# Only the module of the command in use is loaded: building the others' options would slow every start.
+_MODULES = {
+    "open": "opening",
+    "run": "running",
+    "remote": "remote",
+    "up": "up",
+    **dict.fromkeys(("ls", "status", "logs", "close"), "manage"),
+    "wait": "wait",
+    **dict.fromkeys(("trust", "doctor"), "checks"),
+    "demo": "demo",
+}
+
+_HELP = """SSH tunnels that keep their port through any outage.
+
+\b
+Examples:
+  tunnelkit demo
+  tunnelkit open jumpbox:22 consul:8500
+  tunnelkit run jumpbox db:5432 -- psql -h {db.host} -p {db.port}
+  tunnelkit doctor jumpbox consul:8500
+"""
+
+
+def _version(wanted: bool) -> None:
+    if wanted:
+        print(f"tunnelkit {tunnelkit.__version__}")
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+    verbose: output.Verbose = 0,
+) -> None:
+    output.configure(verbose=verbose)
+
+
+def build(command: str | None = None) -> typer.Typer:
+    app = typer.Typer(
+        help=_HELP,
+        callback=_root,
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+    )
+    for module in [_MODULES[command]] if command in _MODULES else dict.fromkeys(_MODULES.values()):
+        app.add_typer(importlib.import_module(f"tunnelkit_cli.{module}").app)
+    return app
+
+
+def main() -> NoReturn:
+    arguments, words = sys.argv[1:] or ["--help"], None
+    command = next((argument for argument in arguments if not argument.startswith("-")), None)
+    passes_status = command in ("run", "remote")
+    if passes_status and "--" in arguments:  # what follows is not ours to parse
+        split = arguments.index("--")
+        arguments, words = arguments[:split], arguments[split + 1 :]
+    output.configure()
+    try:
+        code = build(command)(arguments, prog_name="tunnelkit", standalone_mode=False, obj=words)
+        sys.stdout.flush()
+    except typer.TyperException as error:
+        message = error.format_message()
+        if any(is_key_text(argument) for argument in arguments):  # the message may quote it
+            message = "Bad usage. Key text does not belong among the arguments: put it in TUNNELKIT_KEY."
+        log.error("%s\nSee `tunnelkit %s--help`.", message, f"{command} " if command in _MODULES else "")
+        code = OWN_FAILURE if passes_status else 2
+    except tunnelkit.TunnelError as error:
+        output.report(error)
+        code = OWN_FAILURE if passes_status else error.exit_code
+    except (KeyboardInterrupt, typer.Abort):
+        code = 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python would complain again at exit
+        code = 141
+    except Exception as error:
+        output.report(error, f"Unexpected {type(error).__name__}. This is a bug: run again with -vv, and report it.")
+        code = OWN_FAILURE if passes_status else 1
+    sys.exit(code if isinstance(code, int) else 0)

@@ -1,0 +1,185 @@
+"""`tunnelkit ls`, `status`, `logs` and `close`: named tunnels that are running."""
+
+import contextlib
+import logging
+import os
+import sys
+import time
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+from tunnelkit.errors import SettingsError, TunnelError
+from tunnelkit.status import ForwardStatus, Status
+from tunnelkit_cli import output
+
+log = logging.getLogger("tunnelkit.cli")
+app = typer.Typer()
+
+_WATCH_INTERVAL = 1.0
+_FOLLOW_INTERVAL = 0.2
+
+
+def _names(incomplete: str) -> list[str]:
+    from tunnelkit.service.slot import known_names
+
+    return [name for name in known_names() if name.startswith(incomplete)]
+
+
+Name = Annotated[str, typer.Argument(metavar="NAME", autocompletion=_names, help="As `tunnelkit ls` shows it.")]
+
+
+@app.command()
+def ls(
+    watch: Annotated[bool, typer.Option("-w", "--watch", help="Keep showing it, with byte rates.")] = False,
+    as_json: output.Json = False,
+) -> None:
+    """List the named and background tunnels that are running."""
+    from tunnelkit import offload
+    from tunnelkit.service import control
+
+    before: list[Status] = []
+    with contextlib.ExitStack() as stack:
+        live = None
+        if watch and not as_json and sys.stdout.isatty():
+            from rich.live import Live
+            from rich.text import Text
+
+            live = stack.enter_context(Live(auto_refresh=False))
+        then = time.monotonic()
+        while True:
+            tunnels, now = offload.run(control.running()), time.monotonic()
+            text = _table(tunnels, before, now - then if watch else None) if tunnels else "No tunnel is running."
+            if as_json:
+                output.print_json([tunnel.to_json() for tunnel in tunnels])
+            elif live is not None:
+                live.update(Text(text, no_wrap=True), refresh=True)
+            else:
+                print(text, file=sys.stdout if tunnels else sys.stderr, flush=True)
+            if not watch:
+                return
+            before, then = tunnels, now
+            time.sleep(_WATCH_INTERVAL)
+
+
+@app.command()
+def status(name: Name, as_json: output.Json = False) -> None:
+    """Show a tunnel's state, forwards and counters."""
+    from tunnelkit import offload
+    from tunnelkit.service import control
+
+    control.check_known(name := name.removeprefix("@"))
+    found = offload.run(control.status(name))
+    if as_json:
+        return output.print_json(found.to_json())
+    print(f"{name}: {found.state}, through {found.gateway}; pid {found.pid}, {found.reconnects} reconnect(s)")
+    if found.reason:
+        print(f"Not ready: {found.reason}")
+    rows = [
+        (f.name, f.address, f.target or "SOCKS", f.connections, f.connections_total, *_bytes(f), _errors(f))
+        for f in found.forwards
+    ]
+    print(output.table([("FORWARD", "ADDRESS", "TARGET", "OPEN", "TOTAL", "SENT", "RECEIVED", "ERRORS"), *rows]))
+
+
+@app.command()
+def logs(
+    name: Name,
+    follow: Annotated[bool, typer.Option("-f", "--follow", help="Keep printing new lines.")] = False,
+    lines: Annotated[int | None, typer.Option("-n", "--lines", min=0, metavar="N", help="Only the last N.")] = None,
+) -> None:
+    """Print a tunnel's log, also after it has ended."""
+    from tunnelkit.service import control
+    from tunnelkit.service.slot import Slot
+
+    control.check_known(name := name.removeprefix("@"))
+    path = Slot(name).path("log")
+    inode, text = _read(path)
+    kept = (_read(path + ".1")[1] + text).splitlines(keepends=True)
+    new = b"".join(kept if lines is None else kept[max(len(kept) - lines, 0) :])
+    while True:
+        sys.stdout.buffer.write(new)
+        sys.stdout.buffer.flush()
+        if not follow:
+            return
+        time.sleep(_FOLLOW_INTERVAL)
+        old_inode, seen, (inode, text) = inode, len(text), _read(path)
+        new = text[seen:] if inode == old_inode or not seen else _read(path + ".1")[1][seen:] + text
+
+
+@app.command()
+def close(
+    names: Annotated[list[str] | None, typer.Argument(metavar="NAME", autocompletion=_names)] = None,
+    every: Annotated[bool, typer.Option("--all", help="Close every running tunnel.")] = False,
+) -> int:
+    """Close tunnels, letting open connections finish for their `drain` time."""
+    import asyncio
+
+    from tunnelkit import offload
+    from tunnelkit.service import control
+    from tunnelkit.service.slot import known_names
+
+    if bool(names) == every:
+        raise SettingsError("Say which tunnel to close, or --all. See `tunnelkit ls`.")
+    wanted = [name.removeprefix("@") for name in names] if names else known_names()
+    for name in wanted:
+        control.check_known(name)
+    output.configure(level=logging.INFO)
+
+    async def close_one(name: str) -> int:
+        try:
+            await control.close(name)
+            log.info("Closed %s.", name)
+        except control.NotRunning:
+            log.log(logging.DEBUG if every else logging.INFO, "%s was not running.", name)
+        except TunnelError as error:
+            output.report(error)
+            return error.exit_code
+        return 0
+
+    async def close_all() -> int:
+        return max(await asyncio.gather(*map(close_one, wanted)), default=0)
+
+    return offload.run(close_all())
+
+
+def _table(tunnels: Sequence[Status], before: Sequence[Status], seconds: float | None) -> str:
+    """With `seconds`, rates since `before` take the place of totals."""
+    earlier = {(tunnel.name, tunnel.pid, f.name): f for tunnel in before for f in tunnel.forwards}
+    rows: list[Sequence[object]] = [
+        ("NAME", "STATE", "GATEWAY", "FORWARD", "ADDRESS", "TARGET", "OPEN", "SENT", "RECEIVED")
+    ]
+    for tunnel in tunnels:
+        state = "unready" if tunnel.state == "up" and not tunnel.ready else tunnel.state
+        start = (tunnel.name, state, tunnel.gateway)
+        for f in tunnel.forwards:
+            old = earlier.get((tunnel.name, tunnel.pid, f.name), f)
+            moved = (f.bytes_sent - old.bytes_sent, f.bytes_received - old.bytes_received)
+            amounts = _bytes(f) if seconds is None else [_size(count / seconds) + "/s" for count in moved]
+            rows.append((*start, f.name, f.address, f.target or "SOCKS", f.connections, *amounts))
+        if not tunnel.forwards:
+            rows.append((*start, *"------"))
+    return output.table(rows)
+
+
+def _bytes(forward: ForwardStatus) -> list[str]:
+    return [_size(forward.bytes_sent), _size(forward.bytes_received)]
+
+
+def _errors(forward: ForwardStatus) -> str:
+    return ",".join(f"{cause}={count}" for cause, count in forward.errors.items()) or "-"
+
+
+def _size(count: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if count < 999.5:
+            return f"{count:.3g}{unit}"
+        count /= 1000
+    return f"{count:.1f}TB"
+
+
+def _read(path: str) -> tuple[int, bytes]:
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        return os.fstat(file.fileno()).st_ino, file.read()
+    return 0, b""

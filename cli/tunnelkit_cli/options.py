@@ -1,0 +1,109 @@
+"""The options that commands share, declared once. A flag for each setting is derived from the settings table."""
+
+import functools
+import inspect
+import logging
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import typer
+
+from tunnelkit.config import values
+from tunnelkit.config.addresses import Endpoint, parse_listen
+from tunnelkit.config.environment import misspelt_variables, variable
+from tunnelkit.config.request import Request, make_request
+from tunnelkit.config.settings import SETTINGS
+from tunnelkit.errors import SettingsError
+from tunnelkit_cli import output
+
+log = logging.getLogger("tunnelkit.cli")
+
+Gateway = Annotated[
+    str, typer.Argument(metavar="GATEWAY", help="[user@]host[:port], an ssh_config alias, or @NAME from the file.")
+]
+Targets = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="TARGET", help="[NAME=][[ADDR:]PORT:]HOST:PORT; a socket's path on either side."),
+]
+Local = Annotated[list[str] | None, typer.Option("-L", metavar="[ADDR:]PORT:HOST:PORT", help="A target, as in ssh.")]
+Name = Annotated[str | None, typer.Option("--name", metavar="NAME", help="Name the tunnel; it remembers its ports.")]
+Detach = Annotated[bool, typer.Option("--detach", help="Return once ready, and leave it running in the background.")]
+Health = Annotated[
+    str | None, typer.Option("--health", metavar="[ADDR:]PORT", help="Serve /healthz, /readyz, /status and /metrics.")
+]
+
+LISTENER_SETTINGS = ("bind", "allow", "reverse", "socks", "max_connections", "check", "drain", "idle_timeout")
+"""Those that mean nothing to a command that opens no port."""
+
+
+@dataclass(frozen=True, repr=False)
+class Flags:
+    """The shared options as they were given."""
+
+    settings: dict[str, object]
+    file: str | None
+
+    def request(self, gateway: str, targets: Sequence[str] = ()) -> Request:
+        return make_request(gateway, targets, self.settings, file=self.file, origin=flag_of)
+
+
+def flag_of(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def health_address(given: str | None) -> Endpoint | None:
+    text = given or variable("health")
+    return parse_listen("0.0.0.0" + text if text.startswith(":") else text, "health address") if text else None
+
+
+def with_flags(
+    without: Collection[str] = (), level: int = logging.WARNING
+) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Replace a command's `flags: Flags` parameter by the shared options. `level` is how much it logs by default."""
+
+    def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
+        names = [
+            name for name, setting in SETTINGS.items() if name not in without and (name == "key" or not setting.secret)
+        ]
+
+        @functools.wraps(command)
+        def wrapper(file: str | None, verbose: int, quiet: bool, log_format: str | None, **given: Any) -> Any:
+            log_format = (log_format or variable("log_format") or "text").strip().lower()
+            if log_format not in ("text", "json"):
+                raise SettingsError("--log-format (TUNNELKIT_LOG_FORMAT) is either text or json.")
+            output.configure(verbose, logging.ERROR if quiet else level, log_format == "json")
+            for warning in misspelt_variables():
+                log.warning("%s", warning)
+            settings = {name: value for name in names if (value := given.pop(name)) not in (None, [])}
+            if any(values.is_inline_key(key) for key in settings.get("key", ())):
+                raise SettingsError("--key takes a path, as others can see arguments. Put key text in TUNNELKIT_KEY.")
+            return command(flags=Flags(settings, file), **given)
+
+        shared: dict[str, tuple[Any, object]] = {name: (_option(name), None) for name in names} | {
+            "file": (
+                Annotated[str | None, typer.Option("-f", "--file", metavar="FILE", help="The tunnelkit.toml.")],
+                None,
+            ),
+            "verbose": (output.Verbose, 0),
+            "quiet": (Annotated[bool, typer.Option("-q", "--quiet", help="Log only errors.")], False),
+            "log_format": (Annotated[str | None, typer.Option(metavar="FORMAT", help="text or json.")], None),
+        }
+        parameters = [p for p in inspect.signature(command).parameters.values() if p.name != "flags"] + [
+            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, annotation=annotation, default=default)
+            for name, (annotation, default) in shared.items()
+        ]
+        wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return wrapper
+
+    return decorate
+
+
+def _option(name: str) -> Any:
+    setting, flag = SETTINGS[name], flag_of(name)
+    short = [setting.short] if setting.short else []
+    if not setting.metavar:
+        return Annotated[bool | None, typer.Option(*short, f"{flag}/--no-{flag[2:]}", help=setting.help)]
+    option = typer.Option(*short, flag, metavar=setting.metavar, help=setting.help)
+    return Annotated[list[str] | None, option] if setting.many else Annotated[str | None, option]

@@ -1,0 +1,85 @@
+"""Results go to stdout, and the log to stderr. Colour is for a terminal, and off under NO_COLOR."""
+
+import contextlib
+import json
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+from tunnelkit.config.secrets import printable
+from tunnelkit.service import logs
+from tunnelkit.status import Status
+
+log = logging.getLogger("tunnelkit.cli")
+
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Verbose = Annotated[
+    int, typer.Option("-v", "--verbose", count=True, show_default=False, help="Log more; -vv adds tracebacks.")
+]
+
+
+class _Screen(logging.Handler):
+    verbose = 0
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if not hasattr(record, "file_only"):
+            line = self.format(record)
+            coloured = sys.stderr.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+            if coloured and record.levelno >= logging.WARNING and isinstance(self.formatter, logs.TextFormat):
+                line = typer.style(line, fg="yellow" if record.levelno == logging.WARNING else "red")
+            with contextlib.suppress(OSError, ValueError):  # a closed stderr must not take the tunnel with it
+                print(line, file=sys.stderr, flush=True)
+
+
+_screen = _Screen()
+
+
+def configure(verbose: int = 0, level: int = logging.WARNING, as_json: bool = False) -> None:
+    """Set what reaches stderr: `level` and above, or more if verbose."""
+    _screen.verbose = max(_screen.verbose, verbose)
+    _screen.setLevel((level, logging.DEBUG, logs.TRACE)[min(_screen.verbose, 2)])
+    _screen.setFormatter(logs.JsonFormat() if as_json else logs.TextFormat(times=bool(_screen.verbose), names=False))
+    logging.getLogger("tunnelkit").setLevel(min(_screen.level, logging.INFO))  # a named tunnel's file gets INFO
+    logging.getLogger("tunnelkit").addHandler(_screen)
+
+
+def name_tunnels(wanted: bool) -> None:
+    """Start each line with the name of the tunnel that it is about."""
+    if isinstance(_screen.formatter, logs.TextFormat):
+        _screen.formatter.names = wanted
+
+
+def report(error: BaseException, message: str | None = None) -> None:
+    log.error("%s", message or error, exc_info=error if log.isEnabledFor(logs.TRACE) else None)
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(value), flush=True)
+
+
+def table(rows: Sequence[Sequence[object]]) -> str:
+    """Left-aligned columns that `cut` and `awk` can read, as nothing is wrapped or cut."""
+    cells = [[printable(str(cell), 10_000) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def print_ready(status: Status, as_json: bool, prefix: str = "") -> None:
+    """One line for each forward, or one line of JSON."""
+    if as_json:
+        print_json(status.to_json())
+    elif status.forwards:
+        rows = [
+            (
+                prefix + f.name,
+                f.address + (" (on the gateway)" if f.kind == "reverse" else ""),
+                "->",
+                f.target or "SOCKS",
+            )
+            for f in status.forwards
+        ]
+        print(table(rows), flush=True)

@@ -1,0 +1,33 @@
+"""`tunnelkit remote`."""
+
+import typer
+
+from tunnelkit.errors import SettingsError
+from tunnelkit_cli.options import LISTENER_SETTINGS, Flags, Gateway, with_flags
+
+app = typer.Typer()
+
+
+@app.command()
+@with_flags(without=LISTENER_SETTINGS)
+def remote(flags: Flags, context: typer.Context, gateway: Gateway) -> int:
+    """Run a command, given after --, on the gateway.
+
+    One argument is read by the remote shell; several reach the command exactly as they are. The exit status is the
+    command's; tunnelkit's own failures are 125.
+
+    \b
+    Examples:
+      tunnelkit remote jumpbox -- ls -l 'my files'
+      tunnelkit remote jumpbox -- 'df -h | sort'
+      tunnelkit remote jumpbox -A -- git -C app pull
+    """
+    from tunnelkit import offload
+    from tunnelkit.service.attached import run_attached
+    from tunnelkit_cli.terminal import prompter
+
+    words = context.obj
+    if not words:
+        raise SettingsError("The command is missing. Write it after --, as in: remote jumpbox -- uptime")
+    request = flags.request(gateway).without_forwards()
+    return offload.run(run_attached(request, words[0] if len(words) == 1 else words, prompter()))

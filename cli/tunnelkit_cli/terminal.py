@@ -1,0 +1,50 @@
+"""Asking the person at the terminal, if there is one."""
+
+import asyncio
+import contextlib
+import os
+import sys
+
+from tunnelkit.events import Prompt, PromptHandler
+from tunnelkit.offload import in_thread
+
+MAX_ANSWER = 4096
+
+
+def prompter() -> PromptHandler | None:
+    """An `on_prompt` for the terminal, or None where nobody can be asked."""
+    if not (os.isatty(0) or os.isatty(2)):
+        return None
+    one_at_a_time = asyncio.Lock()
+
+    async def ask(prompt: Prompt) -> str | None:
+        async with one_at_a_time:
+            with contextlib.suppress(OSError, EOFError):
+                return await _ask(prompt)
+        return None
+
+    return ask
+
+
+async def _ask(prompt: Prompt) -> str | None:
+    if sys.platform == "win32":
+        import getpass
+
+        return await in_thread(input if prompt.echo else getpass.getpass, prompt.text)
+    import termios
+
+    with open(os.dup(0) if os.isatty(0) else "/dev/tty", "rb", buffering=0) as terminal:
+        with contextlib.suppress(OSError):
+            if os.tcgetpgrp(terminal.fileno()) != os.getpgrp():  # a background job would be stopped by reading
+                return None
+        before = termios.tcgetattr(terminal)
+        hidden = [*before[:3], before[3] & ~termios.ECHO, *before[4:]]
+        try:
+            termios.tcsetattr(terminal, termios.TCSANOW, before if prompt.echo else hidden)
+            with contextlib.nullcontext(sys.stderr) if os.isatty(2) else open(os.ttyname(0), "w") as screen:
+                print(prompt.text, end="", file=screen, flush=True)
+                line = await in_thread(os.read, terminal.fileno(), MAX_ANSWER)
+                print(end="" if prompt.echo else "\n", file=screen, flush=True)
+        finally:
+            termios.tcsetattr(terminal, termios.TCSANOW, before)
+    return line.decode(errors="replace").rstrip("\r\n") if line else None

@@ -1,0 +1,105 @@
+"""The read-only health server. A request only looks at the tunnels' status: it never dials."""
+
+import asyncio
+import contextlib
+import json
+import logging
+from collections.abc import AsyncIterator, Callable, Sequence
+from http import HTTPStatus
+
+import h11
+
+from tunnelkit.config.addresses import Endpoint
+from tunnelkit.errors import ListenError
+from tunnelkit.service import metrics
+from tunnelkit.status import Status
+
+log = logging.getLogger(__name__)
+
+MAX_REQUEST = 8192
+MAX_CLIENTS = 128
+TIME_LIMIT = 5.0
+_TEXT = "text/plain; charset=utf-8"
+
+Snapshot = Callable[[], Sequence[Status]]
+
+
+def respond(received: bytes, snapshot: Snapshot) -> bytes | None:
+    """The whole response to what a client has sent so far, or None if its request is not complete yet."""
+    parser = h11.Connection(h11.SERVER, max_incomplete_event_size=MAX_REQUEST - 1)
+    parser.receive_data(received[:MAX_REQUEST])
+    try:
+        request = parser.next_event()
+    except h11.RemoteProtocolError as error:
+        return _response(error.error_status_hint, _TEXT, b"bad request\n")
+    if not isinstance(request, h11.Request):
+        return None
+    if request.method not in (b"GET", b"HEAD"):
+        return _response(405, _TEXT, b"only GET and HEAD\n")
+    return _response(*_route(request.target.partition(b"?")[0], snapshot), send_body=request.method == b"GET")
+
+
+@contextlib.asynccontextmanager
+async def health_server(where: Endpoint, snapshot: Snapshot) -> AsyncIterator[None]:
+    clients: dict[asyncio.Task[None], None] = {}
+
+    async def serve(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        with contextlib.suppress(OSError):
+            async with asyncio.timeout(TIME_LIMIT):
+                received, response = b"", None
+                while response is None:
+                    if not (chunk := await reader.read(MAX_REQUEST)):
+                        return
+                    received += chunk
+                    response = respond(received, snapshot)
+                writer.write(response)
+                writer.write_eof()
+                for _ in range(128):  # closing with input unread would reset the response away
+                    if not await reader.read(MAX_REQUEST):
+                        break
+                writer.close()
+                await writer.wait_closed()
+
+    def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        if len(clients) >= MAX_CLIENTS:  # the oldest goes, so that slow clients cannot shut out a probe
+            del clients[oldest := next(iter(clients))]
+            oldest.cancel()
+        clients[client := asyncio.create_task(serve(reader, writer))] = None
+        client.add_done_callback(lambda _: clients.pop(client, None))
+        client.add_done_callback(lambda _: writer.transport.abort())
+
+    try:
+        server = await asyncio.start_server(accept, where.host or "127.0.0.1", where.port, limit=MAX_REQUEST)
+    except OSError as error:
+        raise ListenError(f"Cannot serve health on {where}: {error.strerror}. Choose another --health.") from error
+    log.info("Health is served on http://%s.", Endpoint(*server.sockets[0].getsockname()[:2]))
+    try:
+        yield
+    finally:
+        server.close()
+        for client in clients:
+            client.cancel()
+
+
+def _route(path: bytes, snapshot: Snapshot) -> tuple[int, str, bytes]:
+    if path == b"/healthz":
+        return 200, _TEXT, b"ok\n"
+    tunnels = snapshot()
+    if path == b"/readyz":
+        reasons = [f"{t.name}: {t.reason}\n" if t.name else f"{t.reason}\n" for t in tunnels if not t.ready]
+        return (503, _TEXT, "".join(reasons).encode(errors="replace")) if reasons else (200, _TEXT, b"ready\n")
+    if path == b"/status":
+        only = tunnels[0].to_json() if len(tunnels) == 1 else {}
+        report = only | {"ready": all(t.ready for t in tunnels), "tunnels": [t.to_json() for t in tunnels]}
+        return 200, "application/json", json.dumps(report).encode() + b"\n"
+    if path == b"/metrics":
+        return 200, metrics.CONTENT_TYPE, metrics.render(tunnels)
+    return 404, _TEXT, b"try /healthz, /readyz, /status or /metrics\n"
+
+
+def _response(code: int, kind: str, body: bytes, send_body: bool = True) -> bytes:
+    head = (
+        f"HTTP/1.1 {code} {HTTPStatus(code).phrase}\r\nContent-Type: {kind}\r\nContent-Length: {len(body)}\r\n"
+        "Allow: GET, HEAD\r\nCache-Control: no-store\r\nConnection: close\r\n\r\n"
+    )
+    return head.encode() + (body if send_body else b"")

@@ -1,0 +1,62 @@
+"""Log lines: their two formats, the name of the tunnel that each is about, and a named tunnel's bounded file."""
+
+import contextlib
+import contextvars
+import json
+import logging
+import time
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from tunnelkit.service.slot import Slot
+
+MAX_FILE = 512 * 1024
+"""There are two files of at most this size."""
+
+TRACE = 5
+"""The level of `-vv`, at which errors come with their traceback."""
+
+current_tunnel: contextvars.ContextVar[str | None] = contextvars.ContextVar("tunnelkit_name", default=None)
+"""Set in the task that starts a tunnel, and inherited by all that the tunnel does."""
+
+
+class TextFormat(logging.Formatter):
+    def __init__(self, times: bool, names: bool) -> None:
+        super().__init__()
+        self._times, self.names = times, names
+
+    def format(self, record: logging.LogRecord) -> str:
+        name = current_tunnel.get()
+        return "".join(
+            [
+                time.strftime("%Y-%m-%d %H:%M:%S ", time.localtime(record.created)) if self._times else "",
+                f"[{name}] " if name and self.names else "",
+                f"{record.levelname.lower()}: " if record.levelno != logging.INFO else "",
+                super().format(record),
+            ]
+        )
+
+
+class JsonFormat(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        stamp = time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(record.created)) + f".{int(record.msecs):03d}Z"
+        level, message = record.levelname.lower(), super().format(record)
+        return json.dumps({"time": stamp, "level": level, "tunnel": current_tunnel.get(), "message": message})
+
+
+@contextlib.contextmanager
+def to_file(slot: "Slot") -> Iterator[None]:
+    """Copy what is logged about this tunnel to its file."""
+    from logging.handlers import RotatingFileHandler
+
+    handler = RotatingFileHandler(slot.path("log"), maxBytes=MAX_FILE, backupCount=1, encoding="utf-8", delay=True)
+    handler.setFormatter(TextFormat(times=True, names=False))
+    handler.addFilter(lambda record: current_tunnel.get() in (slot.name, None))
+    logger = logging.getLogger("tunnelkit")
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        handler.close()

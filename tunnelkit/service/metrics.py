@@ -1,0 +1,49 @@
+"""Tunnels' status in Prometheus' text format."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import get_args
+
+from prometheus_client import generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from tunnelkit.events import State
+from tunnelkit.status import Status
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+
+def render(tunnels: Sequence[Status]) -> bytes:
+    return generate_latest(_Snapshot(tunnels))
+
+
+@dataclass
+class _Snapshot(Collector):
+    tunnels: Sequence[Status]
+
+    def collect(self) -> Iterator[Metric]:
+        tunnel, forward = ["tunnel"], ["tunnel", "forward"]
+        up = GaugeMetricFamily("tunnelkit_link_up", "1 while the link is up.", labels=tunnel)
+        state = GaugeMetricFamily("tunnelkit_link_state", "1 for the link's state.", labels=[*tunnel, "state"])
+        ready = GaugeMetricFamily("tunnelkit_ready", "1 while the tunnel is ready.", labels=tunnel)
+        reconnects = CounterMetricFamily("tunnelkit_reconnects", "Links made after the first.", labels=tunnel)
+        now_open = GaugeMetricFamily("tunnelkit_open_connections", "Clients connected now.", labels=forward)
+        total = CounterMetricFamily("tunnelkit_connections", "Clients accepted.", labels=forward)
+        moved = CounterMetricFamily("tunnelkit_bytes", "Bytes to and from the gateway.", labels=[*forward, "direction"])
+        errors = CounterMetricFamily("tunnelkit_errors", "Connections that failed.", labels=[*forward, "cause"])
+        for status in self.tunnels:
+            name = status.name or "default"
+            up.add_metric([name], status.state == "up")
+            ready.add_metric([name], status.ready)
+            reconnects.add_metric([name], status.reconnects)
+            for candidate in get_args(State):
+                state.add_metric([name, candidate], status.state == candidate)
+            for each in status.forwards:
+                now_open.add_metric([name, each.name], each.connections)
+                total.add_metric([name, each.name], each.connections_total)
+                moved.add_metric([name, each.name, "sent"], each.bytes_sent)
+                moved.add_metric([name, each.name, "received"], each.bytes_received)
+                for cause, count in sorted(each.errors.items()):
+                    errors.add_metric([name, each.name, cause], count)
+        yield from (up, state, ready, reconnects, now_open, total, moved, errors)

@@ -1,0 +1,168 @@
+"""The files of a named tunnel, in $XDG_STATE_HOME/tunnelkit. They hold no secret.
+
+NAME.lock   locked for as long as the tunnel runs; the kernel unlocks it however the process ends
+NAME.sock   its control socket. A tunnel is running if this answers; no pid is ever signalled
+NAME.json   the record: {"version": 1, "gateway": …, "pid": … or null, "ports": {FORWARD: PORT}}
+NAME.log    its log, and NAME.log.1 before it
+"""
+
+import contextlib
+import json
+import logging
+import os
+import socket
+import sys
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field
+
+from tunnelkit.config.account import home
+from tunnelkit.config.file import check_tunnel_name
+from tunnelkit.errors import SettingsError
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+MAX_RECORD = 1024 * 1024
+_MAX_SOCKET_PATH = 100
+
+
+class NoStateFolder(SettingsError):
+    pass
+
+
+@dataclass
+class Record:
+    gateway: str = ""
+    pid: int | None = None
+    """Set while running. If the socket does not answer and this is set, the process was killed."""
+    ports: dict[str, int] = field(default_factory=dict)
+
+
+def state_folder() -> str:
+    base = os.environ.get("XDG_STATE_HOME", "")
+    if not os.path.isabs(base):
+        base = os.path.join(home() or "/nonexistent", ".local", "state")
+    return os.path.join(base, "tunnelkit")
+
+
+def known_names() -> list[str]:
+    """Every name that has been used, running or not."""
+    with contextlib.suppress(OSError):
+        return sorted(file.removesuffix(".lock") for file in os.listdir(state_folder()) if file.endswith(".lock"))
+    return []
+
+
+class Slot:
+    def __init__(self, name: str) -> None:
+        if sys.platform == "win32":
+            raise NoStateFolder("Named tunnels need a Unix system.")
+        self.name, self.folder = check_tunnel_name(name), state_folder()
+
+    def path(self, suffix: str) -> str:
+        return os.path.join(self.folder, f"{self.name}.{suffix}")
+
+    def lock(self) -> int | None:
+        """A descriptor that holds the name until it is closed, or None if another process holds it."""
+        import fcntl
+
+        self._make_folder()
+        with self._writing():
+            descriptor = os.open(self.path("lock"), os.O_RDWR | os.O_CREAT, 0o600)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError:
+            os.close(descriptor)
+            return None
+        return descriptor
+
+    def read(self) -> Record:
+        """The record, or an empty one. Raises SettingsError if a later tunnelkit wrote it."""
+        path = self.path("json")
+        try:
+            with open(path, "rb") as file:
+                data = json.loads(file.read(MAX_RECORD))
+            if data["version"] > FORMAT_VERSION:
+                raise SettingsError(f"{path} was written by a later tunnelkit. Upgrade, or use another name.")
+            ports = {name: port for name, port in data["ports"].items() if type(port) is int and 0 < port < 65536}
+            return Record(data["gateway"], data["pid"], ports)
+        except (FileNotFoundError, NotADirectoryError):
+            pass
+        except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            log.warning("%s cannot be read, so the ports that it remembered are forgotten.", path)
+        return Record()
+
+    def write(self, record: Record) -> None:
+        self._make_folder()
+        draft = self.path(f"{os.getpid()}.tmp")
+        try:
+            with self._writing():
+                with open(draft, "w", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+                    json.dump({"version": FORMAT_VERSION, **asdict(record)}, file)
+                    file.flush()
+                    os.fsync(file.fileno())
+                os.replace(draft, self.path("json"))
+        finally:
+            with contextlib.suppress(OSError):
+                os.unlink(draft)
+
+    def listen(self) -> socket.socket:
+        """Bind the control socket. Only the holder of the lock may."""
+        self.unlink_socket()
+        with contextlib.ExitStack() as undo, self._writing(), self._socket_address() as address:
+            sock = undo.enter_context(socket.socket(socket.AF_UNIX))
+            sock.bind(address)
+            os.chmod(self.path("sock"), 0o600)
+            sock.listen(128)
+            undo.pop_all()
+        return sock
+
+    def unlink_socket(self) -> None:
+        with contextlib.suppress(OSError):
+            os.unlink(self.path("sock"))
+
+    def dial(self) -> socket.socket | None:
+        """A connection to the control socket, or None if the tunnel is not running."""
+        sock = socket.socket(socket.AF_UNIX)
+        try:
+            sock.settimeout(1)
+            with self._socket_address() as address:
+                self._check_owner()
+                sock.connect(address)
+        except BaseException as error:
+            sock.close()
+            if isinstance(error, OSError):
+                return None
+            raise
+        return sock
+
+    def _make_folder(self) -> None:
+        with self._writing():
+            os.makedirs(self.folder, mode=0o700, exist_ok=True)
+            self._check_owner()
+            os.chmod(self.folder, 0o700)
+
+    def _check_owner(self) -> None:
+        if os.stat(self.folder).st_uid != os.geteuid():
+            raise NoStateFolder(f"{self.folder} belongs to another user. Set XDG_STATE_HOME to a folder of your own.")
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise NoStateFolder(
+                f"Cannot keep the state of {self.name} in {self.folder}: {error.strerror or error}. "
+                "Set XDG_STATE_HOME to a writable folder."
+            ) from error
+
+    @contextlib.contextmanager
+    def _socket_address(self) -> Iterator[str]:
+        """A socket's address is far shorter than a path may be. Linux has a short way to any open folder."""
+        if len(os.fsencode(self.path("sock"))) <= _MAX_SOCKET_PATH or not os.path.isdir("/proc/self/fd"):
+            yield self.path("sock")
+            return
+        descriptor = os.open(self.folder, os.O_RDONLY)
+        try:
+            yield f"/proc/self/fd/{descriptor}/{self.name}.sock"
+        finally:
+            os.close(descriptor)
