@@ -1,0 +1,79 @@
+import contextlib
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.lab.link import FaultyLink
+from tests.lab.sshd import Sshd
+from tests.lab.target import Target
+from tunnelkit.worker.limits import raise_descriptor_limit
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+raise_descriptor_limit()
+
+_FOREIGN = ("TUNNELKIT_", "SSH_", "XDG_", "CONSUL_", "FLEETCTL_", "TF_")
+
+
+@pytest.fixture(autouse=True)
+def home(monkeypatch):
+    """A scratch HOME, short enough for socket paths, and none of the developer's settings or agent."""
+    folder = Path(tempfile.mkdtemp(prefix="tk-"))
+    for name in list(os.environ):
+        if name.startswith(_FOREIGN) or name.lower().endswith("_proxy"):
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("HOME", str(folder))
+    yield folder
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+@pytest.fixture
+def stack():
+    with contextlib.ExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture(scope="session")
+def sshd(tmp_path_factory):
+    """A stock server that tests share, and so do not stop or change."""
+    with Sshd(tmp_path_factory.mktemp("sshd")) as server:
+        yield server
+
+
+@pytest.fixture
+def make_sshd(stack, tmp_path_factory):
+    """Start a server of the test's own, from sshd_config lines."""
+    return lambda *options, **more: stack.enter_context(Sshd(tmp_path_factory.mktemp("sshd"), *options, **more))
+
+
+@pytest.fixture
+def make_link(stack):
+    """Put a FaultyLink before a server. Its `address` is the gateway to give to tunnelkit."""
+
+    def make(server, **options):
+        link = stack.enter_context(FaultyLink(server.port, **options))
+        link.address = f"{server.user}@127.0.0.1:{link.port}"
+        return link
+
+    return make
+
+
+@pytest.fixture
+def link(sshd, make_link):
+    return make_link(sshd)
+
+
+@pytest.fixture
+def make_target(stack):
+    return lambda *args, **options: stack.enter_context(Target(*args, **options))
+
+
+@pytest.fixture
+def echo(make_target):
+    return make_target()

@@ -1,0 +1,63 @@
+"""Running the real `tunnelkit` command."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from tests.lab.waiting import PATIENCE, until
+
+TUNNELKIT = str(Path(sys.executable).with_name("tunnelkit"))
+
+
+def tunnelkit(*arguments, env=None, input="", **options):
+    """Run to the end, with no terminal. `env` is added to the test's own."""
+    return subprocess.run(
+        [TUNNELKIT, *map(str, arguments)],
+        env=os.environ | (env or {}),
+        input=input,
+        text=isinstance(input, str),
+        capture_output=True,
+        timeout=2 * PATIENCE,
+        start_new_session=True,
+        **options,
+    )
+
+
+class Running(subprocess.Popen):
+    """The command in the background, in its own session. Leaving the block kills it."""
+
+    def __init__(self, *arguments, env=None, **options):
+        self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115  (closed on leaving)
+        super().__init__(
+            [TUNNELKIT, *map(str, arguments)],
+            env=os.environ | (env or {}),
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            text=True,
+            start_new_session=True,
+            **options,
+        )
+
+    @property
+    def log(self):
+        """Its stderr so far."""
+        return Path(self._log.name).read_text(errors="replace")
+
+    def ready(self):
+        """The next line of `--json` output."""
+        line = self.stdout.readline()
+        assert line, f"it exited with {self.wait()}: {self.log}"
+        return json.loads(line)
+
+    def wait_for_log(self, text):
+        until(lambda: text in self.log, f"{text!r} in the log")
+
+    def __exit__(self, *error):
+        with contextlib.closing(self._log):
+            self.kill()
+            super().__exit__(*error)

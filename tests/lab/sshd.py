@@ -1,0 +1,121 @@
+"""OpenSSH's sshd, run as the current user from a scratch folder."""
+
+import contextlib
+import getpass
+import os
+import signal
+import subprocess
+from pathlib import Path
+
+from tests.lab.programs import need
+from tests.lab.waiting import free_port, until
+
+
+def make_key(path, kind="ed25519", *options):
+    """Write a key pair with ssh-keygen; later options override the empty passphrase."""
+    subprocess.run([need("ssh-keygen"), "-q", "-t", kind, "-N", "", "-C", "lab", *options, "-f", path], check=True)
+    return Path(path)
+
+
+def public(key):
+    """`TYPE BASE64` of a private key's path."""
+    return " ".join(Path(f"{key}.pub").read_text().split()[:2])
+
+
+def descendants(pid):
+    children = {}
+    for stat in Path("/proc").glob("[0-9]*/stat"):
+        with contextlib.suppress(OSError, IndexError):
+            children.setdefault(int(stat.read_text().rpartition(")")[2].split()[1]), []).append(int(stat.parent.name))
+    found = list(children.get(pid, ()))
+    for child in found:
+        found += children.get(child, ())
+    return found
+
+
+class Sshd:
+    """`options` are sshd_config lines, which override the lab's. They can be changed before a `restart`."""
+
+    def __init__(self, folder, *options, program=None):
+        self.folder, self.options, self.program = Path(folder), list(options), program or need("sshd")
+        self.folder.mkdir(parents=True, exist_ok=True)
+        self.user, self.port = getpass.getuser(), free_port()
+        self.host_key, self.key = make_key(self.folder / "host_key"), make_key(self.folder / "user_key")
+        self.authorized_keys = self.folder / "authorized_keys"
+        self.authorized_keys.write_text(public(self.key) + "\n")
+        self.known_hosts = self.folder / "known_hosts"
+        self.known_hosts.write_text(f"127.0.0.1 {public(self.host_key)}\n")  # a bare name serves any port
+        self.log = self.folder / "log"
+        self.process = None
+
+    @property
+    def address(self):
+        return f"{self.user}@127.0.0.1:{self.port}"
+
+    @property
+    def settings(self):
+        return {"key": str(self.key), "known_hosts": str(self.known_hosts), "ssh_config": "none"}
+
+    @property
+    def flags(self):
+        return ["-i", str(self.key), "--known-hosts", str(self.known_hosts), "-F", "none"]
+
+    def start(self):
+        if os.geteuid() == 0:
+            for folder in ("/run/sshd", "/var/empty"):  # the empty folders that it confines itself to
+                os.makedirs(folder, 0o755, exist_ok=True)
+        lines = [
+            *self.options,
+            f"ListenAddress 127.0.0.1:{self.port}",
+            f"HostKey {self.host_key}",
+            f"AuthorizedKeysFile {self.authorized_keys}",
+            f"SetEnv HOME={self.folder}",
+            "PidFile none",
+            "StrictModes no",
+            "PermitRootLogin yes",
+            "PermitUserRC no",
+            "PasswordAuthentication no",
+            "KbdInteractiveAuthentication no",
+            "MaxStartups 200",
+            "LogLevel VERBOSE",
+        ]
+        config = self.folder / "sshd_config"
+        probe = [self.program, "-t", "-f", "/dev/null", "-h", self.host_key, "-o", "PerSourcePenalties no"]
+        if subprocess.run(probe, capture_output=True).returncode == 0:
+            lines.append("PerSourcePenalties no")
+        config.write_text("\n".join(lines) + "\n")
+        self.log.touch()
+        starts = self.count("Server listening")
+        self.process = subprocess.Popen(
+            [self.program, "-D", "-f", config, "-E", self.log],
+            stdin=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+        until(lambda: self.count("Server listening") > starts or self.process.poll() is not None, "sshd")
+        assert self.process.poll() is None, self.log.read_text()
+        return self
+
+    def stop(self):
+        """Kill the listener and every session."""
+        if self.process is not None:
+            self.process.send_signal(signal.SIGSTOP)  # so that it forks no more
+            for pid in descendants(self.process.pid):
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
+            self.process.kill()
+            self.process.wait()
+            self.process = None
+
+    def restart(self):
+        self.stop()
+        self.start()
+
+    def count(self, text):
+        """How often the log has this text."""
+        return self.log.read_text(errors="replace").count(text)
+
+    def __enter__(self):
+        return self.start()
+
+    def __exit__(self, *error):
+        self.stop()
