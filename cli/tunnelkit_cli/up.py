@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from tunnelkit.config.environment import variable
 from tunnelkit.config.file import DEFAULT_FILE, read_file
 from tunnelkit.config.request import Request
 from tunnelkit.config.sidecar import sidecar_request
@@ -42,11 +43,15 @@ def up(
     from tunnelkit import offload
     from tunnelkit.service.signals import leave_pid_1_to_an_init
 
+    leave_pid_1_to_an_init()  # early: the kernel drops a signal that PID 1 does not handle
+    address = health_address(health)
     if names or flags.file or os.path.exists(DEFAULT_FILE):
+        if not names and not flags.file and variable("gateway") and variable("targets"):
+            log.warning("Using %s. TUNNELKIT_GATEWAY and TUNNELKIT_TARGETS count only with no file.", DEFAULT_FILE)
         wanted = list(dict.fromkeys(name.removeprefix("@") for name in names or ()))
         requests = [flags.request(f"@{name}") for name in wanted or read_file(flags.file)]
     else:
-        requests = [sidecar_request(flags.settings, flag_of)]
+        requests = [sidecar_request(flags.settings, flag_of, address)]
     several = len(requests) > 1
     output.name_tunnels(several)
     if detach:
@@ -55,20 +60,27 @@ def up(
         return offload.run(_detach_all(requests, as_json))
 
     def on_ready(status: Status) -> None:
-        output.print_ready(status, as_json, f"{status.name}." if several else "")
-        request = next(request for request in requests if request.name == status.name)
-        hosts = {spec.listen.host or request.settings.bind for spec in request.forwards if spec.listen.port}
-        if status.name is None and hosts & {"127.0.0.1", "::1", "localhost"}:
+        output.print_ready(status, as_json or _logs_json(), f"{status.name}." if several else "")
+        if status.name is None and _is_kept_to_loopback(requests[0]):
             log.info("Ready, on loopback only. For other containers, set TUNNELKIT_BIND=0.0.0.0 and TUNNELKIT_ALLOW.")
         else:
             log.info("Ready.")
 
-    address = health_address(health)
-    leave_pid_1_to_an_init()
     from tunnelkit.service.foreground import serve
     from tunnelkit_cli.terminal import prompter
 
     return offload.run(serve(requests, on_ready, prompter(), address, is_service=True))
+
+
+def _logs_json() -> bool:
+    """A container's log is stdout and stderr together, so then the ready line is JSON too."""
+    return any(isinstance(handler.formatter, logs.JsonFormat) for handler in logging.getLogger("tunnelkit").handlers)
+
+
+def _is_kept_to_loopback(request: Request) -> bool:
+    """Whether `bind` is all that keeps other containers out."""
+    follows_bind = any(s.kind != "reverse" and not s.listen.host and not s.listen.path for s in request.forwards)
+    return follows_bind and request.settings.bind in ("127.0.0.1", "::1", "localhost")
 
 
 async def _detach_all(requests: list[Request], as_json: bool) -> int:

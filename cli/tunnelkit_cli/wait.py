@@ -1,5 +1,6 @@
-"""`tunnelkit wait`."""
+"""`tunnelkit wait`. A container's health check runs it again and again, so it loads nothing to do with SSH."""
 
+import threading
 import time
 from typing import Annotated
 
@@ -13,7 +14,9 @@ from tunnelkit_cli.options import health_address
 app = typer.Typer()
 
 _POLL = 0.1
-_LEAST_PATIENCE = 1.0
+_LEAST_PATIENCE, _MOST_PATIENCE = 2.0, 5.0
+"""For one answer from a health server."""
+_MAX_REASON = 2000
 
 
 @app.command()
@@ -38,39 +41,64 @@ def wait(
     except ValueError as problem:
         raise SettingsError(f"Bad value {shown(timeout)} for --timeout: {problem}.") from None
     if what is None and (health := health_address(None)):
-        what = f"http://{health.diallable}"
+        what = str(health.diallable)
+    if what is not None and not what.strip():
+        raise SettingsError("The name or URL to wait for is empty. Is a variable unset?")
+    if what is not None and what.isdigit():  # as in `--health 9090`
+        what = f"127.0.0.1:{what}"
     deadline = time.monotonic() + seconds
     while True:
-        left = max(deadline - time.monotonic(), _LEAST_PATIENCE)
-        reason = _ask_server(what, min(left, 5)) if what and ":" in what else _ask_tunnels(what)
+        patience = min(max(deadline - time.monotonic(), _LEAST_PATIENCE), _MOST_PATIENCE)
+        reason = _ask_server(what, patience) if what and ":" in what else _ask_tunnels(what)
         if reason is None:
             return
         if time.monotonic() >= deadline:
-            raise TunnelError(f"Not ready after {seconds:g} s. {reason}")
+            raise TunnelError(f"Not ready after {seconds:g} s. {reason}" if seconds else f"Not ready. {reason}")
         time.sleep(_POLL)
 
 
 def _ask_server(url: str, patience: float) -> str | None:
+    """Why the server is not ready, or None. No proxy is used and no redirect followed."""
     import http.client
     from urllib.parse import urlsplit
 
     try:
         parts = urlsplit(url if "://" in url else f"http://{url}")
         kinds = {"http": http.client.HTTPConnection, "https": http.client.HTTPSConnection}
-        connection = kinds[parts.scheme](parts.hostname or "127.0.0.1", parts.port, timeout=patience)
-        connection.putrequest("GET", parts.path if parts.path.strip("/") else "/readyz")
+        kind = kinds[parts.scheme]
+        host = parts.hostname or ("" if "://" in url else "127.0.0.1")  # `:9090` is as in --health
+        if not host or parts.port == 0:
+            raise ValueError
+        connection = kind(host, parts.port or kind.default_port, timeout=patience)
+        path = parts.path if parts.path.strip("/") else "/readyz"
+        connection.putrequest("GET", f"{path}?{parts.query}" if parts.query else path)
     except (ValueError, KeyError, http.client.InvalidURL):
         raise SettingsError(f"Bad URL {shown(url)}: write http://HOST:PORT.") from None
-    try:
-        connection.endheaders()
-        response = connection.getresponse()
-        if response.status == 200:
-            return None
-        return printable(response.read(2000).decode(errors="replace"), 2000) or f"It answered {response.status}."
-    except (OSError, UnicodeError, http.client.HTTPException) as error:
-        return f"The health server at {shown(url)} does not answer: {printable(str(error))}."
-    finally:
-        connection.close()
+
+    def silent(why: str) -> str:
+        return f"The health server at {shown(url)} does not answer: {printable(why)}."
+
+    def ask() -> str | None:
+        try:
+            connection.endheaders()
+            response = connection.getresponse()
+            if response.status == 200:
+                return None
+            body = printable(response.read(_MAX_REASON).decode(errors="replace"), _MAX_REASON)
+            if response.status == 503 and body:
+                return body
+            return f"{shown(url)} answered {response.status}. Is it tunnelkit's health server?"
+        except (OSError, ValueError, http.client.HTTPException) as error:
+            return silent(getattr(error, "strerror", None) or str(error))
+        finally:
+            connection.close()
+
+    # A socket's timeout covers neither a look-up that hangs nor an answer that trickles in.
+    answers: list[str | None] = []
+    asking = threading.Thread(target=lambda: answers.append(ask()), daemon=True)
+    asking.start()
+    asking.join(patience)
+    return answers[0] if answers else silent("timed out")
 
 
 def _ask_tunnels(name: str | None) -> str | None:

@@ -2,46 +2,81 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from itertools import combinations
 
 from tunnelkit.config import values
-from tunnelkit.config.addresses import Endpoint, ForwardSpec
+from tunnelkit.config.addresses import Endpoint, ForwardSpec, parse_forward, parse_gateway
 from tunnelkit.config.environment import variable
 from tunnelkit.config.request import Request, make_request
 from tunnelkit.errors import SettingsError
 
 
-def sidecar_request(arguments: Mapping[str, object], origin: Callable[[str], str]) -> Request:
-    gateway, targets = variable("gateway"), variable("targets")
+def sidecar_request(
+    arguments: Mapping[str, object], origin: Callable[[str], str], health: Endpoint | None = None
+) -> Request:
+    """The tunnel of TUNNELKIT_GATEWAY and TUNNELKIT_TARGETS. No forward may take the place of another, or `health`."""
+    gateway = variable("gateway")
     if gateway is None:
         raise SettingsError(
             "There is no tunnelkit.toml here, and TUNNELKIT_GATEWAY is not set. "
             "Name a file with -f, or set TUNNELKIT_GATEWAY and TUNNELKIT_TARGETS."
         )
-    try:
-        texts = values.several(values.text)(targets or [])
-    except ValueError as problem:
-        raise SettingsError(f"Bad value for TUNNELKIT_TARGETS: {problem}.") from None
-    request = make_request(gateway, texts, arguments, origin=origin)
+    parse_gateway(gateway, "TUNNELKIT_GATEWAY")
+    request = make_request(gateway, _targets(), arguments, origin=origin)
+    if not request.forwards:  # most likely an empty CI variable, and "ready" would then mean nothing
+        raise SettingsError("TUNNELKIT_TARGETS is not set. Say what to reach, as in consul:8500,db:5432.")
 
     # Nobody can read a random port here, so one that was not typed is the target's own.
     specs = [
         _on_own_port(spec) if spec.kind == "local" and not spec.listen_given else spec for spec in request.forwards
     ]
-    taken: dict[Endpoint, ForwardSpec] = {}
-    for spec in specs:
-        place = replace(spec.listen, host=spec.listen.host or request.settings.bind)
-        if spec.kind != "reverse" and place.port and (other := taken.setdefault(place, spec)) is not spec:
-            raise SettingsError(
-                f"TUNNELKIT_TARGETS: {other.name} and {spec.name} would both listen on port {place.port}. "
-                f"Give one another port, as in {place.port % 50000 + 10000}:{spec.target or other.target}."
-            )
+    places = [
+        (spec, replace(spec.listen, host=spec.listen.host or request.settings.bind))
+        for spec in specs
+        if spec.kind != "reverse"
+    ]
+    for (first, here), (second, there) in combinations(places, 2):
+        if _overlap(here, there):
+            raise _clash(first.name, second)
+    for spec, place in places:
+        if health is not None and _overlap(place, health):
+            raise _clash("the health server (TUNNELKIT_HEALTH)", spec)
     return replace(request, forwards=tuple(specs))
+
+
+def _targets() -> tuple[str, ...]:
+    whole = variable("targets")
+    try:
+        if whole is not None and "PRIVATE KEY" in whole:  # its pieces would no longer look like one
+            raise ValueError("it holds a key, which belongs in TUNNELKIT_KEY")
+        texts = values.several(values.text)(whole or [])
+        for text in texts:
+            parse_forward(text)
+    except (ValueError, SettingsError) as problem:
+        raise SettingsError(f"In TUNNELKIT_TARGETS: {str(problem).rstrip('.')}.") from None
+    return texts
 
 
 def _on_own_port(spec: ForwardSpec) -> ForwardSpec:
     assert spec.target is not None
     if spec.target.path:
         raise SettingsError(
-            f"TUNNELKIT_TARGETS: the socket {spec.target} has no port to listen on. Give one: 9000:{spec.target}."
+            f"In TUNNELKIT_TARGETS: the socket {spec.target} has no port to listen on. Give one: 9000:{spec.target}."
         )
     return replace(spec, listen=Endpoint(port=spec.target.port))
+
+
+def _overlap(one: Endpoint, other: Endpoint) -> bool:
+    if one.path or other.path:
+        return one.path == other.path
+    hosts = {"127.0.0.1" if place.host in ("", "localhost") else place.host for place in (one, other)}
+    one_family = len({":" in host for host in hosts}) == 1
+    return one.port == other.port != 0 and one_family and (len(hosts) == 1 or bool(hosts & {"0.0.0.0", "::"}))
+
+
+def _clash(holder: str, spec: ForwardSpec) -> SettingsError:
+    place = spec.listen.path or f"port {spec.listen.port}"
+    example = f"{spec.listen.port % 50000 + 10000}{f':{spec.target}' if spec.target else ''}"
+    return SettingsError(
+        f"Both {holder} and {spec.name} would listen on {place}. Give {spec.name} another port, as in {example}."
+    )

@@ -1,9 +1,13 @@
-"""The read-only health server. A request only looks at the tunnels' status: it never dials."""
+"""The read-only health server. A request only looks at the tunnels' status: it never dials.
+
+A connection carries one request, of at most MAX_REQUEST bytes, and lasts at most TIME_LIMIT seconds.
+"""
 
 import asyncio
 import contextlib
 import json
 import logging
+import os
 from collections.abc import AsyncIterator, Callable, Sequence
 from http import HTTPStatus
 
@@ -52,8 +56,9 @@ async def health_server(where: Endpoint, snapshot: Snapshot) -> AsyncIterator[No
                         return
                     received += chunk
                     response = respond(received, snapshot)
-                writer.write(response)
-                writer.write_eof()
+                with contextlib.suppress(RuntimeError):  # uvloop's, if the client has been reset meanwhile
+                    writer.write(response)
+                    writer.write_eof()
                 for _ in range(128):  # closing with input unread would reset the response away
                     if not await reader.read(MAX_REQUEST):
                         break
@@ -68,10 +73,15 @@ async def health_server(where: Endpoint, snapshot: Snapshot) -> AsyncIterator[No
         client.add_done_callback(lambda _: clients.pop(client, None))
         client.add_done_callback(lambda _: writer.transport.abort())
 
+    where = Endpoint(where.host or "127.0.0.1", where.port)
     try:
-        server = await asyncio.start_server(accept, where.host or "127.0.0.1", where.port, limit=MAX_REQUEST)
-    except OSError as error:
-        raise ListenError(f"Cannot serve health on {where}: {error.strerror}. Choose another --health.") from error
+        server = await asyncio.start_server(accept, where.host, where.port, limit=MAX_REQUEST)
+    except (OSError, UnicodeError) as error:
+        number = getattr(error, "errno", None) or 0  # a failed look-up has none, or a negative one
+        why = os.strerror(number).lower() if number > 0 else "the name is not known"
+        raise ListenError(
+            f"Cannot serve health on {where}: {why}. Choose another --health (TUNNELKIT_HEALTH)."
+        ) from error
     log.info("Health is served on http://%s.", Endpoint(*server.sockets[0].getsockname()[:2]))
     try:
         yield

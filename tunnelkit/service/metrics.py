@@ -13,6 +13,12 @@ from tunnelkit.status import Status
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
+CAUSES = (
+    *("target_refused", "target_timeout", "target_unreachable", "target_prohibited"),
+    *("link_lost", "no_link", "not_allowed", "bad_request", "limit", "descriptors"),
+)
+"""Reported from 0 on: to Prometheus, a series that first appears at 1 has not increased."""
+
 
 def render(tunnels: Sequence[Status]) -> bytes:
     return generate_latest(_Snapshot(tunnels))
@@ -44,6 +50,6 @@ class _Snapshot(Collector):
                 total.add_metric([name, each.name], each.connections_total)
                 moved.add_metric([name, each.name, "sent"], each.bytes_sent)
                 moved.add_metric([name, each.name, "received"], each.bytes_received)
-                for cause, count in sorted(each.errors.items()):
+                for cause, count in {**dict.fromkeys(CAUSES, 0), **each.errors}.items():
                     errors.add_metric([name, each.name, cause], count)
         yield from (up, state, ready, reconnects, now_open, total, moved, errors)

@@ -39,18 +39,21 @@ def leave_pid_1_to_an_init() -> None:
     if sys.platform != "linux" or os.getpid() != 1:
         return
     watched = {signal.SIGCHLD, *(getattr(signal, name) for name in STOP_SIGNALS)}
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # were it inherited as ignored, the worker's end would go unseen
     before = signal.pthread_sigmask(signal.SIG_BLOCK, watched)
+    at_terminal = os.isatty(0) or os.isatty(2)
     worker = os.fork()
     if not worker:
+        if not at_terminal:  # a signal to the whole group would come twice, and the second would end the drain
+            os.setsid()
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
         return
-    stopping = False
     while True:
         info = signal.sigwaitinfo(watched)
-        if info.si_signo != signal.SIGCHLD and info.si_code != _SENT_BY_KERNEL:  # a terminal's reached the child too
-            stopping = stopping or info.si_signo == signal.SIGTERM
+        worker_has_it = at_terminal and info.si_signo == signal.SIGINT and info.si_code == _SENT_BY_KERNEL  # Ctrl-C
+        if info.si_signo != signal.SIGCHLD and not worker_has_it:
             os.kill(worker, info.si_signo)
         while (reaped := os.waitpid(-1, os.WNOHANG))[0]:
             if reaped[0] == worker:
                 code = os.waitstatus_to_exitcode(reaped[1])
-                os._exit(code if code >= 0 else 0 if stopping and code == -signal.SIGTERM else 128 - code)
+                os._exit(code if code >= 0 else 0 if code == -signal.SIGTERM else 128 - code)  # it had no handler yet
