@@ -39,8 +39,10 @@ def trust(flags: Flags, gateway: Gateway, as_json: output.Json = False) -> None:
 
     request, on_prompt = flags.request(gateway), prompter()
     *jumps, hop = plan_route(request.gateway, request.settings)
-    unverified = on_prompt is None and not hop.pins and request.settings.host_key_policy != "strict"
-    policy = "accept-new" if unverified else request.settings.host_key_policy or "ask"
+    policy = request.settings.host_key_policy
+    if policy not in ("strict", "accept-new"):
+        policy = "ask" if on_prompt and not hop.config.batch_mode else "accept-new"
+    unverified = policy == "accept-new" and not hop.pins
     hop = replace(hop, settings=replace(hop.settings, host_key_policy=policy))
     found = offload.run(Dialler([*jumps, hop], on_prompt).record_key())
     assert found.shown is not None

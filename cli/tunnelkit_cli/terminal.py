@@ -3,12 +3,14 @@
 import asyncio
 import contextlib
 import os
+import select
 import sys
 
 from tunnelkit.events import Prompt, PromptHandler
 from tunnelkit.offload import in_thread
 
 MAX_ANSWER = 4096
+_POLL = 0.03
 
 
 def prompter() -> PromptHandler | None:
@@ -43,8 +45,11 @@ async def _ask(prompt: Prompt) -> str | None:
             termios.tcsetattr(terminal, termios.TCSANOW, before if prompt.echo else hidden)
             with contextlib.nullcontext(sys.stderr) if os.isatty(2) else open(os.ttyname(0), "w") as screen:
                 print(prompt.text, end="", file=screen, flush=True)
-                line = await in_thread(os.read, terminal.fileno(), MAX_ANSWER)
+                # Polled: a thread left reading after a question was given up would steal the next answer.
+                while not select.select([terminal], [], [], 0)[0]:
+                    await asyncio.sleep(_POLL)
+                line = os.read(terminal.fileno(), MAX_ANSWER)
                 print(end="" if prompt.echo else "\n", file=screen, flush=True)
         finally:
             termios.tcsetattr(terminal, termios.TCSANOW, before)
-    return line.decode(errors="replace").rstrip("\r\n") if line else None
+    return line.decode(errors="surrogateescape").rstrip("\r\n") if line else None

@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import os
+import re
 import shlex
 from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Any
@@ -164,8 +166,20 @@ async def _request(link: Link, session: Channel, line: Any) -> None:
 
 
 def _command_line(command: str | Sequence[str]) -> bytes:
-    text = command if isinstance(command, str) else shlex.join(map(str, command))
-    line = text.encode("utf-8", "surrogateescape")
+    if isinstance(command, str | bytes):
+        text = _text(command)
+    else:
+        text = shlex.join(map(_text, [command] if isinstance(command, os.PathLike) else command))
+        if re.match(r"\w+=|-", text):  # unquoted, the shell would take it for an assignment or an option of its own
+            text = "''" + text
+    try:
+        line = text.encode("utf-8", "surrogateescape")
+    except UnicodeError:
+        raise SettingsError("A remote command must be text that UTF-8 can encode.") from None
     if not line.strip() or b"\0" in line or len(line) > MAX_COMMAND:
         raise SettingsError(f"A remote command must not be empty, hold a NUL, or be longer than {MAX_COMMAND} bytes.")
     return line
+
+
+def _text(word: object) -> str:
+    return word.decode("utf-8", "surrogateescape") if isinstance(word, bytes) else str(word)

@@ -5,11 +5,13 @@ import contextlib
 import os
 import select
 import signal
+import sys
 from collections.abc import Sequence
 
 import anyio
 
 from tunnelkit.config.request import Request
+from tunnelkit.errors import TunnelError
 from tunnelkit.events import PromptHandler
 from tunnelkit.forward.hub import READ_SIZE
 from tunnelkit.forward.remote import RemoteStream
@@ -49,7 +51,7 @@ async def run_attached(request: Request, command: str | Sequence[str], on_prompt
 
 async def _feed(stream: RemoteStream) -> None:
     with contextlib.suppress(anyio.BrokenResourceError, anyio.ClosedResourceError):  # it need not read it all
-        while chunk := await in_thread(_read):
+        while sys.stdin and (chunk := await in_thread(_read)):  # if it was closed, descriptor 0 is now another file
             await stream.send(chunk)
         await stream.send_eof()
 
@@ -71,3 +73,7 @@ def _write(descriptor: int, data: bytes) -> None:
             rest = rest[os.write(descriptor, rest) :]
         except BlockingIOError:
             select.select([], [descriptor], [])
+        except BrokenPipeError:
+            raise
+        except OSError as error:
+            raise TunnelError(f"Cannot write the command's output: {error.strerror}.") from None

@@ -8,12 +8,13 @@ from tunnelkit.config import values
 from tunnelkit.config.addresses import ForwardSpec
 from tunnelkit.config.request import Request
 from tunnelkit.config.settings import SETTINGS
-from tunnelkit.errors import AuthError, HostKeyError, TargetError, TunnelError
+from tunnelkit.errors import AuthError, HostKeyError, SettingsError, TargetError, TunnelError
 from tunnelkit.events import PromptHandler
 from tunnelkit.offload import in_thread
 from tunnelkit.ssh.route import Hop, configured_forwards, plan_route
 from tunnelkit.tunnel import Tunnel
 
+_STEP_OF = {SettingsError: "config", HostKeyError: "host key", AuthError: "login"}
 _SHOWN_KEYWORDS = {
     "proxyjump": "proxy_jump",
     "proxycommand": "proxy_command",
@@ -73,10 +74,8 @@ class Doctor:
                 await self._examine_forward(tunnel, route[-1], spec, first=not number)
         except TunnelError as error:
             # A key is loaded before dialling, and a host key is judged before its step is reported.
-            wanted = (
-                "login" if isinstance(error, AuthError) else "host key" if isinstance(error, HostKeyError) else None
-            )
-            where, step = next((pair for pair in self._ahead if wanted in (None, pair[1])), (None, "login"))
+            wanted = next((step for kind, step in _STEP_OF.items() if isinstance(error, kind)), None)
+            where, step = next((p for p in self._ahead if wanted in (None, p[1])), (None, wanted or "login"))
             self._on_step(Step(step, str(where) if where else None, False, self._lap(), str(error)))
             return error
         finally:

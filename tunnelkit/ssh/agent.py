@@ -17,6 +17,7 @@ from tunnelkit.config.secrets import shown
 from tunnelkit.config.values import fingerprint, key_id
 from tunnelkit.errors import SettingsError
 from tunnelkit.ssh.keytext import MAX_KEY
+from tunnelkit.ssh.known_hosts import key_fingerprint
 from tunnelkit.ssh.route import Hop
 
 log = logging.getLogger(__name__)
@@ -33,22 +34,24 @@ async def answer(
     on_sign: Callable[[str], None],
 ) -> bytes:
     """The reply to one message from the gateway. Only what is allowed is passed to the real `agent`."""
+
+    def is_allowed(key: bytes) -> bool:
+        return allowed is None or fingerprint(key) in allowed or key_fingerprint(key) in allowed
+
     with contextlib.suppress(PacketDecodeError):
         if request == _LIST:
             reply = await agent(request)
             if reply[:1] == _LIST_ANSWER:
                 packet = SSHPacket(reply[1:])
                 keys = [(packet.get_string(), packet.get_string()) for _ in range(packet.get_uint32())]
-                kept = [
-                    String(key) + String(note) for key, note in keys if allowed is None or fingerprint(key) in allowed
-                ]
+                kept = [String(key) + String(note) for key, note in keys if is_allowed(key)]
                 return _LIST_ANSWER + UInt32(len(kept)) + b"".join(kept)
         elif request[:1] == _SIGN:
-            key = fingerprint(SSHPacket(request[1:]).get_string())
-            if allowed is None or key in allowed:
+            key = SSHPacket(request[1:]).get_string()
+            if is_allowed(key):
                 reply = await agent(request)
                 if reply[:1] == _SIGN_ANSWER:
-                    on_sign(key)
+                    on_sign(key_fingerprint(key))
                     return reply
     return _FAILURE
 

@@ -81,7 +81,10 @@ class Carrier:
     async def _socket(self) -> socket.socket:
         hop = self._hop
         if hop.config.proxy_command is not None:
-            self.proxy = Proxy(hop.config.proxy_command)
+            try:
+                self.proxy = Proxy(hop.config.proxy_command)
+            except OSError as error:
+                raise GatewayError(f"Cannot start the ProxyCommand of {hop}: {error}. Check SHELL.") from error
             return self.proxy.socket
         try:
             return await connect_to_any(self._addresses, hop.connect_timeout, hop.config.bind_address)

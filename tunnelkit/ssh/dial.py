@@ -19,7 +19,7 @@ from tunnelkit.ssh.keyring import Keyring, KeySearch
 from tunnelkit.ssh.link import Link
 from tunnelkit.ssh.login import KeyProved, Login, LoginMemory
 from tunnelkit.ssh.route import Hop
-from tunnelkit.ssh.trust import CertificateRejected, HostTrust, describe
+from tunnelkit.ssh.trust import CertificateRejected, HostTrust, Principal, describe
 
 log = logging.getLogger(__name__)
 
@@ -101,8 +101,8 @@ class Dialler:
             try:
                 return await self._connect(known, via, log_in, ruled_out)
             except CertificateRejected as error:
-                if certificate:
-                    raise HostKeyError(f"The host key of {hop} cannot be verified: {error}.") from None
+                if certificate or all(map(algorithms.is_certificate, algorithms.host_key_algorithms(hop))):
+                    raise HostKeyError(f"The host key of {hop} cannot be verified: {error}. Tell its owner.") from None
                 certificate = f"\nIts host certificate was not accepted: {error}."
                 ruled_out |= set(filter(algorithms.is_certificate, algorithms.host_key_algorithms(hop)))
             except UnknownHostKeyError as error:
@@ -138,8 +138,17 @@ class Dialler:
         options: dict[str, Any] = _NOTHING_IMPLICIT | algorithms.transport_options(hop)
         options |= {"rekey_bytes": config.rekey_bytes or (), "rekey_seconds": config.rekey_seconds or ()}
         keys = KeySearch(self.keyring, hop, lambda prompt: self._ask(hop, prompt))
-        login = Login(trust, keys if log_in else None, known.login, lambda prompt: self._ask(hop, prompt))
-        carrier = Carrier(hop, via, self._trace)
+        carrier, settled = Carrier(hop, via, self._trace), False
+
+        async def settle() -> None:
+            nonlocal settled
+            if not settled:
+                settled = True
+                await trust.commit()
+                assert trust.shown is not None
+                self._trace(hop, "host key", f"{describe(trust.shown)}, {trust.verdict}")
+
+        login = Login(trust, keys if log_in else None, known.login, lambda prompt: self._ask(hop, prompt), settle)
         try:
             try:
                 if log_in:
@@ -149,7 +158,7 @@ class Dialler:
                     if not offer:
                         raise GatewayError(f"No host key algorithm is left to offer {hop}. Check HostKeyAlgorithms.")
                     connection = await asyncssh.connect(
-                        trust.host,  # the name that a host certificate must carry
+                        Principal(trust.host),  # the name that a host certificate must carry
                         config.port,
                         tunnel=carrier,
                         username=config.user,
@@ -163,9 +172,7 @@ class Dialler:
                 self._clock = None
                 keys.close()
                 if login.proved:
-                    await trust.commit()
-                    assert trust.shown is not None
-                    self._trace(hop, "host key", f"{describe(trust.shown)}, {trust.verdict}")
+                    await settle()
         except BaseException as error:
             carrier.wire.abort()
             if carrier.wire.ssh is not None:
@@ -201,6 +208,11 @@ def _explained(error: Exception, hop: Hop, carrier: Carrier, login: Login) -> Tu
         return login.rejection()
     if isinstance(error, asyncssh.HostKeyNotVerifiable):
         return CertificateRejected(detail.rpartition(" for host ")[0].lower())
+    if isinstance(error, asyncssh.KeyExchangeFailed) and "hash mismatch" in detail:
+        return HostKeyError(
+            f"The {hop} showed a host key, but could not prove that it holds it. "
+            "Someone may be intercepting the connection: tell the host's owner."
+        )
     if login.proved and isinstance(error, asyncssh.DisconnectError) and "authentication" in detail.lower():
         return login.rejection(f" ({detail.lower()})")
 

@@ -5,24 +5,27 @@ is decrypted once. Nothing here is written to disk or put in a message.
 """
 
 import asyncio
+import base64
 import contextlib
 import copy
 import os
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import asyncssh
 from cryptography.hazmat.primitives.serialization import SSHCertificate, load_ssh_public_identity
 
 from tunnelkit.config.account import home
 from tunnelkit.config.secrets import printable
-from tunnelkit.config.values import fingerprint, is_inline_key
+from tunnelkit.config.values import is_inline_key
 from tunnelkit.errors import AuthError
 from tunnelkit.events import Prompt
 from tunnelkit.offload import in_thread
-from tunnelkit.ssh import keytext
+from tunnelkit.ssh import files, keytext
 from tunnelkit.ssh.keytext import BadKey
+from tunnelkit.ssh.known_hosts import key_fingerprint, public_key
 from tunnelkit.ssh.route import Hop
 
 AGENT_TIMEOUT = 2.0
@@ -48,6 +51,24 @@ class _Identity:
         return self.label
 
 
+class _Agent(asyncssh.SSHAgentClient):
+    """Notes a refusal to sign, which asyncssh passes over in silence."""
+
+    def __init__(self, path: str, notes: list[str]) -> None:
+        super().__init__(path)
+        self._notes = notes
+
+    async def sign(self, key_blob: bytes, data: bytes, flags: int = 0) -> bytes:
+        try:
+            return await super().sign(key_blob, data, flags)
+        except ValueError:
+            self._notes.append(
+                f"The agent refused to sign with {key_fingerprint(key_blob)}. It does if the use is not confirmed, "
+                "or the key has destination constraints (ssh-add -h): then give its file with -i."
+            )
+            raise
+
+
 class Keyring:
     """One for each tunnel. It remembers what it read, so that `changed` can tell when a login is worth retrying."""
 
@@ -61,30 +82,29 @@ class Keyring:
 
     async def changed(self) -> bool:
         """Whether a key, a certificate or the agent's list differs from when it was last read."""
-        files, agents = dict(self._files), dict(self._agents)
-        for path in files:
+        contents, agents = dict(self._files), dict(self._agents)
+        for path in contents:
             self.read(path)
         for path in agents:
             with contextlib.closing(asyncssh.SSHAgentClient(path)) as agent:
-                await self.list_agent(agent, path)
-        return (files, agents) != (self._files, self._agents)
+                await self.list_agent(agent, path, AGENT_TIMEOUT)
+        return (contents, agents) != (self._files, self._agents)
 
     def read(self, path: str) -> bytes | OSError:
         try:
-            with open(path, "rb") as file:
-                data = file.read(keytext.MAX_KEY + 1)
+            data = files.read(path, keytext.MAX_KEY)
         except OSError as error:
             self._files[path] = None
             return error
-        if not os.path.isfile(path) and not data:  # a pipe, as from `-i <(…)`, can be read only once
-            data = self._files.get(path) or b""
         self._files[path] = data
         return data
 
-    async def list_agent(self, agent: asyncssh.SSHAgentClient, path: str) -> list[asyncssh.SSHKeyPair] | None:
+    async def list_agent(
+        self, agent: asyncssh.SSHAgentClient, path: str, timeout: float
+    ) -> list[asyncssh.SSHKeyPair] | None:
         """The agent's keys, or None if it is dead or hung."""
         try:
-            async with asyncio.timeout(AGENT_TIMEOUT):
+            async with asyncio.timeout(timeout):
                 pairs = list(await agent.get_keys())
         except (OSError, ValueError):
             self._agents[path] = []
@@ -95,6 +115,8 @@ class Keyring:
     async def decrypt(self, pem: bytes, passphrase: str | None) -> asyncssh.SSHKey:
         if pem not in self._decrypted:
             key = await in_thread(_import, pem, passphrase)
+            if key.algorithm == b"ssh-dss":
+                raise BadKey("is a DSA key, which is too weak to be offered. Make a new one with ssh-keygen")
             if len(self._decrypted) == _MAX_CACHED:
                 self._decrypted.clear()
             self._decrypted[pem] = key
@@ -146,14 +168,16 @@ class KeySearch:
 
         async for offer in from_files([path for path in config.identity_files if path != "none"], quiet=False):
             yield offer
+        folder = None if given or config.identity_files else home()
+        defaults = [os.path.join(folder, ".ssh", name) for name in _DEFAULT_FILES] if folder else []
         if not given and not config.identities_only:
-            for pair in await self._from_agent():
+            own = [self._public_beside(path) for path in defaults]  # as in ssh, these lead the agent's other keys
+            for pair in sorted(await self._from_agent(), key=lambda pair: pair.public_data not in own):
                 label = f"agent key {printable(pair.get_comment() or '', 60)}".strip()
                 for offer in self._with_certificates(label, pair, None):
                     yield offer
-        if not given and not config.identity_files and (folder := home()):
-            async for offer in from_files([os.path.join(folder, ".ssh", n) for n in _DEFAULT_FILES], quiet=True):
-                yield offer
+        async for offer in from_files(defaults, quiet=True):
+            yield offer
         for identity in locked:  # last, so that nobody is asked for a passphrase that is not needed
             try:
                 for offer in await self._load(identity, may_ask=True):
@@ -178,7 +202,7 @@ class KeySearch:
             pair = asyncssh.load_keypairs([await self._keyring.decrypt(pem, self._hop.settings.key_passphrase)])[0]
         except BadKey as problem:
             # As in ssh, a file that cannot sign (encrypted, hardware, public) may still name a key in the agent.
-            public = problem.public or keytext.public_half(pem) or self._public_beside(identity)
+            public = problem.public or keytext.public_half(pem) or self._public_beside(identity.path)
             held = [p for p in await self._from_agent() if p.public_data == public] if public else []
             if held:
                 pair = held[0]
@@ -201,20 +225,18 @@ class KeySearch:
                 problem = wrong
         raise problem
 
-    def _public_beside(self, identity: _Identity) -> bytes | None:
-        data = self._keyring.read(identity.path + ".pub") if identity.path else None
+    def _public_beside(self, path: str | None) -> bytes | None:
+        data = self._keyring.read(path + ".pub") if path else None
         try:
-            return (
-                asyncssh.import_public_key(b" ".join(data.split()[:2])).public_data if isinstance(data, bytes) else None
-            )
+            return public_key(data).public_data if isinstance(data, bytes) else None
         except ValueError:
             return None
 
     async def _from_agent(self) -> list[asyncssh.SSHKeyPair]:
         path = self._hop.config.identity_agent
         if path and not self._agent:
-            self._agent = asyncssh.SSHAgentClient(path)
-            pairs = await self._keyring.list_agent(self._agent, path)
+            self._agent = _Agent(path, self.notes)
+            pairs = await self._keyring.list_agent(self._agent, path, min(AGENT_TIMEOUT, self._hop.connect_timeout / 3))
             if pairs is None:
                 self.notes.append(f"The agent at {path} does not answer.")
             self._agent_pairs = pairs or []
@@ -225,11 +247,13 @@ class KeySearch:
         for file in dict.fromkeys((*self._hop.config.certificate_files, *beside)):
             data = self._keyring.read(file)
             if isinstance(data, OSError):
+                if file not in beside:
+                    self.notes.append(f"The certificate {file} cannot be read: {data.strerror}.")
                 continue
             text = b" ".join(data.split()[:2])
             try:
                 certificate = asyncssh.import_certificate(text)
-            except ValueError:
+            except Exception:  # what a damaged one raises depends on its type
                 self.notes.append(f"{file} is not a certificate.")
                 continue
             if certificate.key.public_data == pair.public_data:
@@ -237,7 +261,9 @@ class KeySearch:
                 certified = copy.copy(pair)
                 certified.set_certificate(certificate)
                 yield f"certificate {file}", certified
-        yield f"{label} ({fingerprint(pair.public_data)})", pair
+        if pair.has_cert:  # one that the agent holds
+            self._note_dates(f"of {label}", pair.algorithm + b" " + base64.b64encode(pair.public_data))
+        yield f"{label} ({key_fingerprint(pair.public_data)})", pair
 
     def _note_dates(self, file: str, text: bytes) -> None:
         """The certificate is offered all the same: the server's clock decides."""
@@ -259,6 +285,14 @@ def _date(seconds: int) -> str:
     return time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(seconds))
 
 
+def secret_bytes(secret: str) -> Any:
+    """What to give asyncssh for a string: one that is not UTF-8 would end up in its exception."""
+    try:
+        return secret.encode("utf-8", "surrogateescape")
+    except UnicodeError:
+        return secret.encode("utf-8", "replace")
+
+
 def _import(pem: bytes, passphrase: str | None) -> asyncssh.SSHKey:
     if (keytext.public_half(pem) or b"")[4:7] == b"sk-":
         raise BadKey("is a hardware key, which works only through the agent. Add it with ssh-add")
@@ -271,6 +305,6 @@ def _import(pem: bytes, passphrase: str | None) -> asyncssh.SSHKey:
         problem = Locked(_NEEDS_PASSPHRASE)
     elif encrypted:
         with contextlib.suppress(Exception):
-            return asyncssh.import_private_key(pem, passphrase)
+            return asyncssh.import_private_key(pem, secret_bytes(passphrase or ""))
         problem = BadKey("could not be decrypted: the passphrase is wrong. Check key_passphrase")
     raise problem

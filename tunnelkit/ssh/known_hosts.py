@@ -3,22 +3,32 @@
 import base64
 import binascii
 import codecs
+import contextlib
+import errno
+import hashlib
 import hmac
 import os
 import re
 import sys
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import asyncssh
 
 from tunnelkit.config.patterns import matches
+from tunnelkit.config.values import fingerprint
+from tunnelkit.ssh import files
 
 MAX_FILE = 128 * 1024 * 1024
 MAX_LINE = 64 * 1024
 
 _MARKERS = {b"@cert-authority": "authority", b"@revoked": "revoked"}
+_CERTIFICATE = b"-cert-v01@"
 _BASE64 = re.compile(rb"AAAA[A-Za-z0-9+/]{40,}={0,2}")
+_INNER, _OUTER = (bytes(byte ^ pad for byte in range(256)) for pad in (0x36, 0x5C))
+_LINES_PER_TURN = 256
 
 
 @dataclass(frozen=True)
@@ -40,12 +50,11 @@ class Record:
 def read(path: str) -> bytes:
     """A file's content; a missing one is empty. Raises OSError."""
     try:
-        with open(path, "rb") as file:
-            data = file.read(MAX_FILE + 1)
+        data = files.read(path, MAX_FILE)
     except (FileNotFoundError, NotADirectoryError):
         return b""
     if len(data) > MAX_FILE:
-        raise OSError(0, f"it is larger than {MAX_FILE >> 20} MiB")
+        raise OSError(errno.EFBIG, f"it is larger than {MAX_FILE >> 20} MiB")
     return data
 
 
@@ -63,10 +72,14 @@ def find(data: bytes, source: str, names: Sequence[str], skipped: Callable[[int,
     """The records for any of `names`. Each bad line is reported to `skipped`, with its number and what is wrong."""
     records: list[Record] = []
     for number, line in lines(data):
+        if not number % _LINES_PER_TURN:
+            time.sleep(0)  # hand the GIL to the event loop, which would otherwise wait 5 ms for it at every call
         try:
             marker, hosts, key_text = _split(line)
             found = _matching(hosts, names)
             if found:
+                if marker != "revoked" and _CERTIFICATE in key_text:
+                    raise ValueError("it holds a certificate, where a key belongs")
                 key = public_key(key_text)
                 records += (Record(name, marker, key, source, number) for name in found)
         except ValueError as problem:
@@ -78,16 +91,27 @@ def public_key(text: bytes) -> asyncssh.SSHKey:
     """The key in `TYPE BASE64 [comment]`, or the one that a certificate there is for. Raises ValueError."""
     text = b" ".join(text.split()[:2])
     try:
-        if b"-cert-v01@" in text:
+        if _CERTIFICATE in text:
             return asyncssh.import_certificate(text).key
         return asyncssh.import_public_key(text)
     except Exception:  # what a damaged key raises depends on its type
         raise ValueError("the key is damaged, or of an unknown type") from None
 
 
+def key_fingerprint(blob: bytes) -> str:
+    """As `ssh-add -l` shows it: for a certificate in wire format, that of its key."""
+    kind = blob[4 : 4 + int.from_bytes(blob[:4])]
+    if _CERTIFICATE in kind:
+        with contextlib.suppress(ValueError):
+            blob = public_key(kind + b" " + base64.b64encode(blob)).public_data
+    return fingerprint(blob)
+
+
 def append(path: str, name: str, key: asyncssh.SSHKey, hashed: bool) -> list[Record]:
     """Add a host's key, unless another process has recorded the host meanwhile: then return what it recorded."""
-    os.makedirs(os.path.dirname(path), mode=0o700, exist_ok=True)
+    os.makedirs(os.path.dirname(path) or ".", mode=0o700, exist_ok=True)
+    if Path(path).is_fifo():
+        raise OSError(0, "it is a pipe")
     with open(path, "a+b", buffering=0, opener=lambda file, flags: os.open(file, flags, 0o600)) as file:
         if sys.platform != "win32":
             import fcntl
@@ -135,4 +159,7 @@ def _matching(hosts: bytes, names: Sequence[str]) -> list[str]:
         version = b""
     if version != b"1" or len(salt) != 20 or len(digest) != 20:
         raise ValueError("the hashed name is damaged")
-    return [name for name in names if hmac.digest(salt, name.encode(), "sha1") == digest]
+    # HMAC-SHA1, spelt out: hmac.digest drops the GIL at every call, and beside busy relays waits to get it back.
+    key = salt.ljust(64, b"\0")
+    inner, outer, sha1 = key.translate(_INNER), key.translate(_OUTER), hashlib.sha1
+    return [name for name in names if sha1(outer + sha1(inner + name.encode()).digest()).digest() == digest]

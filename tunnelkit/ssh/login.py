@@ -1,7 +1,7 @@
 """One attempt to log in to one hop: asyncssh's callbacks, answered from trust.py, the keyring and prompts."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 
 import asyncssh
@@ -10,7 +10,7 @@ from tunnelkit.config.secrets import printable
 from tunnelkit.errors import AuthError
 from tunnelkit.events import Prompt
 from tunnelkit.ssh import internals
-from tunnelkit.ssh.keyring import Ask, KeySearch
+from tunnelkit.ssh.keyring import Ask, KeySearch, secret_bytes
 from tunnelkit.ssh.trust import HostTrust
 
 _MAX_TRIES = 3
@@ -38,8 +38,16 @@ class LoginMemory:
 
 
 class Login(asyncssh.SSHClient):
-    def __init__(self, trust: HostTrust, keys: KeySearch | None, memory: LoginMemory, ask: Ask) -> None:
-        """Without `keys`, the connection ends with KeyProved as soon as the handshake is done."""
+    def __init__(
+        self,
+        trust: HostTrust,
+        keys: KeySearch | None,
+        memory: LoginMemory,
+        ask: Ask,
+        settle: Callable[[], Awaitable[None]],
+    ) -> None:
+        """`settle` is awaited before any credential is sent. Without `keys`, the handshake ends with KeyProved."""
+        self._settle = settle
         self._hop, self._trust, self._keys, self._memory, self._ask = trust.hop, trust, keys, memory, ask
         self.proved = False
         self.offered: list[str] = []
@@ -47,6 +55,7 @@ class Login(asyncssh.SSHClient):
         self._host_key: bytes | None = None
         self._offers = keys.offers() if keys else None
         self._seen: set[bytes] = set()
+        self._last: asyncssh.SSHKeyPair | None = None
         self._out_of_keys = False
         self._stored = (self._hop.settings.password if self._hop.is_gateway else None) or memory.password
         self._sent_password: str | None = None
@@ -78,18 +87,23 @@ class Login(asyncssh.SSHClient):
         self._memory.password = self._sent_password
 
     async def public_key_auth_requested(self) -> asyncssh.SSHKeyPair | None:
-        await self._trust.commit()
+        await self._settle()
         assert self._offers is not None
         async for label, pair in self._offers:
             if pair.public_data not in self._seen:
                 self._seen.add(pair.public_data)
                 self.offered.append(label)
+                self._last = pair
                 return pair
+        last, self._last = self._last, None
+        if last and last.algorithm == b"ssh-rsa-cert-v01@openssh.com":
+            return last  # asyncssh tries it under its SHA-2 name only if it is given another key
         self._out_of_keys = True
         return None
 
     async def password_auth_requested(self) -> str | None:
-        return await self._password(f"Password for {self._hop.config.user}@{self._hop.config.hostname}: ")
+        answer = await self._password(f"Password for {self._hop.config.user}@{self._hop.config.hostname}: ")
+        return None if answer is None else secret_bytes(answer)
 
     def kbdint_auth_requested(self) -> str | None:
         self._challenges += 1
@@ -98,7 +112,7 @@ class Login(asyncssh.SSHClient):
     async def kbdint_challenge_received(
         self, name: str, instructions: str, lang: str, prompts: Sequence[tuple[str, bool]]
     ) -> list[str] | None:
-        await self._trust.commit()
+        await self._settle()
         self._rounds += 1
         if max(self._rounds, len(prompts)) > _MAX_ROUNDS:
             return None
@@ -118,7 +132,7 @@ class Login(asyncssh.SSHClient):
                     self._sent(f"an answer to {printable(question, 80)!r}")
             if answer is None:
                 return None
-            answers.append(answer)
+            answers.append(secret_bytes(answer))
             heading = ""
         return answers
 
@@ -154,7 +168,7 @@ class Login(asyncssh.SSHClient):
         return bool(self._seen) and not self._out_of_keys
 
     async def _password(self, text: str) -> str | None:
-        await self._trust.commit()
+        await self._settle()
         answer, self._stored = self._stored, None
         given = self._hop.is_gateway and self._hop.settings.password is not None
         if answer is None and not given and self._tries < _MAX_TRIES:

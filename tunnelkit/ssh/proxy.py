@@ -28,6 +28,7 @@ class Proxy:
                 self._process = subprocess.Popen(
                     command,
                     shell=True,
+                    executable=None if sys.platform == "win32" else os.environ.get("SHELL") or None,
                     stdin=theirs.fileno(),
                     stdout=theirs.fileno(),
                     stderr=subprocess.PIPE,

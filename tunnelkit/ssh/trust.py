@@ -5,6 +5,7 @@ recorded only after the handshake has proved that the host holds it.
 """
 
 import base64
+import errno
 import logging
 import shlex
 from collections.abc import Sequence
@@ -13,6 +14,7 @@ from functools import partial
 import asyncssh
 from asyncssh.packet import SSHPacket
 
+from tunnelkit.config.patterns import matches
 from tunnelkit.config.values import fingerprint, is_known_hosts_text
 from tunnelkit.errors import ChangedHostKeyError, HostKeyError, RevokedHostKeyError, UnknownHostKeyError
 from tunnelkit.offload import in_thread
@@ -25,11 +27,20 @@ log = logging.getLogger(__name__)
 
 _MAX_WARNINGS = 10
 _unsaved: dict[tuple[str | None, str], Record] = {}
-"""Keys that were accepted but could not be written, by file and name. They hold for this process."""
+"""Keys that were accepted but could not be written, by file and name. No other is accepted in this process."""
 
 
 class CertificateRejected(HostKeyError):
     """The host's certificate is no good. Like ssh, the dialler then judges its plain key."""
+
+
+class Principal(str):
+    """A host name that equals any pattern that matches it: asyncssh looks for it among a certificate's with `in`."""
+
+    __hash__ = str.__hash__
+
+    def __eq__(self, pattern: object) -> bool:
+        return isinstance(pattern, str) and matches(str(self), [str(pattern)])
 
 
 class HostTrust:
@@ -52,6 +63,7 @@ class HostTrust:
         self.verdict = ""
         """Why it was accepted."""
         self._held: list[Record] = []
+        self._proved: Record | None = None
         self._warned: set[str] = set()
         self._records: list[Record] = []
         self._revocations: RevocationList | None = None
@@ -90,13 +102,16 @@ class HostTrust:
         """Accept the authority that signed the host's certificate, or raise. asyncssh checks its names and dates."""
         if blob is None:
             raise CertificateRejected("it cannot be inspected")
-        self.shown = key = known_hosts.public_key(SSHPacket(blob).get_string() + b" " + base64.b64encode(blob))
+        certificate = asyncssh.import_certificate(SSHPacket(blob).get_string() + b" " + base64.b64encode(blob))
+        self.shown = key = certificate.key
         self._check_usable(key)
         self._check_not_revoked(authority.public_data, f"certificate authority ({describe(authority)})")
         self._check_not_revoked(blob, "host certificate")
         trusted = [record for record in self._for_host("authority") if record.key == authority]
         if not trusted:
             raise CertificateRejected(f"its authority {describe(authority)} is not trusted")
+        if not getattr(certificate, "principals", None):
+            raise CertificateRejected("it names no host")
         signature = SSHPacket(blob[blob.rindex(authority.public_data) + len(authority.public_data) :]).get_string()
         signed_with = SSHPacket(signature).get_string().decode("ascii", "replace")
         if signed_with not in algorithms.authority_algorithms(self.hop):
@@ -106,10 +121,12 @@ class HostTrust:
     async def commit(self) -> None:
         """Record a new key. Call it once the handshake has proved the key, and before sending a credential."""
         key = self._accepted
-        if not self._is_new or key is None:
+        assert key is not None
+        held, present = Record(self.name, "", key, "this process's memory"), []
+        self._proved = held
+        if not self._is_new:
             return
         self._is_new = False
-        held, present = Record(self.name, "", key, "this process's memory"), []
         try:
             if self.file is None:
                 raise OSError(0, "no known_hosts file is configured")
@@ -118,9 +135,11 @@ class HostTrust:
             problem = f"Cannot record the host key of {self.hop} in {self.file or 'a file'}: {error.strerror}."
             if self._record:
                 raise HostKeyError(f"{problem} Name a writable file with --known-hosts.") from None
-            log.warning("%s Holding %s for this process only.", problem, describe(key))
-            other = _unsaved.setdefault((self.file, self.name), held)
-            present = [other]
+            present = [_unsaved.setdefault((self.file, self.name), held)]
+            if present[0] is held:
+                log.warning("%s Holding %s for this process only.", problem, describe(key))
+        if present:
+            self.verdict = f"known from {present[0].where}"
         else:
             self.verdict = f"recorded in {self.file}"
             log.info("Recorded the host key of %s, %s, in %s.", self.hop, describe(key), self.file)
@@ -149,6 +168,8 @@ class HostTrust:
         for record in self._for_host(""):
             if record.key == key:
                 return f"known from {record.where}"
+        if self._proved and self._proved.key != key:  # it was known by a bare name, a certificate or a line now gone
+            raise self._changed(key, self._proved)
         if pins or hop.policy == "accept-new" or key == self.approved:
             self._is_new = True
             return "new"
@@ -164,7 +185,7 @@ class HostTrust:
         )
 
     def _changed(self, key: asyncssh.SSHKey, old: Record) -> ChangedHostKeyError:
-        remedy = "start again"
+        remedy = "update known_hosts, and open the tunnel again"
         if old.line:
             is_file = old.source in self._sources
             remedy = shlex.join(["ssh-keygen", "-f", old.source, "-R", old.name]) if is_file else "update known_hosts"
@@ -202,7 +223,7 @@ class HostTrust:
         return host if self.hop.config.port == 22 else f"[{host}]:{self.hop.config.port}"
 
     def _read(self, names: list[str]) -> None:
-        records = [*self._held, *filter(None, [_unsaved.get((self.file, self.name))])]
+        records = list(self._held)
         for source in dict.fromkeys((*self._sources, *self._ssh_files)):
             if is_known_hosts_text(source):
                 label, data = (
@@ -213,6 +234,8 @@ class HostTrust:
                 try:
                     label, data = source, known_hosts.read(source)
                 except OSError as error:
+                    if error.errno == errno.EFBIG:  # ssh would read it, and it may revoke
+                        raise HostKeyError(f"Cannot check host keys in {source}: {error.strerror}. Trim it.") from None
                     self._warn(f"Cannot read {source}: {error.strerror}.")
                     continue
             found = known_hosts.find(data, label, names, partial(self._skipped, label))

@@ -10,6 +10,7 @@ from contextlib import suppress
 
 from tunnelkit.config.account import expand_home
 from tunnelkit.errors import SettingsError
+from tunnelkit.ssh import files
 from tunnelkit.ssh.ssh_config.syntax import MAX_BYTES, Invalid
 
 SYSTEM_FILE = "/etc/ssh/ssh_config"
@@ -49,8 +50,10 @@ def read_included(pattern: str) -> Iterator[tuple[str, bytes]]:
 
 
 def _read(path: str, *, private: bool) -> bytes:
+    if not private:
+        return files.read(path, MAX_BYTES)
     with open(path, "rb") as file:
-        if private and _others_can_write(os.fstat(file.fileno())):
+        if _others_can_write(os.fstat(file.fileno())):
             raise SettingsError(
                 f"{path}: another user owns this file or can write to it, and so could run commands as you. "
                 f"Make it yours, and run: chmod go-w {path}"
