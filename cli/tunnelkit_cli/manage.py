@@ -112,6 +112,7 @@ def logs(
 def close(
     names: Annotated[list[str] | None, typer.Argument(metavar="NAME", autocompletion=_names)] = None,
     every: Annotated[bool, typer.Option("--all", help="Close every running tunnel.")] = False,
+    as_json: output.Json = False,
 ) -> int:
     """Close tunnels, letting open connections finish for their `drain` time."""
     import asyncio
@@ -126,10 +127,12 @@ def close(
     for name in wanted:
         control.check_known(name)
     output.configure(level=logging.INFO)
+    closed = []
 
     async def close_one(name: str) -> int:
         try:
             await control.close(name)
+            closed.append(name)
             log.info("Closed %s.", name)
         except control.NotRunning:
             log.log(logging.DEBUG if every else logging.INFO, "%s was not running.", name)
@@ -141,7 +144,10 @@ def close(
     async def close_all() -> int:
         return max(await asyncio.gather(*map(close_one, wanted)), default=0)
 
-    return offload.run(close_all())
+    code = offload.run(close_all())
+    if as_json:
+        output.print_json(sorted(set(closed)))
+    return code
 
 
 def _table(tunnels: Sequence[Status], before: Sequence[Status], seconds: float | None) -> str:

@@ -26,7 +26,7 @@ class _Screen(logging.Handler):
     verbose = 0
 
     def emit(self, record: logging.LogRecord) -> None:
-        if not hasattr(record, "file_only"):
+        if sys.stderr is not None and not hasattr(record, "file_only"):
             line = self.format(record)
             coloured = sys.stderr.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
             if coloured and record.levelno >= logging.WARNING and isinstance(self.formatter, logs.TextFormat):

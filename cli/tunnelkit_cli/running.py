@@ -1,10 +1,12 @@
 """`tunnelkit run`."""
 
+import os
 from dataclasses import replace
 from typing import Annotated
 
 import typer
 
+from tunnelkit.config.file import DEFAULT_FILE
 from tunnelkit.config.request import Request
 from tunnelkit.errors import SettingsError
 from tunnelkit_cli.options import Flags, Local, Name, Targets, with_flags
@@ -37,7 +39,7 @@ def run(
       tunnelkit run @staging -- ./migrate.sh
     """
     from tunnelkit import offload
-    from tunnelkit.service.around import run_around
+    from tunnelkit.service.around import Borrowing, run_around
     from tunnelkit_cli.terminal import prompter
 
     if not context.obj:
@@ -48,12 +50,15 @@ def run(
     specs = [*(targets or ()), *(local or ())]
     if gateway is None and name is None:
         raise SettingsError("The gateway is missing. Write: run GATEWAY TARGET… -- COMMAND…")
-    gateway = gateway or f"@{name}"
-    name = name or (gateway[1:] if gateway.startswith("@") else None)
+    borrowing: Borrowing = "same"
+    if gateway is not None and gateway.startswith("@") and name is None:
+        name = gateway[1:]
+    if gateway in (None, f"@{name}") and not specs and not flags.settings:
+        borrowing = "entry" if gateway or flags.file else "any"
 
     def request() -> Request:
-        return replace(flags.request(gateway, specs), name=name)
+        if gateway is None and flags.file is None and not os.path.exists(DEFAULT_FILE):
+            raise SettingsError(f"The gateway is missing. --name {name} does without one only if it is running.")
+        return replace(flags.request(gateway or f"@{name}", specs), name=name)
 
-    # A tunnel that is only named, with nothing else asked of it, is borrowed however it was started.
-    as_it_is = gateway == f"@{name}" and not specs and not flags.settings
-    return offload.run(run_around(request, name, as_it_is, context.obj, variables, prompter()))
+    return offload.run(run_around(request, name, borrowing, context.obj, variables, prompter()))

@@ -164,12 +164,20 @@ def is_ip_address(host: str) -> bool:
 
 
 def is_host(host: str) -> bool:
-    return bool(_HOST.fullmatch(host)) or (is_ip_address(host) and host.isprintable())
+    if not all(0 < len(label) < 64 for label in host.removesuffix(".").split(".")):
+        return False  # getaddrinfo would raise UnicodeError, where callers expect OSError
+    _, percent, zone = host.partition("%")  # ipaddress lets a zone be any text at all
+    return bool(_HOST.fullmatch(host)) or (is_ip_address(host) and (not percent or bool(_HOST.fullmatch(zone))))
 
 
 def local_path(path: str, base: str = "") -> str:
     """An absolute path for one that was typed in the folder `base` (by default, the current one)."""
-    return os.path.abspath(os.path.join(base, expand_home(path)))
+    try:
+        return os.path.abspath(os.path.join(base, expand_home(path)))
+    except OSError:
+        raise SettingsError(
+            f"{shown(path)} is relative to a folder that no longer exists. Change to another."
+        ) from None
 
 
 def _derived_name(target: Endpoint | None) -> str:

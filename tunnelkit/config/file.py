@@ -16,7 +16,9 @@ from tunnelkit.errors import SettingsError
 DEFAULT_FILE = "tunnelkit.toml"
 FORMAT_VERSION = 1
 MAX_FILE = 1024 * 1024
+TUNNEL_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,47}")
 
+_TYPOGRAPHY = re.compile("[\u00a0\u2000-\u200f\u2018-\u201f\u202f\u3000\ufeff]")
 _VARIABLE = re.compile(r"\$\$\{|\$\{(?:([A-Za-z_][A-Za-z0-9_]*)(?::-([^{}]*))?\})?")
 
 
@@ -35,7 +37,7 @@ class _Unset(SettingsError):
 
 def check_tunnel_name(name: str) -> str:
     """Tunnel names become file names, so they are kept plain."""
-    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,47}", name):
+    if not TUNNEL_NAME.fullmatch(name):
         raise SettingsError(
             f"Bad tunnel name {shown(name)}: start with a letter or digit, "
             "and go on with up to 47 letters, digits, '_', '.' or '-'."
@@ -48,11 +50,14 @@ def read_file(path: str | None, wanted: Collection[str] = ()) -> dict[str, Entry
     path = path or DEFAULT_FILE
     document = _load(path)
     _check_keys(document, ("version", "defaults", "tunnels"), path)
-    if document.get("version", FORMAT_VERSION) != FORMAT_VERSION:
+    if document.get("version", FORMAT_VERSION) not in (FORMAT_VERSION, str(FORMAT_VERSION)):
         raise SettingsError(f"{path}: this tunnelkit reads only version = {FORMAT_VERSION}. Upgrade tunnelkit.")
     tunnels = _table(document.get("tunnels", {}), f"tunnels in {path}")
     if not tunnels:
         raise SettingsError(f"{path} has no tunnels. Add a [tunnels.NAME] table with a gateway and targets.")
+    for name, table in tunnels.items():
+        if not isinstance(table, dict):
+            raise SettingsError(f"{shown(name)} is directly under [tunnels] in {path}. Put it under [tunnels.NAME].")
     for name in wanted:
         if name not in tunnels:
             raise SettingsError(f"{path} has no tunnel {shown(name)}. It has: {', '.join(map(shown, tunnels))}.")
@@ -67,16 +72,17 @@ def read_file(path: str | None, wanted: Collection[str] = ()) -> dict[str, Entry
         where = f"[tunnels.{check_tunnel_name(name)}] of {path}"
         needed = not wanted or name in wanted
         given = _read_table(table, ("gateway", "targets"), where, needed)
-        gateway, targets = given.pop("gateway", None) or shared_gateway, given.pop("targets", None)
+        gateway, targets = given.pop("gateway", None), given.pop("targets", None)
+        gateway = shared_gateway if gateway is None else gateway  # an empty one must not lead to another host
         layer = _layer(given, where, folder)
         try:
             if gateway is not None:
-                parse_gateway(values.text(gateway))
+                parse_gateway(gateway)  # type: ignore[arg-type]  # it checks the type
             elif needed or "gateway" not in _table(table, where):
                 raise SettingsError('There is no gateway. Add gateway = "user@host".')
-            specs = [parse_forward(text, base=folder) for text in values.several(values.address)(targets or [])]
+            specs = [parse_forward(text, base=folder) for text in _target_texts(targets)]
             named(specs + extra_forwards(defaults | layer, folder))
-        except (SettingsError, ValueError) as problem:
+        except SettingsError as problem:
             raise SettingsError(f"In {where}: {problem}") from None
         if needed:
             entries[name] = Entry(str(gateway), tuple(specs), layer, defaults, folder)
@@ -94,6 +100,13 @@ def extra_forwards(layer: Layer, base: str) -> list[ForwardSpec]:
     ]
 
 
+def _target_texts(targets: object) -> tuple[str, ...]:
+    try:
+        return () if targets is None else values.several(values.address)(targets)
+    except ValueError as problem:
+        raise SettingsError(f'Bad value for targets: {problem}. Write targets = ["host:port"].') from None
+
+
 def _layer(given: Mapping[str, object], where: str, folder: str) -> Layer:
     return parse_layer(given, lambda key: f"{key} in {where}", folder)
 
@@ -102,15 +115,17 @@ def _load(path: str) -> dict[str, object]:
     try:
         with open(local_path(path), "rb") as file:
             data = file.read(MAX_FILE + 1)
-    except OSError as error:
+    except (OSError, ValueError) as error:
+        why = error.strerror if isinstance(error, OSError) else error
         raise SettingsError(
-            f"Cannot read {shown(path)} to find the tunnel: {error.strerror}. Name the file with -f (`file` in Python)."
+            f"Cannot read {shown(path)} to find the tunnel: {why}. Name the file with -f (`file` in Python)."
         ) from None
     if len(data) > MAX_FILE:
         raise SettingsError(f"{path} is larger than {MAX_FILE} bytes, so it is not a tunnelkit.toml.")
     try:
         text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
-        return tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
+        text = text.replace("\r\n", "\n").replace("\r", "\n")
+        return tomllib.loads(text)
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         problem = f"line {line} is not UTF-8. Save the file as UTF-8"
@@ -118,6 +133,9 @@ def _load(path: str) -> dict[str, object]:
         problem = "it is nested too deeply"
     except ValueError as error:
         problem = str(error)
+        at = re.search(r"at line (\d+)", problem)
+        if at and _TYPOGRAPHY.search(text.split("\n")[int(at[1]) - 1]):
+            problem += ". That line has a curly quote or an invisible character, as text from a web page may: retype it"
     # Raised out here: both errors above carry the whole document, secrets and all.
     raise SettingsError(f"{path} is not valid TOML: {problem}.")
 
@@ -132,7 +150,7 @@ def _check_keys(keys: Collection[str], known: Collection[str], where: str) -> No
     for key in keys:
         if key not in known:
             misplaced = key.replace("-", "_") in (*SETTINGS, "gateway", "targets")
-            hint = " It belongs under [tunnels.NAME]." if misplaced else suggestion(key.lower(), known)
+            hint = " It belongs under [tunnels.NAME]." if misplaced else suggestion(key.strip().lower(), known)
             raise SettingsError(f"Unknown key {shown(key)} in {where}.{hint}")
 
 
@@ -164,8 +182,11 @@ def _filled(value: object, where: str) -> object:
             raise _Unset(f"{where} needs the variable {match[1]}. Set it, or write ${{{match[1]}:-default}}.")
         return result
 
-    if isinstance(value, list):
-        return [filled for item in value if (filled := _filled(item, where)) is not None]
+    items = value if isinstance(value, list) else [value]
+    if any(isinstance(item, list | dict) for item in items):
+        raise SettingsError(f"{where} must be a plain value or a list of them, not a table or a list of lists.")
+    if isinstance(value, list) and value:
+        return [filled for item in value if (filled := _filled(item, where)) is not None] or None
     if isinstance(value, str) and "${" in value:
         return _VARIABLE.sub(substitute, value) or None  # an empty variable counts as unset
     return value

@@ -8,8 +8,9 @@ SECRET_VARIABLES = frozenset(
 )
 
 # Armour, or how a key starts once the armour is gone or the whole file is wrapped in base64.
+# PRIVATE_KEY alone is no mark: it is what CI systems call the file that holds one.
 _KEY_MARK = re.compile(
-    r"PRIVATE.KEY|-----\s?(BEGIN|END)|PuTTY-User-Key|b3BlbnNzaC1rZXk|LS0tLS1CRUdJT|77u/LS0t|UHVUVFkt"
+    r"PRIVATE[ +]KEY|PRIVATE.KEY--|-----\s?(BEGIN|END)|PuTTY-User-Key|b3BlbnNzaC1rZXk|LS0tLS1CRUdJT|77u/LS0t|UHVUVFkt"
     r"|^\W*(MI[IGH][A-Za-z0-9+/]{40}|M[CH][4c]CAQ)"
 )
 _MAX_SHOWN = 200
@@ -30,10 +31,13 @@ def is_key_text(value: str) -> bool:
 
 def shown(value: object) -> str:
     """Quote what the user typed for a message, unless it may be a key typed in the wrong place."""
-    text = str(value)
+    try:
+        text = str(value)
+    except (ValueError, RecursionError):
+        return "(too large to show)"
     if is_key_text(text):
         return "(not shown: it looks like a key)"
-    text = re.sub(r"(?<=:)(?!//)[^@]+(?=@)", "***", text)  # user:password@host
+    text = re.sub(r"(?<=:)(?!//).+(?=@)", "***", text)  # user:password@host
     return repr(text if len(text) <= _MAX_SHOWN else text[:_MAX_SHOWN] + "…")
 
 

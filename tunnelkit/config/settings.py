@@ -40,7 +40,12 @@ class Settings:
     port: int | None = _setting(None, values.integer(1, 65535), "PORT", "The gateway's SSH port.", short="-p")
     jump: str | None = _setting(None, values.jump, "HOSTS", "Jump hosts on the way, with commas.", short="-J")
     ssh_config: str | None = _setting(
-        None, values.word, "FILE", "The ssh_config file to read, or 'none'.", short="-F", is_path=lambda v: v != "none"
+        None,
+        values.config_file,
+        "FILE",
+        "The ssh_config file to read, or 'none'.",
+        short="-F",
+        is_path=lambda v: v != "none",
     )
     ssh_option: tuple[str, ...] = _setting(
         (), values.several(values.word, r"\n"), "KEY=VALUE", "An ssh_config line.", short="-o", many=True
@@ -140,6 +145,8 @@ def parse_layer(given: Mapping[str, object], origin: Callable[[str], str], base:
             value = setting.parse(raw)
         except ValueError as problem:
             failure = str(problem)
+        except SettingsError as problem:  # an address within the value
+            raise SettingsError(f"In {origin(name)}: {problem}") from None
         else:
             layer[name] = _anchored(setting, value, base), origin(name)
             continue

@@ -30,7 +30,7 @@ def text(value: object) -> str:
     if isinstance(value, bytes):
         value = value.decode("utf-8", "replace")
     if not isinstance(value, str):
-        raise ValueError(f"expected text, not {type(value).__name__}")
+        raise ValueError(f"expected text in quotes, not {type(value).__name__}")
     if len(value) > MAX_VALUE or "\0" in value:
         raise ValueError("the text is too long, or holds a NUL character")
     return value
@@ -41,6 +41,11 @@ def word(value: object) -> str:
     if not result or not result.isprintable() or is_key_text(result):
         raise ValueError("expected one line of text that is not empty")
     return result
+
+
+def config_file(value: object) -> str:
+    path = word(value)
+    return "none" if path.lower() == "none" else path
 
 
 def boolean(value: object) -> bool:

@@ -4,30 +4,32 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from typing import Literal
 
 from tunnelkit.config.request import Request
 from tunnelkit.config.secrets import public_environ
+from tunnelkit.errors import SettingsError
 from tunnelkit.events import Event, Prompt, PromptHandler, ask
 from tunnelkit.service import control, signals
 from tunnelkit.service.command import PASSED_SIGNALS, Command, fill_in, variables
-from tunnelkit.service.slot import Slot
+from tunnelkit.service.slot import NoStateFolder, Slot
 from tunnelkit.status import Status
 
 log = logging.getLogger(__name__)
+
+Borrowing = Literal["same", "entry", "any"]
+"""What a running tunnel must be to be borrowed: the same as the request, leading where its entry does, or anything."""
 
 
 async def run_around(
     request: Callable[[], Request],
     name: str | None,
-    as_it_is: bool,
+    borrowing: Borrowing,
     words: Sequence[str],
     extra_variables: Mapping[str, str],
     on_prompt: PromptHandler | None,
 ) -> int:
-    """Run a command with the running tunnel `name`, or else with one opened for `request`. Returns its status.
-
-    A running tunnel must match the request, unless it is wanted `as_it_is`.
-    """
+    """Run a command with the running tunnel `name`, or else with one opened for `request`. Returns its status."""
     command, environment, task = Command(), public_environ(), asyncio.current_task()
     stopped_by: list[int] = []
     status_code: int | None = None
@@ -43,7 +45,7 @@ async def run_around(
         return await ask(on_prompt, prompt) if command.process is None else None  # then the terminal is the command's
 
     with signals.handling(PASSED_SIGNALS, on_signal), contextlib.suppress(asyncio.CancelledError):
-        async with _tunnel(request, name, as_it_is, ask_until_started) as status:
+        async with _tunnel(request, name, borrowing, ask_until_started) as status:
             environment |= variables(status) | {key: fill_in(value, status) for key, value in extra_variables.items()}
             status_code = await command.run([fill_in(word, status) for word in words], environment)
     return status_code if status_code is not None else 128 + stopped_by[0]
@@ -51,24 +53,58 @@ async def run_around(
 
 @contextlib.asynccontextmanager
 async def _tunnel(
-    request: Callable[[], Request], name: str | None, as_it_is: bool, on_prompt: PromptHandler
+    request: Callable[[], Request], name: str | None, borrowing: Borrowing, on_prompt: PromptHandler
 ) -> AsyncIterator[Status]:
-    async with contextlib.AsyncExitStack() as stack:
-        status = None
+    async with contextlib.AsyncExitStack() as held:
+        wanted, slot, found = request() if borrowing == "same" else None, None, None
         if name is not None:
-            with contextlib.suppress(control.NotRunning):
-                status = await stack.enter_async_context(control.borrowed(name, None if as_it_is else request()))
-        if status is None:
-            from tunnelkit.service.named import start_remembering
-            from tunnelkit.tunnel import Tunnel
+            try:
+                # A borrower keeps the tunnel from being idle, so it need not repeat the timeout.
+                found = await control.borrow_or_lock(held, Slot(name), wanted, ["idle_timeout"])
+                slot = Slot(name)
+            except NoStateFolder as error:
+                log.warning("%s Until then, its ports are not remembered.", error)
+        if isinstance(found, Status):
+            if borrowing == "entry":
+                _check_against_entry(found, request)
+        else:
+            # The name is held only while the ports are chosen. Nobody may borrow a tunnel that ends with our command.
+            with contextlib.nullcontext() if found is None else open(found):
+                found = await _open(held, wanted or request(), slot, on_prompt)
+        yield found
 
-            def on_event(event: Event) -> None:
-                if event.kind == "failed" and status is not None:  # before that, it is raised
-                    log.error("%s", event.message)
 
-            tunnel = Tunnel(request(), on_event, on_prompt)
-            stack.push_async_callback(tunnel.aclose)
-            stack.enter_context(tunnel._borrowed())
-            await (tunnel._start() if name is None else start_remembering(tunnel, Slot(name)))
-            status = tunnel.status()
-        yield status
+async def _open(
+    held: contextlib.AsyncExitStack, request: Request, slot: Slot | None, on_prompt: PromptHandler
+) -> Status:
+    from tunnelkit.service.named import start_remembering
+    from tunnelkit.tunnel import Tunnel
+
+    started = False
+
+    def on_event(event: Event) -> None:
+        if event.kind == "failed" and started:  # before that, it is raised
+            log.error("%s", event.message)
+
+    tunnel = Tunnel(request, on_event, on_prompt)
+    held.push_async_callback(tunnel.aclose)
+    held.enter_context(tunnel._borrowed())
+    await (tunnel._start() if slot is None else start_remembering(tunnel, slot))
+    started = True
+    return tunnel.status()
+
+
+def _check_against_entry(running: Status, request: Callable[[], Request]) -> None:
+    """Names are shared by all of a user's projects: one's `db` must not be taken for another's."""
+    try:
+        entry = request()
+    except SettingsError:  # no such entry here, or its variables are set only where the tunnel was started
+        return
+    offered = {(forward.name, forward.target) for forward in running.forwards}
+    wanted = {(spec.name, spec.target and str(spec.target)) for spec in entry.forwards}
+    if running.gateway != entry.gateway or not wanted <= offered:
+        raise SettingsError(
+            f"The tunnel {running.name} is running through {running.gateway}, but not with the gateway and targets "
+            f"that the file gives it. End it with `tunnelkit close {running.name}`, "
+            f"or use it as it is with `tunnelkit run --name {running.name}`."
+        )

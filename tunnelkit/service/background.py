@@ -54,3 +54,4 @@ async def _main(lock: int) -> None:
 
 if __name__ == "__main__":
     offload.run(_main(int(sys.argv[1])))
+    os._exit(0)  # `close` has returned by now, and the interpreter's own clean-up would outlast it

@@ -5,6 +5,7 @@ import contextlib
 import logging
 import os
 import re
+import select
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
@@ -20,6 +21,8 @@ log = logging.getLogger(__name__)
 PASSED_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
 _PLACEHOLDER = re.compile(r"\{([a-z][a-z0-9_]*)\.(host|port|address|url)\}")
 _SETTLE = 0.05
+"""Some senders signal us and then the group, or each process in turn. Within this time that is one signal."""
+_WITNESS_PATIENCE = 2.0
 
 
 def fill_in(text: str, status: Status) -> str:
@@ -87,7 +90,7 @@ class Command:
         if self.process is None or self.process.returncode is not None or sys.platform == "win32":
             return
         with contextlib.suppress(ProcessLookupError):
-            if self._witness is not None and (died := self._witness.poll()) is not None:
+            if (died := self._witness_status()) is not None:
                 self._stop_witness()
                 self._start_witness()
                 if os.getpgid(self.process.pid) == os.getpgrp():
@@ -95,12 +98,28 @@ class Command:
             for number in pending:
                 os.kill(self.process.pid, number)
 
+    def _witness_status(self) -> int | None:
+        """On a busy machine it may not have had its turn to die. But with a fatal signal pending it cannot echo."""
+        witness = self._witness
+        if witness is None or witness.stdin is None or witness.stdout is None:
+            return None
+        with contextlib.suppress(BrokenPipeError):
+            witness.stdin.write(b".")
+            if not select.select([witness.stdout], [], [], _WITNESS_PATIENCE)[0] or witness.stdout.read(64):
+                return None
+        return witness.wait()
+
     def _start_witness(self) -> None:
         if sys.platform != "win32":
             with contextlib.suppress(OSError):  # with no shell, every signal is passed on
-                quiet = subprocess.DEVNULL
                 self._witness = subprocess.Popen(
-                    "ulimit -c 0; exec cat", shell=True, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet
+                    "ulimit -c 0; exec cat -u",
+                    shell=True,
+                    bufsize=0,
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    stderr=subprocess.DEVNULL,
+                    env={"PATH": os.environ.get("PATH", os.defpath)},
                 )
 
     def _stop_witness(self) -> None:

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
 from tunnelkit.config.request import Request
@@ -15,7 +15,11 @@ from tunnelkit.worker.peer import Peer, PeerLost
 
 log = logging.getLogger(__name__)
 
-ANSWER_TIMEOUT = 5.0
+ANSWER_TIMEOUT = 10.0
+START_PATIENCE = 60.0
+"""How long a process may hold a name without answering for it."""
+
+_POLL = 0.05
 
 
 class NotRunning(TunnelError):
@@ -41,7 +45,7 @@ async def running() -> list[Status]:
         try:
             return await status(name)
         except NotRunning:
-            _clear_stale(name)
+            pass
         except TunnelError as error:
             log.warning("%s", error)
         return None
@@ -58,13 +62,32 @@ async def close(name: str) -> None:
         await peer.wait_closed()
 
 
+async def borrow_or_lock(
+    held: contextlib.AsyncExitStack, slot: Slot, request: Request | None, ignored: Sequence[str] = ()
+) -> Status | int:
+    """The running tunnel, borrowed until `held` closes; or else the name's lock, which the caller closes.
+
+    Of many racing callers one gets the lock, and the others wait for its tunnel.
+    """
+    for _ in range(int(START_PATIENCE / _POLL)):
+        if (lock := slot.lock()) is not None:
+            return lock
+        with contextlib.suppress(NotRunning):
+            return await held.enter_async_context(_borrowed(slot.name, request, ignored))
+        await asyncio.sleep(_POLL)
+    raise TunnelError(
+        f"Another process holds the name {slot.name} but does not answer. It may be waiting at a prompt, "
+        f"or be on another machine that shares {slot.folder}."
+    )
+
+
 @contextlib.asynccontextmanager
-async def borrowed(name: str, request: Request | None) -> AsyncIterator[Status]:
+async def _borrowed(name: str, request: Request | None, ignored: Sequence[str]) -> AsyncIterator[Status]:
     """Use a running tunnel once it is ready; meanwhile it does not count as idle. It must match `request`, if given."""
     async with _connected(name) as peer:
         await _ask(name, peer, "status")
         try:
-            found = await peer.call("borrow", request and request.to_json())
+            found = await peer.call("borrow", request and request.to_json(), ignored)
         except PeerLost:
             found = None
         if found is None:  # it was closing, or has just failed
@@ -80,6 +103,7 @@ async def _connected(name: str) -> AsyncIterator[Peer]:
 
     sock = Slot(name).dial()
     if sock is None:
+        _clear_stale(name)
         raise NotRunning(f"The tunnel {name} is not running. `tunnelkit logs {name}` shows how it ended.")
     with contextlib.closing(await Peer.over(sock, nothing)) as peer:
         yield peer
@@ -100,10 +124,8 @@ def _clear_stale(name: str) -> None:
     with contextlib.suppress(TunnelError):
         slot = Slot(name)
         if slot.read().pid is not None and (lock := slot.lock()) is not None:
-            with open(lock):
-                record = slot.read()
+            with open(lock), slot.changing() as record:
                 if record.pid is not None:
                     log.warning("The tunnel %s is gone: it was killed, or the machine restarted.", name)
-                    record.pid = None
-                    slot.unlink_socket()
-                    slot.write(record)
+                record.pid = None
+                slot.unlink_socket()

@@ -1,43 +1,33 @@
 """Starting a tunnel in the background, or finding the one that is already there."""
 
-import asyncio
 import contextlib
 import hashlib
 import json
 import os
 import re
-import time
 from dataclasses import replace
 
 from tunnelkit.config.addresses import parse_gateway
 from tunnelkit.config.request import Request
 from tunnelkit.config.settings import SETTINGS
 from tunnelkit.config.values import is_inline_key
-from tunnelkit.errors import TunnelError
 from tunnelkit.events import PromptHandler
 from tunnelkit.service import control
 from tunnelkit.service.slot import Slot
 from tunnelkit.status import Status
 from tunnelkit.worker.parent import Worker
 
-_POLL = 0.05
-_START_PATIENCE = 60.0
-
 
 async def detach(request: Request, on_prompt: PromptHandler | None) -> Status:
     """Return once a background tunnel for this request is ready, or raise why it is not."""
     name = request.name or derived_name(request)
     request, slot = replace(request, name=name), Slot(name)
-    deadline = time.monotonic() + _START_PATIENCE
-    # Whoever gets the lock hands it to the new process, so of many racing starts only one spawns.
-    while (lock := slot.lock()) is None:
-        with contextlib.suppress(control.NotRunning):
-            async with control.borrowed(name, request) as status:
-                return status
-        if time.monotonic() > deadline:
-            raise TunnelError(f"Something holds {slot.path('lock')} but does not answer; perhaps on another machine.")
-        await asyncio.sleep(_POLL)
+    async with contextlib.AsyncExitStack() as held:
+        lock = await control.borrow_or_lock(held, slot, request)
+    if isinstance(lock, Status):
+        return lock
 
+    # The lock is handed to the new process, so there is no moment at which a racing start could take it.
     worker = Worker(None, on_prompt)
     try:
         await worker.spawn("tunnelkit.service.background", request, keep=[lock], detached=True)

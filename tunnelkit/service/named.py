@@ -4,7 +4,8 @@ import asyncio
 import contextlib
 import logging
 import os
-from collections.abc import AsyncIterator, Callable, Iterator
+import time
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from typing import Any
 
 from tunnelkit.config.request import Request
@@ -19,23 +20,25 @@ log = logging.getLogger(__name__)
 
 MAX_CONTROL_CLIENTS = 512
 _LEAST_PATIENCE = 30.0
+_CLAIM_TRIES = 5
 
 
 def claim(slot: Slot) -> int:
     """Take a name's lock, or raise."""
-    lock = slot.lock()
-    if lock is None:
-        raise SettingsError(f"The tunnel {slot.name} is already running. End it with `tunnelkit close {slot.name}`.")
-    return lock
+    for _ in range(_CLAIM_TRIES):  # `ls` holds the lock for a moment as it clears a stale record
+        if (lock := slot.lock()) is not None:
+            return lock
+        time.sleep(0.02)
+    raise SettingsError(f"The tunnel {slot.name} is already running. End it with `tunnelkit close {slot.name}`.")
 
 
 async def start_remembering(tunnel: Tunnel, slot: Slot) -> None:
     """Start a tunnel on the free ports that it had last time, and note those that it has now."""
-    record = slot.read()
-    await tunnel._start(record.ports)
-    record.gateway = tunnel._request.gateway
-    record.ports |= {f.name: f.port for f in tunnel.status().forwards if f.port and f.kind != "reverse"}
-    slot.write(record)
+    await tunnel._start(slot.read().ports)
+    free = {spec.name for spec in tunnel._request.forwards if spec.kind != "reverse" and not spec.listen.port}
+    with slot.changing() as record:
+        record.gateway = tunnel._request.gateway
+        record.ports |= {f.name: f.port for f in tunnel.status().forwards if f.port and f.name in free}
 
 
 async def keep_named(tunnel: Tunnel, slot: Slot, lock: int, on_ready: Callable[[Status], None]) -> None:
@@ -47,6 +50,8 @@ async def keep_named(tunnel: Tunnel, slot: Slot, lock: int, on_ready: Callable[[
                 on_ready(tunnel.status())
                 await tunnel.wait()
             except TunnelError as error:
+                if tunnel._closing and tunnel._failure is None:
+                    raise GatewayError(f"The tunnel {slot.name} was closed before it was ready.") from None
                 log.error("%s", error, extra={"file_only": True})
                 raise
             finally:
@@ -56,9 +61,8 @@ async def keep_named(tunnel: Tunnel, slot: Slot, lock: int, on_ready: Callable[[
 @contextlib.contextmanager
 def _recorded_as_running(slot: Slot) -> Iterator[None]:
     def note(pid: int | None) -> None:
-        record = slot.read()
-        record.pid = pid
-        slot.write(record)
+        with slot.changing() as record:
+            record.pid = pid
 
     note(os.getpid())
     try:
@@ -95,7 +99,7 @@ async def _serve(tunnel: Tunnel, reader: asyncio.StreamReader, writer: asyncio.S
     async def answer(name: str, *args: Any) -> Status | None:
         if name == "borrow":
             held.enter_context(tunnel._borrowed())
-            return await _lend(tunnel, args[0] and Request.from_json(args[0]))
+            return await _lend(tunnel, args[0] and Request.from_json(args[0]), args[1])
         if name == "close":  # it goes on if the caller is interrupted
             await asyncio.shield(tunnel.aclose(drain=True))
         elif name != "status":
@@ -106,10 +110,11 @@ async def _serve(tunnel: Tunnel, reader: asyncio.StreamReader, writer: asyncio.S
         await peer.wait_closed()
 
 
-async def _lend(tunnel: Tunnel, wanted: Request | None) -> Status | None:
+async def _lend(tunnel: Tunnel, wanted: Request | None, ignored: Sequence[str]) -> Status | None:
     """The status once it is ready, or None if it ends instead."""
     own = tunnel._request
-    if wanted and not tunnel._closing and (differences := own.differences(wanted)):
+    differences = [name for name in own.differences(wanted or own) if name not in ignored]
+    if differences and not tunnel._closing:
         raise SettingsError(
             f"The tunnel {own.name} is already running with other settings: {', '.join(differences)}. "
             f"Use another name, or end it with `tunnelkit close {own.name}`."

@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 
 from tunnelkit.config.account import home
-from tunnelkit.config.file import check_tunnel_name
+from tunnelkit.config.file import TUNNEL_NAME, check_tunnel_name
 from tunnelkit.errors import SettingsError
 
 log = logging.getLogger(__name__)
@@ -48,7 +48,8 @@ def state_folder() -> str:
 def known_names() -> list[str]:
     """Every name that has been used, running or not."""
     with contextlib.suppress(OSError):
-        return sorted(file.removesuffix(".lock") for file in os.listdir(state_folder()) if file.endswith(".lock"))
+        files = map(os.path.splitext, os.listdir(state_folder()))
+        return sorted({name for name, suffix in files if suffix in (".json", ".sock") and TUNNEL_NAME.fullmatch(name)})
     return []
 
 
@@ -66,13 +67,13 @@ class Slot:
         import fcntl
 
         self._make_folder()
-        with self._writing():
-            descriptor = os.open(self.path("lock"), os.O_RDWR | os.O_CREAT, 0o600)
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError:
-            os.close(descriptor)
-            return None
+        with self._writing(), contextlib.ExitStack() as undo:
+            undo.callback(os.close, descriptor := os.open(self.path("lock"), os.O_RDWR | os.O_CREAT, 0o600))
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return None
+            undo.pop_all()
         return descriptor
 
     def read(self) -> Record:
@@ -91,8 +92,11 @@ class Slot:
             log.warning("%s cannot be read, so the ports that it remembered are forgotten.", path)
         return Record()
 
-    def write(self, record: Record) -> None:
-        self._make_folder()
+    @contextlib.contextmanager
+    def changing(self) -> Iterator[Record]:
+        """The record, written back on leaving. Only the holder of the lock may change it."""
+        record = self.read()
+        yield record
         draft = self.path(f"{os.getpid()}.tmp")
         try:
             with self._writing():

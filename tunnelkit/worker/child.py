@@ -59,7 +59,7 @@ class Child(logging.Handler):
         return None
 
     def emit(self, record: logging.LogRecord) -> None:
-        if record.levelno >= self._parent_level:
+        if record.levelno >= self._parent_level and not hasattr(record, "file_only"):
             with contextlib.suppress(RuntimeError):  # the loop has closed
                 self._loop.call_soon_threadsafe(
                     self.parent.notify, "log", record.name, record.levelno, self.format(record)
@@ -83,3 +83,4 @@ async def _main() -> None:
 
 if __name__ == "__main__":
     offload.run(_main())
+    os._exit(0)  # the parent is waiting, and nothing is left that needs the interpreter's slow clean-up

@@ -6,15 +6,16 @@ import os
 import socket
 import subprocess
 import sys
+import threading
 from collections.abc import Sequence
 from typing import Any
 
 from tunnelkit.config.request import Request
 from tunnelkit.config.secrets import public_environ
-from tunnelkit.errors import SettingsError, TunnelError
+from tunnelkit.errors import GatewayError, SettingsError, TunnelError
 from tunnelkit.events import EventHandler, PromptHandler, ask
 from tunnelkit.offload import in_thread
-from tunnelkit.worker.peer import Peer
+from tunnelkit.worker.peer import Peer, PeerLost
 
 _EXIT_PATIENCE = 3.0
 
@@ -23,12 +24,17 @@ class Worker:
     def __init__(self, on_event: EventHandler | None, on_prompt: PromptHandler | None) -> None:
         self._on_event, self._on_prompt = on_event, on_prompt
         self._process: subprocess.Popen[bytes] | None = None
+        self._socket: socket.socket | None = None
         self._peer: Peer | None = None
 
     async def spawn(self, module: str, request: Request, keep: Sequence[int] = (), detached: bool = False) -> None:
         """Run `module` with the request. It inherits the descriptors in `keep`, and stderr unless `detached`."""
         if sys.platform == "win32":
             raise SettingsError("A tunnel in its own process needs a Unix system.")
+        if not sys.executable or getattr(sys, "frozen", False):  # it would start the program itself again
+            raise SettingsError("A tunnel in its own process needs a Python interpreter, and this program has none.")
+        # It must find the packages that we found, however our path came about.
+        path = os.pathsep.join(entry or os.curdir for entry in sys.path if isinstance(entry, str))
         ours, theirs = socket.socketpair()
         with theirs:
             try:
@@ -37,31 +43,48 @@ class Worker:
                     stdin=theirs.fileno(),
                     stdout=subprocess.DEVNULL,
                     stderr=subprocess.DEVNULL if detached else None,
-                    # It must find the packages that we found, however our path came about.
-                    env=public_environ() | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+                    env=public_environ() | {"PYTHONPATH": path},
                     pass_fds=keep,
                     start_new_session=True,  # out of reach of the terminal's Ctrl-C
                 )
             except OSError as error:
                 ours.close()
                 raise TunnelError(f"Cannot start {sys.executable} for the tunnel: {error.strerror}.") from error
-        self._peer = await Peer.over(ours, self._answer)
+        self._socket = ours
+        self._peer = await Peer.over(ours.dup(), self._answer)
         level = logging.getLogger("tunnelkit").getEffectiveLevel()
         await self.call(
             "configure", request.to_json(), self._on_prompt is not None, level, os.environ.get("PYTHONPATH")
         )
 
     async def call(self, name: str, *args: object) -> Any:
-        assert self._peer is not None
-        return await self._peer.call(name, *args)
+        assert self._peer is not None and self._process is not None
+        try:
+            return await self._peer.call(name, *args)
+        except PeerLost:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                await in_thread(self._process.wait, _EXIT_PATIENCE)
+            code = self._process.returncode or 0
+            how = f"was killed by signal {-code}" if code < 0 else f"ended with status {code}"
+            raise GatewayError(f"The tunnel's process {how}. Open the tunnel again.") from None
 
     def let_go(self) -> None:
-        """Hang up. A worker ends when that happens; a background tunnel that is ready goes on."""
+        """Leave a background tunnel to itself. It is reaped if it ends before we do."""
+        assert self._process is not None
+        self._hang_up()
+        threading.Thread(target=self._process.wait, name="tunnelkit", daemon=True).start()
+
+    def _hang_up(self) -> None:
+        """A worker ends when this happens; a background tunnel that is ready goes on."""
+        if self._socket is not None:
+            with self._socket, contextlib.suppress(OSError):
+                self._socket.shutdown(socket.SHUT_RDWR)  # closing is not enough if we have forked since
+            self._socket = None
         if self._peer is not None:
             self._peer.close()
 
     async def stop(self) -> None:
-        self.let_go()
+        self._hang_up()
         if self._process is not None:
             await in_thread(self._reap, self._process)
 

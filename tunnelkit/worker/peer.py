@@ -3,7 +3,7 @@
     {"v": 1, "id": 7, "call": "status", "args": []}   →   {"v": 1, "id": 7, "result": …}  or  "error": …
 
 A message without an id wants no answer. A background tunnel may be older than the command that talks to it, so
-calls and keys are only ever added.
+calls and keys are only ever added, and a new field of a record needs a default.
 """
 
 import asyncio
@@ -81,6 +81,8 @@ class Peer:
     def _send(self, message: dict[str, object]) -> None:
         if not self._writer.is_closing():
             data = json.dumps({"v": VERSION, **message}, default=_encode).encode()
+            if len(data) > MAX_MESSAGE:
+                raise TunnelError(f"More than {MAX_MESSAGE} bytes cannot pass between processes. Use worker='thread'.")
             self._writer.write(len(data).to_bytes(4) + data)
 
     async def _read(self) -> None:
@@ -105,16 +107,17 @@ class Peer:
             future.set_exception(message["error"]) if "error" in message else future.set_result(message["result"])
 
     async def _answer(self, number: int | None, name: str, args: list[object]) -> None:
-        outcome: dict[str, object]
+        def reply(**outcome: object) -> None:
+            if number is not None:
+                self._send({"id": number, **outcome})
+
         try:
-            outcome = {"result": await self._handler(name, *args)}
+            reply(result=await self._handler(name, *args))
         except TunnelError as error:
-            outcome = {"error": error}
+            reply(error=error)
         except Exception as error:
             log.exception("The call %s failed.", name)
-            outcome = {"error": TunnelError(f"The tunnel's process failed unexpectedly: {type(error).__name__}.")}
-        if number is not None:
-            self._send({"id": number, **outcome})
+            reply(error=TunnelError(f"The tunnel's process failed unexpectedly: {type(error).__name__}."))
 
 
 def _encode(value: Any) -> dict[str, object]:
@@ -123,6 +126,8 @@ def _encode(value: Any) -> dict[str, object]:
     if isinstance(value, TunnelError):
         public = next(kind for kind in type(value).__mro__ if kind.__module__ == errors.__name__)
         return {"$error": public.__name__, "message": str(value), "reason": getattr(value, "reason", None)}
+    if type(value).__name__ not in _TYPES:
+        raise errors.SettingsError(f"A {type(value).__name__} was given where text was expected.")
     return {"$type": type(value).__name__} | {f.name: getattr(value, f.name) for f in dataclasses.fields(value)}
 
 
