@@ -27,6 +27,9 @@ _MODULES = {
     "wait": "wait",
     **dict.fromkeys(("trust", "doctor"), "checks"),
     "demo": "demo",
+    "consul": "consul",
+    "fleet": "fleet",
+    "terraform": "terraform",
 }
 
 _HELP = """SSH tunnels that keep their port through any outage.
@@ -78,7 +81,8 @@ def main() -> NoReturn:
     output.configure()
     try:
         code = build(command)(arguments, prog_name="tunnelkit", standalone_mode=False, obj=words)
-        sys.stdout.flush()
+        if sys.stdout is not None:  # it is None if the process started with it closed
+            sys.stdout.flush()
     except typer.TyperException as error:
         message = error.format_message()
         if any(is_key_text(argument) for argument in arguments):  # the message may quote it

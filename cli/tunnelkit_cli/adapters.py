@@ -1,0 +1,121 @@
+"""What the `consul` and `fleet` commands share: their group's options, their tunnel and their files."""
+
+import codecs
+import contextlib
+import sys
+from collections.abc import Awaitable, Callable, Iterator
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+
+import typer
+from typer.core import TyperGroup
+
+from tunnelkit.config.request import Request
+from tunnelkit.config.secrets import shown
+from tunnelkit.errors import SettingsError
+
+if TYPE_CHECKING:
+    from tunnelkit import Tunnel
+
+T = TypeVar("T")
+Client = TypeVar("Client")
+
+MAX_FILE = 16 * 1024 * 1024
+
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Print what would change, and change nothing.")]
+Timeout = Annotated[str, typer.Option(metavar="TIME", help="How long the server may stay silent.")]
+
+
+class OptionsAnywhere(TyperGroup):
+    """A group whose own options may also follow its subcommand."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        takes_value = {
+            name: not (getattr(option, "is_flag", False) or getattr(option, "count", False))
+            for option in self.params
+            for name in (*option.opts, *option.secondary_opts)
+        }
+        own: list[str] = []
+        others: list[str] = []
+        words = iter(args)
+        for word in words:
+            name = word.partition("=")[0] if word.startswith("--") else word[:2]
+            if word == "--":
+                others += [word, *words]
+            elif name not in takes_value:
+                others.append(word)
+            elif word != name or not takes_value[name]:
+                own.append(word)
+            elif (value := next(words, None)) is not None:
+                own += [word, value]
+            else:
+                raise SettingsError(f"{name} needs a value.")
+        return super().parse_args(ctx, own + others or ["--help"])
+
+
+def through_tunnel(
+    request: Request,
+    make_client: Callable[["Tunnel"], contextlib.AbstractAsyncContextManager[Client]],
+    work: Callable[[Client], Awaitable[T]],
+) -> T:
+    """Open a tunnel with no listener, and do `work` with a client on it."""
+    from tunnelkit import offload
+    from tunnelkit.opening import Opening
+    from tunnelkit_cli.terminal import prompter
+
+    async def main() -> T:
+        async with Opening(request.without_forwards(), None, prompter(), "thread") as tunnel, make_client(tunnel) as it:
+            return await work(it)
+
+    return offload.run(main())
+
+
+def read_bytes(path: str) -> bytes:
+    """A file, or stdin for `-`."""
+    try:
+        with contextlib.nullcontext(sys.stdin.buffer) if path == "-" else open(path, "rb") as file:
+            data = file.read(MAX_FILE + 1)
+    except OSError as error:
+        raise SettingsError(f"Cannot read {shown(path)}: {error.strerror}. Nothing was changed.") from None
+    if len(data) > MAX_FILE:
+        raise SettingsError(f"{shown(path)} is larger than {MAX_FILE >> 20} MiB. Nothing was changed.")
+    return data
+
+
+def read_text(path: str) -> str:
+    """UTF-8, or the UTF-16 that PowerShell's > writes."""
+    data = read_bytes(path)
+    try:
+        return data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise SettingsError(f"Line {line} of {shown(path)} is not UTF-8. Save the file as UTF-8.") from None
+
+
+@contextlib.contextmanager
+def about(path: str) -> Iterator[None]:
+    """Name the file that a refusal is about."""
+    try:
+        yield
+    except SettingsError as error:
+        raise SettingsError(f"{shown(path)}: {error}") from None
+
+
+def parse_json(text: str) -> Any:
+    """Strict JSON. The errors quote no value, as one may be a secret."""
+    import json
+
+    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        seen: dict[str, Any] = {}
+        for key, value in pairs:
+            if key in seen:
+                raise SettingsError(f"The key {shown(key)} is given twice in one object. Keep one.")
+            seen[key] = value
+        return seen
+
+    try:
+        return json.loads(text, object_pairs_hook=unique)
+    except RecursionError:
+        problem = "it is nested too deeply"
+    except ValueError as error:
+        problem = str(error)
+    raise SettingsError(f"It is not valid JSON: {problem}.")

@@ -1,0 +1,95 @@
+"""Unit files, read as fleet reads them. No I/O.
+
+fleet stores the options as text and parses that again, so the rule here is that what `parse_unit` returns survives the
+round trip. What would not, and what fleet would silently drop, is refused.
+"""
+
+import re
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple, NoReturn
+
+from tunnelkit.errors import SettingsError
+
+MAX_UNIT = 1024 * 1024
+MAX_LINE = 2047
+
+_NOT_TEXT = re.compile("[\0-\x08\x0b-\x1f\x7f\ud800-\udfff\ufeff]")
+
+
+class Option(NamedTuple):
+    section: str
+    name: str
+    value: str
+
+
+def parse_unit(text: str) -> list[Option]:
+    """A unit file's options, grouped by section as fleet keeps them. Raises SettingsError, naming the line."""
+    if not isinstance(text, str) or len(text) > MAX_UNIT:
+        raise SettingsError(f"A unit file is text, of at most {MAX_UNIT} characters.")
+    text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    if bad := _NOT_TEXT.search(text):
+        _refuse(text.count("\n", 0, bad.start()) + 1, f"holds the character {bad[0]!a}. Save the file as plain UTF-8")
+    options, section = [], None
+    for number, raw in _logical_lines(text):
+        line = raw.strip()
+        if line.startswith("["):
+            header = re.fullmatch(r"\[([^][\s](?:[^][\n]*[^][\s])?)\]", line)
+            if not header:
+                _refuse(number, "is not a section header. Write [Name], alone on its line")
+            section = header[1]
+            _check_length(number, line)
+        elif line and not line.startswith(("#", ";")):
+            name, equals, value = (part.strip() for part in line.partition("="))
+            if not equals or not re.fullmatch(r"\S+", name):
+                _refuse(number, "is not Name=Value. If it continues the line above, end that one with a backslash")
+            if section is None:
+                _refuse(number, "comes before any section, so fleet would drop it. Put it under one, such as [Unit]")
+            if value.endswith("\\"):
+                if not raw.endswith("\\"):
+                    last = number + raw.count("\n")
+                    _refuse(last, "has a space after its backslash, which fleet misreads. Remove the space")
+                value += "\n"  # continued into a blank line
+            _check_length(number, f"{name}={value}")
+            options.append(Option(section, name, value))
+    if not options:
+        raise SettingsError(
+            "The unit file has no options. It needs a section, such as [Service], and Name=Value lines."
+        )
+    return [option for group in _grouped(options).values() for option in group]
+
+
+def unit_text(options: Iterable[Option]) -> str:
+    """The text that fleet stores. Its SHA-1 is the unit's hash."""
+    return "\n".join(
+        f"[{section}]\n" + "".join(f"{option.name}={option.value}\n" for option in group)
+        for section, group in _grouped(options).items()
+    )
+
+
+def _logical_lines(text: str) -> Iterator[tuple[int, str]]:
+    """Lines with their continuations, up to any blank one. Backslashes and line breaks stay. Comments continue too."""
+    pending: list[str] = []
+    for number, line in enumerate([*text.split("\n"), ""], 1):
+        start = number - len(pending)
+        if line.strip():
+            pending.append(line)
+        if pending and not line.endswith("\\"):
+            yield start, "\n".join(pending)
+            pending = []
+
+
+def _grouped(options: Iterable[Option]) -> dict[str, list[Option]]:
+    groups: dict[str, list[Option]] = {}
+    for option in options:
+        groups.setdefault(option.section, []).append(option)
+    return groups
+
+
+def _check_length(number: int, text: str) -> None:
+    for offset, line in enumerate(text.split("\n")):
+        if len(line.encode()) > MAX_LINE:
+            _refuse(number + offset, f"is longer than fleet's {MAX_LINE} bytes. Split it with a backslash")
+
+
+def _refuse(number: int, problem: str) -> NoReturn:
+    raise SettingsError(f"Line {number} of the unit file {problem}.")
