@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from tunnelkit.offload import in_thread
+from tunnelkit.status import State
 
 log = logging.getLogger(__name__)
 
-State = Literal["connecting", "up", "reconnecting", "failed", "closed"]
 EventKind = State | Literal["target_error", "client_rejected", "agent_sign"]
 
 

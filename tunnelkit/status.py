@@ -2,10 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, Literal
 
 from tunnelkit.config.addresses import ForwardKind
-from tunnelkit.events import State
+
+State = Literal["connecting", "up", "reconnecting", "failed", "closed"]
 
 MAX_OUTPUT = 64 * 1024 * 1024
 """The default limit on what `remote` collects."""

@@ -13,10 +13,10 @@ from collections.abc import Callable, Iterator
 from typing import Literal
 
 from tunnelkit.errors import AuthError, GatewayError, TunnelError
-from tunnelkit.events import State
 from tunnelkit.ssh.dial import Dialler
 from tunnelkit.ssh.link import Link
 from tunnelkit.ssh.login import LoginRefused
+from tunnelkit.status import State
 
 log = logging.getLogger(__name__)
 
