@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import os
 import sys
 import threading
 from collections.abc import Callable, Coroutine
@@ -48,6 +49,10 @@ def new_loop() -> asyncio.AbstractEventLoop:
     else:
         import uvloop
 
+        # libuv aborts the process if one of its descriptors is a standard one, as it would be where those are closed.
+        while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:
+            os.set_inheritable(spare, True)
+        os.close(spare)
         loop = uvloop.new_event_loop()
     loop.set_default_executor(_DaemonThreads())
     return loop

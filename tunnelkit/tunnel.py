@@ -17,7 +17,7 @@ from tunnelkit.addressing import HasForwards
 from tunnelkit.config.addresses import ForwardKind, ForwardSpec, named, parse_forward, parse_target
 from tunnelkit.config.request import Request
 from tunnelkit.errors import GatewayError, SettingsError, TunnelError
-from tunnelkit.events import Event, EventHandler, PromptHandler, State
+from tunnelkit.events import Event, EventHandler, PromptHandler
 from tunnelkit.forward.counters import Counters, summed
 from tunnelkit.forward.forwards import Forward, LocalForward
 from tunnelkit.forward.hub import FLUSH_PATIENCE, Hub
@@ -29,7 +29,7 @@ from tunnelkit.ssh.dial import Dialler, log_step
 from tunnelkit.ssh.link import Link
 from tunnelkit.ssh.route import configured_forwards, plan_route
 from tunnelkit.ssh.supervisor import Supervisor
-from tunnelkit.status import MAX_OUTPUT, RemoteResult, Status
+from tunnelkit.status import MAX_OUTPUT, RemoteResult, State, Status
 
 if TYPE_CHECKING:  # anyio is loaded by the first stream: a tunnel with only ports starts sooner without it
     from tunnelkit.forward.remote import RemoteStream, Sessions
@@ -77,7 +77,9 @@ class Tunnel(HasForwards[Forward]):
         forward = await self._add(parse_forward(target, kind))
         try:
             if kind == "reverse" or self._request.settings.check:
-                await forward._settle(await self._supervisor.wait_for_link(self._hold_deadline()))
+                deadline = self._hold_deadline()
+                while forward._settled_on is None or forward._settled_on.is_dead:
+                    await forward._settle(await self._supervisor.wait_for_link(deadline))
             elif self._supervisor.link is not None:
                 await forward._settle(self._supervisor.link)
         except BaseException:

@@ -1,13 +1,12 @@
 """The SSH end of a relay, a stream or a remote command.
 
 asyncssh is never paused: it would then hide an EOF, drop what it holds when the link dies, and go on
-refilling the window. What the reader cannot take yet waits in `backlog`, which the window bounds.
+refilling the window. What the reader has not taken yet waits in `backlog`, which the window bounds.
 An exception that escaped from a callback here would close the whole link.
 """
 
 import asyncio
 import logging
-from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -20,6 +19,7 @@ from tunnelkit.ssh.link import Link
 log = logging.getLogger(__name__)
 
 MAX_PACKET = 128 * 1024
+_BATCH = 16
 _SMALL = 4096  # smaller chunks are joined, or a trickle would cost many times its size
 
 
@@ -38,10 +38,9 @@ class Channel(asyncssh.SSHClientSession[bytes]):
         self.first_window = self.window.size
         self.ssh: Any = None
         """asyncssh's channel, once it is open."""
-        self.sink: Callable[[bytes], None] | None = None
-        """Where data goes straight away. It may be set only while the backlog is empty."""
         self.on_change: Callable[[], None] = _nobody
-        self.backlog: deque[bytes] | None = None
+        self.backlog: list[bytes] = []
+        self.buffered = 0
         self.eof = False
         """The far side has sent all that it will."""
         self.closed = False
@@ -51,16 +50,24 @@ class Channel(asyncssh.SSHClientSession[bytes]):
 
     def take(self) -> bytes:
         """The oldest chunk of the backlog, which must not be empty."""
-        assert self.backlog
-        data = self.backlog.popleft()
-        self.window.drained(len(data))
-        if not self.backlog:
-            self.backlog = None
+        data = self.backlog.pop(0)
+        self.delivered(len(data))
+        return data
+
+    def take_batch(self) -> bytes:
+        """The oldest chunks as one. They count against the window until `delivered` is called."""
+        data = b"".join(self.backlog[:_BATCH])
+        del self.backlog[:_BATCH]
+        return data
+
+    def delivered(self, size: int) -> None:
+        self.buffered -= size
+        self.window.drained(size)
+        if not self.buffered:
             if self.closed:
                 self.window.release()
             elif not self._own_window:
                 asyncio.get_running_loop().call_soon(self.ssh.resume_reading)
-        return data
 
     @property
     def accepts_data(self) -> bool:
@@ -85,7 +92,7 @@ class Channel(asyncssh.SSHClientSession[bytes]):
 
     def discard(self, flush: bool = False) -> None:
         """The owner is done. A channel that is still opening is closed as soon as it opens."""
-        self._closing, self.sink, self.backlog, self.on_change = True, None, None, _nobody
+        self._closing, self.backlog, self.on_change = True, [], _nobody
         self.window.release()
         if self.ssh is not None:
             self.ssh.close() if flush else self.ssh.abort()
@@ -100,21 +107,14 @@ class Channel(asyncssh.SSHClientSession[bytes]):
 
     def data_received(self, data: bytes, datatype: object) -> None:
         self.counters.bytes_received += len(data)
-        if self.sink is not None:
-            try:
-                self.sink(data)
-            except Exception:  # the transport has just failed, and its connection_lost is on the way
-                self.sink = None
-            self.window.drained(len(data))
-            return
-        backlog = self.backlog = self.backlog or deque()
-        kind = bytes if datatype is None else Stderr
+        self.buffered += len(data)
+        backlog, kind = self.backlog, bytes if datatype is None else Stderr
         if backlog and len(backlog[-1]) < _SMALL and type(backlog[-1]) is kind:
             data = backlog.pop() + data
-        backlog.append(kind(data))
-        if not self._own_window and len(backlog) * _SMALL > FLOOR:
+        backlog.append(data if datatype is None else Stderr(data))
+        if not self._own_window and self.buffered > FLOOR:
             self.ssh.pause_reading()
-        self._changed()
+        self.link.wire.after_read(self._changed)  # one write to the client for all the packets of one read
 
     def eof_received(self) -> bool:
         self.eof = True
@@ -139,7 +139,7 @@ class Channel(asyncssh.SSHClientSession[bytes]):
         self.eof = self.eof or not (self.cut or self._closing)
         self._registry.discard(self)
         self.link.wire.waiting.pop(self._changed, None)
-        if not self.backlog:
+        if not self.buffered:
             self.window.release()
         self._changed()
 

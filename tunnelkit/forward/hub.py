@@ -36,6 +36,8 @@ class Hub:
     def __init__(self, settings: Settings, supervisor: Supervisor, emit: Callable[[Event], None]) -> None:
         self.settings, self.supervisor, self._emit = settings, supervisor, emit
         self.budget = Budget(settings.window_budget)
+        # Freeing one large block makes glibc keep its heap, which it would else shrink and regrow for every batch.
+        bytes(4 << 20)
         self.read_buffer = memoryview(bytearray(READ_SIZE))
         self.relays: set[Relay] = set()
         self.channels: set[Channel] = set()
@@ -175,7 +177,8 @@ class Hub:
                 return
             for relay in relays:
                 relay.wind_down()
-            moved = len(relays), [(c.counters.bytes_sent, c.ssh.get_write_buffer_size()) for c in channels]
+            uploads = [(channel.counters.bytes_sent, channel.ssh.get_write_buffer_size()) for channel in channels]
+            moved = uploads, [relay.undelivered for relay in relays]
             if moved != before:
                 moved_at, before = time.monotonic(), moved
             await asyncio.sleep(_TICK)

@@ -212,7 +212,7 @@ def _why(error: OSError, where: Endpoint) -> str:
     if error.errno == errno.EADDRINUSE and where.path:
         return "the socket is in use by a running program. Stop that, or choose another path."
     if error.errno == errno.EADDRINUSE:
-        return "the port is already in use. Stop what holds it, or leave the port out to get a free one."
+        return "the port is already in use. Stop what holds it, or choose another port (0 takes a free one)."
     if error.errno == errno.EACCES and not where.path:
         return "permission denied. Ports below 1024 take root; choose a higher one."
     if error.errno == errno.EADDRNOTAVAIL:

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 class Relay(asyncio.BufferedProtocol):
     __slots__ = (
         "_channel", "_client_eof", "_eof_passed", "_hub", "_paused", "_quiet", "_stalled", "_transport",
+        "_unflushed",
         "counters", "opening", "sock",
     )  # fmt: skip
 
@@ -29,6 +30,7 @@ class Relay(asyncio.BufferedProtocol):
         self._channel: Channel
         self._transport: Any = None
         self._client_eof = self._eof_passed = self._paused = self._stalled = self._quiet = False
+        self._unflushed = 0
         sockets.reset_on_close(sock)
         hub.relays.add(self)
         counters.opened()
@@ -36,6 +38,11 @@ class Relay(asyncio.BufferedProtocol):
     @property
     def is_joined(self) -> bool:
         return self._transport is not None
+
+    @property
+    def undelivered(self) -> int:
+        """Bytes from the target that the client has not taken yet."""
+        return self._channel.buffered if self.is_joined else 0
 
     async def join(self, channel: Channel) -> None:
         """Start relaying. From here on the relay owns the channel, also if this raises."""
@@ -108,7 +115,7 @@ class Relay(asyncio.BufferedProtocol):
         return True
 
     def pause_writing(self) -> None:
-        self._stalled, self._channel.sink = True, None
+        self._stalled = True
 
     def resume_writing(self) -> None:
         self._stalled = False
@@ -128,17 +135,21 @@ class Relay(asyncio.BufferedProtocol):
             self.counters.errors["link_lost"] += 1
             transport.abort()
             return
-        while channel.backlog and not self._stalled and not transport.is_closing():
-            transport.write(channel.take())
-        if transport.is_closing():
-            return
+        while not self._stalled and (self._unflushed or channel.backlog):
+            if self._unflushed:
+                channel.delivered(self._unflushed)
+                self._unflushed = 0
+            else:
+                self._unflushed = len(data := channel.take_batch())
+                transport.write(data)
+                if transport.is_closing():
+                    return
         if self._paused and channel.has_room():
             self._paused = False
             self._hub.watched.discard(self)
             transport.resume_reading()
         if self._stalled:
             return
-        channel.sink = transport.write
         if channel.eof and not self._eof_passed:
             self._eof_passed = True
             try:

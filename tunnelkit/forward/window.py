@@ -47,7 +47,7 @@ class Window:
         self._channel: object = None
         self.size = self._wanted = FLOOR + budget.take_to_start()
         """Granted and not yet refilled: what may be in flight or buffered."""
-        self._step = self.size // 8
+        self._step = self.size // 4
         self._drained = self._moved = 0
         self._since = 0.0
 
@@ -90,5 +90,5 @@ class Window:
             change = max(change, -drained // 2)
             self._budget.free -= change
         self.size += change
-        self._step = min(self.size // 8, _MAX_STEP)
+        self._step = min(self.size // 4, _MAX_STEP)
         internals.grant(self._channel, drained + change)

@@ -27,18 +27,18 @@ def _has(thing: object, *names: str) -> bool:
     return all(hasattr(thing, name) for name in names)
 
 
-def streamline(connection: Any) -> None:
+def streamline(connection: Any, may_use_cbc: bool) -> None:
     """After login, stop the work that asyncssh does for each packet and that nobody reads."""
     if _has(connection, "_logger", "log_sent_packet", "log_received_packet"):
         connection._logger = _SilentLogger()
         connection.log_sent_packet = connection.log_received_packet = _nothing
-    if _has(connection, "send_packet"):
+    # The empty packet before each real one defends CBC ciphers, and does nothing for the others.
+    if _has(connection, "send_packet") and not may_use_cbc:
         send = connection.send_packet
 
-        def send_packet(kind: int, *args: bytes, **kwargs: object) -> None:
-            # The empty packet before each real one defends CBC ciphers, and does nothing for the others.
-            if kind != _MSG_IGNORE or "cbc" in connection.get_extra_info("send_cipher", "cbc"):
-                send(kind, *args, **kwargs)
+        def send_packet(kind: int, *args: bytes, handler: object = None) -> None:
+            if kind != _MSG_IGNORE:
+                send(kind, *args, handler=handler)
 
         connection.send_packet = send_packet
 

@@ -8,6 +8,7 @@ import asyncssh
 from tunnelkit.config.secrets import printable
 from tunnelkit.errors import GatewayError
 from tunnelkit.ssh import internals
+from tunnelkit.ssh.algorithms import transport_options
 from tunnelkit.ssh.login import Login
 from tunnelkit.ssh.proxy import Proxy
 from tunnelkit.ssh.route import Hop
@@ -30,7 +31,7 @@ class Link:
         """The shortest seen, in seconds: that of the path itself, without the queues that our own traffic builds."""
         self._login, self._carrier = login, carrier
         self._cause = ""
-        internals.streamline(connection)
+        internals.streamline(connection, any("cbc" in name for name in transport_options(hop)["encryption_algs"]))
 
     @property
     def is_dead(self) -> bool:
@@ -42,7 +43,8 @@ class Link:
         if isinstance(self._carrier, Link) and self._carrier._login.lost and not self._cause:
             return self._carrier.error
         lost = self._login.lost
-        cause = self._cause or getattr(lost, "strerror", None) or printable(str(lost or "it was closed"))
+        said = "" if isinstance(lost, asyncssh.ConnectionLost) else getattr(lost, "strerror", None) or str(lost or "")
+        cause = self._cause or printable(said) or "the other side closed the connection"
         return GatewayError(f"The link to {self.hop} was lost: {cause[:1].lower()}{cause[1:]}.")
 
     def note_round_trip(self, seconds: float) -> None:
@@ -50,12 +52,12 @@ class Link:
 
     async def ping(self) -> None:
         """Return once the gateway has shown that it is answering, or the link is dead."""
-        started = time.monotonic()
+        started, heard = time.monotonic(), self.wire.received
         if internals.can_ping(self.connection):
             await internals.ping(self.connection)
             self.note_round_trip(time.monotonic() - started)
         else:
-            while self.wire.last_heard < started and not self.is_dead:
+            while self.wire.received == heard and not self.is_dead:
                 await asyncio.sleep(0.1)
 
     async def keep_alive(self) -> None:

@@ -5,16 +5,16 @@ backpressure. The wire batches its writes, feeds it in slices, and passes backpr
 """
 
 import asyncio
-import time
 from collections.abc import Callable
 from typing import Any
 
 _FEED = 36 * 1024  # a little over one full packet
+_READ = 512 * 1024
 _BATCH = 256 * 1024
 _HIGH_WATER = 256 * 1024
 
 
-class Wire(asyncio.Protocol):
+class Wire(asyncio.BufferedProtocol):
     """A protocol to the carrier, and a transport to asyncssh. It never looks inside the bytes."""
 
     def __init__(self) -> None:
@@ -23,7 +23,6 @@ class Wire(asyncio.Protocol):
         self.ended = asyncio.Event()
         """Set once asyncssh has been told, and has told every channel, that the connection is gone."""
         self.received = 0
-        self.last_heard = time.monotonic()
         self.congested = False
         self.waiting: dict[Callable[[], None], None] = {}
         """Called, in order and once, when the wire is no longer congested."""
@@ -31,6 +30,8 @@ class Wire(asyncio.Protocol):
         self._carrier: Any = None
         self._batch: list[bytes] = []
         self._batched = 0
+        self._buffer = memoryview(bytearray(_READ))
+        self._after_read: dict[Callable[[], None], None] | None = None
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._carrier = transport
@@ -43,12 +44,28 @@ class Wire(asyncio.Protocol):
     def session_started(self) -> None:
         """Called only by a jump host's channel."""
 
-    def data_received(self, data: bytes, datatype: object = None) -> None:
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return self._buffer
+
+    def buffer_updated(self, nbytes: int) -> None:
+        self.data_received(self._buffer[:nbytes])
+
+    def data_received(self, data: bytes | memoryview, datatype: object = None) -> None:
         self.received += len(data)
-        self.last_heard = time.monotonic()
+        callbacks = self._after_read = {}
         for start in range(0, len(data), _FEED):
             if not self.closed:
-                self.ssh.data_received(data[start : start + _FEED])
+                self.ssh.data_received(bytes(data[start : start + _FEED]))
+        self._after_read = None
+        for callback in callbacks:
+            callback()
+
+    def after_read(self, callback: Callable[[], None]) -> None:
+        """Call it once, when asyncssh has been through all that was read."""
+        if self._after_read is None:
+            callback()
+        else:
+            self._after_read[callback] = None
 
     def eof_received(self) -> bool:
         self.connection_lost(None)
