@@ -1,0 +1,116 @@
+"""The same port through every kind of outage."""
+
+import itertools
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import tunnelkit
+from tests.lab.sshd import make_key, public
+from tests.lab.target import dial, exchange, is_reset
+from tests.lab.waiting import free_port, until
+from tunnelkit.ssh import supervisor
+
+
+@pytest.mark.parametrize("outage", ["cut", "sshd restart", "frozen"])
+def test_the_port_serves_again_with_no_call_from_the_program(make_sshd, make_link, echo, outage):
+    sshd, events = make_sshd(), []
+    link = make_link(sshd, delay=0.005)
+    begin, end = {"cut": (link.take_down, link.restore), "sshd restart": (sshd.stop, sshd.start)}.get(
+        outage, (link.freeze, link.restore)
+    )
+    settings = {"keepalive": 0.5, "target_timeout": 1} if outage == "frozen" else {}
+    with tunnelkit.open(link.address, echo.address, on_event=events.append, **sshd.settings, **settings) as tunnel:
+        with dial(tunnel.port) as mid_stream, ThreadPoolExecutor() as pool:
+            mid_stream.sendall(b"a")
+            assert mid_stream.recv(1) == b"a"
+            begin()
+            newcomer = pool.submit(exchange, tunnel.port, b"during")  # on a frozen link, its open is never answered
+            with pytest.raises(ConnectionResetError):
+                mid_stream.recv(1)
+            assert not tunnel.status().ready
+            end()
+            assert newcomer.result() == b"during"
+        assert exchange(tunnel.port) == b"ping"
+        assert tunnel.status().reconnects == 1
+    assert [event.kind for event in events] == ["connecting", "up", "reconnecting", "up", "closed"]
+    assert ("keepalives" in events[2].message) == (outage == "frozen")
+
+
+def test_a_held_client_is_reset_after_hold(sshd, link, echo):
+    with tunnelkit.open(link.address, echo.address, hold=0.2, **sshd.settings) as tunnel:
+        link.take_down()
+        assert is_reset(tunnel.port)
+        assert tunnel.status().errors == {"no_link": 1}
+
+
+def test_a_silent_target_times_out_on_a_link_that_answers(sshd, stack):
+    full = stack.enter_context(socket.create_server(("127.0.0.1", 0), backlog=0))
+    stack.enter_context(dial(port := full.getsockname()[1]))  # its one place is taken, so the next SYN is dropped
+    with pytest.raises(tunnelkit.TargetError, match=r"timed out after 0\.2 s") as caught:
+        tunnelkit.start(sshd.address, f"127.0.0.1:{port}", check=True, target_timeout=0.2, **sshd.settings)
+    assert caught.value.reason == "timeout"
+
+
+def test_a_failed_tunnel_keeps_its_port_resets_clients_and_leaves_the_body_running(make_sshd, echo, home):
+    sshd = make_sshd()
+    with tunnelkit.open(sshd.address, echo.address, **sshd.settings) as tunnel:
+        sshd.host_key = make_key(home / "other")
+        sshd.restart()
+        with pytest.raises(tunnelkit.ChangedHostKeyError):
+            tunnel.wait()
+        assert tunnel.status().state == "failed" and "has changed" in tunnel.status().reason
+        assert is_reset(tunnel.port)
+
+
+def test_a_rejected_key_is_tried_again_only_when_it_changes(make_sshd, make_link, echo, home, monkeypatch):
+    monkeypatch.setattr(supervisor, "KEY_POLL", 0.01)
+    sshd = make_sshd()
+    link = make_link(sshd)
+    with tunnelkit.open(link.address, echo.address, hold=1.2, **sshd.settings) as tunnel:
+        sshd.authorized_keys.write_text(public(new_key := make_key(home / "new")))
+        link.cut()
+        until(lambda: "rejected the login" in (tunnel.status().reason or ""))
+        assert is_reset(tunnel.port)  # a held client hurries other retries, but not this one
+        assert (link.accepted, tunnel.status().state) == (2, "reconnecting")
+        new_key.replace(sshd.key)
+        until(lambda: tunnel.status().ready)
+        assert link.accepted == 3
+
+
+def test_retries_cover_a_gateway_that_is_late_but_not_a_bad_login(sshd, link, home, caplog):
+    link.take_down()
+    with ThreadPoolExecutor() as pool:
+        starting = pool.submit(tunnelkit.start, link.address, connect_retries=100, **sshd.settings)
+        until(lambda: "Trying again" in caplog.text)
+        link.restore()
+        with starting.result() as tunnel:
+            assert tunnel.status().reconnects == 0
+    with pytest.raises(tunnelkit.AuthError):
+        tunnelkit.start(link.address, connect_retries=100, **sshd.settings | {"key": make_key(home / "wrong")})
+    assert link.accepted == 2
+
+
+def test_retries_run_out(sshd, monkeypatch):
+    monkeypatch.setattr(supervisor, "MAX_DELAY_WHILE_HELD", 0.01)
+    with pytest.raises(tunnelkit.GatewayError, match="refused"):
+        tunnelkit.start(f"127.0.0.1:{free_port()}", connect_retries=2, **sshd.settings)
+
+
+def test_check_is_repeated_on_each_link_until_the_target_answers(sshd, link, make_target):
+    target = make_target(port=free_port())
+    with tunnelkit.open(link.address, target.address, check=True, **sshd.settings) as tunnel:
+        until(lambda: target.total == 1)
+        target.run(target.stop())
+        link.cut()
+        until(lambda: "refused" in (tunnel.status().reason or ""))
+        target.run(target.start())
+        until(lambda: tunnel.status().ready and target.total == 2)
+        assert tunnel.status().connections_total == 0
+
+
+def test_backoff_starts_at_once_and_levels_off_with_jitter():
+    delays = list(itertools.islice(supervisor.backoff(), 40))
+    assert delays[0] == 0 and delays[1] <= 0.1
+    assert all(2.5 <= delay <= 5 for delay in delays[10:]) and len(set(delays[10:])) > 1
