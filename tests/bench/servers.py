@@ -1,0 +1,66 @@
+"""The benchmark's target and its slow link, each a process of its own. Each prints its port.
+
+A client sends the target one letter and an eight-byte size: D to download that much, U to upload it, E for an echo.
+"""
+
+import asyncio
+import sys
+import threading
+
+from tests.lab.link import FaultyLink
+from tunnelkit import offload
+from tunnelkit.worker.limits import raise_descriptor_limit
+
+ZEROS = bytes(1 << 18)
+BUFFER = memoryview(bytearray(1 << 20))
+
+
+class Target(asyncio.BufferedProtocol):
+    header, left, paused = b"", 0, False
+
+    def connection_made(self, transport):
+        self.transport = transport
+
+    def get_buffer(self, hint):
+        return BUFFER
+
+    def buffer_updated(self, size):
+        start = 9 - len(self.header)
+        if start:
+            self.header += BUFFER[: min(start, size)]
+            if len(self.header) < 9:
+                return
+            self.left = int.from_bytes(self.header[1:])
+        if self.header[:1] == b"E":
+            self.transport.write(bytes(BUFFER[start:size]))
+        elif self.header[:1] == b"U":
+            self.left -= size - start
+            if not self.left:
+                self.transport.write(b".")
+        else:
+            self.resume_writing()
+
+    def pause_writing(self):
+        self.paused = True
+
+    def resume_writing(self):
+        self.paused = False
+        while self.header[:1] == b"D" and not self.paused and not self.transport.is_closing():
+            chunk = ZEROS[: self.left]
+            self.left -= len(chunk)
+            self.transport.write(chunk) if chunk else self.transport.close()
+
+
+async def serve_target():
+    server = await asyncio.get_running_loop().create_server(Target, "127.0.0.1", 0, backlog=4096)
+    print(server.sockets[0].getsockname()[1], flush=True)
+    await server.serve_forever()
+
+
+if __name__ == "__main__":
+    raise_descriptor_limit()
+    if sys.argv[1] == "target":
+        offload.run(serve_target())
+    with FaultyLink(int(sys.argv[2]), float(sys.argv[3]), float(sys.argv[4]) or None) as link:
+        print(link.port, flush=True)
+        threading.Event().wait()

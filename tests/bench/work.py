@@ -1,0 +1,145 @@
+"""What is measured. Each function takes a running contender, with its `port`, `pid` and `started`."""
+
+import contextlib
+import os
+import selectors
+import socket
+import statistics
+import threading
+import time
+from pathlib import Path
+
+from tests.lab.target import reset
+
+MIB = 1 << 20
+ENDLESS = 1 << 50
+_BUFFER = bytearray(MIB)
+_PING = bytes(64)
+
+
+def ask(port, letter, size=0, more=b""):
+    sock = socket.create_connection(("127.0.0.1", port), 120)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    sock.settimeout(None)  # a timeout costs a poll for each call
+    sock.sendall(letter + size.to_bytes(8) + more)
+    return sock
+
+
+def first_byte(contender):
+    """Milliseconds from starting the process to the first byte of a reply."""
+    while time.perf_counter() - contender.started < 60:
+        with contextlib.suppress(ConnectionError), ask(contender.port, b"D", 1) as sock:
+            if sock.recv(1):
+                return (time.perf_counter() - contender.started) * 1000
+        time.sleep(0.002)
+    raise TimeoutError("the contender did not start")
+
+
+def download(contender, size):
+    started, left = time.perf_counter(), size
+    with ask(contender.port, b"D", size) as sock:
+        while left:
+            received = sock.recv_into(_BUFFER)
+            assert received, "the download was cut short"
+            left -= received
+    return size / (time.perf_counter() - started) / 1e6
+
+
+def upload(contender, size):
+    started = time.perf_counter()
+    with ask(contender.port, b"U", size) as sock:
+        for _ in range(size // MIB):
+            sock.sendall(_BUFFER)
+        assert sock.recv(1) == b"."
+    return size / (time.perf_counter() - started) / 1e6
+
+
+def medium_replies(contender):
+    return statistics.median(download(contender, MIB) for _ in range(7))
+
+
+def _round_trips(port, seconds):
+    with ask(port, b"E", more=b".") as sock:
+        sock.recv(1)
+        times, end = [], time.perf_counter() + seconds
+        while (started := time.perf_counter()) < end:
+            sock.sendall(_PING)
+            assert sock.recv(64, socket.MSG_WAITALL) == _PING
+            times.append(time.perf_counter() - started)
+    return times
+
+
+def round_trips(contender):
+    times = _round_trips(contender.port, 1)
+    return len(times) / sum(times)
+
+
+def new_connections(contender):
+    """Each connects, has 64 bytes echoed and closes."""
+    started, done = time.perf_counter(), 0
+    with selectors.DefaultSelector() as selector:
+        while (going := time.perf_counter() - started < 1) or selector.get_map():
+            while going and len(selector.get_map()) < 16:
+                selector.register(ask(contender.port, b"E", more=_PING), selectors.EVENT_READ)
+            for key, _ in selector.select():
+                with key.fileobj as sock:
+                    assert sock.recv(64)
+                    selector.unregister(sock)
+                done += going
+    return done
+
+
+def latency_under(contender, letter):
+    """The median milliseconds of a 64-byte round trip while an endless transfer runs beside it."""
+    stop = threading.Event()
+
+    def bulk():
+        sock = ask(contender.port, letter, ENDLESS)
+        while not stop.is_set():
+            sock.recv_into(_BUFFER) if letter == b"D" else sock.sendall(_BUFFER)
+        reset(sock)
+
+    (thread := threading.Thread(target=bulk)).start()
+    time.sleep(0.7)
+    times = _round_trips(contender.port, 2)
+    stop.set()
+    thread.join()
+    return statistics.median(times) * 1000
+
+
+def memory(pid, field="VmRSS"):
+    return next(int(line.split()[1]) for line in Path(f"/proc/{pid}/status").read_text().splitlines() if field in line)
+
+
+def cpu_seconds(pid):
+    user, system = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]
+    return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
+
+
+def stalled_readers(contender, count):
+    """The most MiB more that the process held, with this many clients that ask for an endless reply and never read."""
+    before, clients = memory(contender.pid), [ask(contender.port, b"D", ENDLESS) for _ in range(count)]
+    for client in clients:
+        client.recv(1)
+    seen, deadline = [-1.0], time.monotonic() + 60
+    while cpu_seconds(contender.pid) - seen[max(len(seen) - 3, 0)] > 0.03 and time.monotonic() < deadline:
+        seen.append(cpu_seconds(contender.pid))  # until it has nothing more to do
+        time.sleep(0.5)
+    grown = (memory(contender.pid, "VmHWM") - before) / 1024
+    for client in clients:
+        reset(client)
+    return grown
+
+
+def idle_connections(contender, count=10_000):
+    """KiB for each, and then the percentage of a core that the process uses while they sit there."""
+    before, clients = memory(contender.pid), []
+    while len(clients) < count:
+        clients += (batch := [ask(contender.port, b"E", more=b".") for _ in range(500)])
+        assert all(client.recv(1) for client in batch)
+    busy = cpu_seconds(contender.pid)
+    time.sleep(5)
+    result = (memory(contender.pid) - before) / count, (cpu_seconds(contender.pid) - busy) / 5 * 100
+    for client in clients:
+        reset(client)
+    return result
