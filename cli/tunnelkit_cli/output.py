@@ -6,13 +6,15 @@ import logging
 import os
 import sys
 from collections.abc import Sequence
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from tunnelkit.config.secrets import printable
 from tunnelkit.service import logs
-from tunnelkit.status import Status
+
+if TYPE_CHECKING:  # it loads asyncio, which `wait` on a URL does without
+    from tunnelkit.status import Status
 
 log = logging.getLogger("tunnelkit.cli")
 
@@ -68,7 +70,7 @@ def table(rows: Sequence[Sequence[object]]) -> str:
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 
 
-def print_ready(status: Status, as_json: bool, prefix: str = "") -> None:
+def print_ready(status: "Status", as_json: bool, prefix: str = "") -> None:
     """One line for each forward, or one line of JSON."""
     if as_json:
         print_json(status.to_json())

@@ -57,8 +57,11 @@ def run(
         borrowing = "entry" if gateway or flags.file else "any"
 
     def request() -> Request:
-        if gateway is None and flags.file is None and not os.path.exists(DEFAULT_FILE):
-            raise SettingsError(f"The gateway is missing. --name {name} does without one only if it is running.")
+        if borrowing != "same" and flags.file is None and not os.path.exists(DEFAULT_FILE):
+            raise SettingsError(
+                f"The tunnel {name} is not running, and there is no {DEFAULT_FILE} here to open it from. "
+                "Give a gateway and targets, or name the file with -f."
+            )
         return replace(flags.request(gateway or f"@{name}", specs), name=name)
 
     return offload.run(run_around(request, name, borrowing, context.obj, variables, prompter()))

@@ -12,6 +12,7 @@ import pytest
 
 from tests.lab.processes import started_with
 from tunnelkit.config.request import make_request
+from tunnelkit.service import signals
 from tunnelkit.service.detach import detach
 from tunnelkit_cli.main import main
 
@@ -26,19 +27,20 @@ def _own_folder_and_no_tunnel_left(home, monkeypatch):
 
 
 @pytest.fixture
-def cli(monkeypatch, capsys):
-    """Run the command in this process, which costs far less. Not for one that sets signal handlers."""
+def cli(monkeypatch, capfd):
+    """Run the command in this process, which costs far less. It sets no signal handlers."""
+    monkeypatch.setattr(signals, "handling", lambda *arguments: contextlib.nullcontext())
     logger = logging.getLogger("tunnelkit")
 
     def run(*arguments):
         monkeypatch.setattr(sys, "argv", ["tunnelkit", *map(str, arguments)])
         level, handlers = logger.level, list(logger.handlers)
-        capsys.readouterr()
+        capfd.readouterr()
         with ThreadPoolExecutor() as threads:  # an async test's own thread has a loop already
             code = threads.submit(main).exception().code
         logger.setLevel(level)
         logger.handlers[:] = handlers
-        return subprocess.CompletedProcess(arguments, code, *capsys.readouterr())
+        return subprocess.CompletedProcess(arguments, code, *capfd.readouterr())
 
     return run
 

@@ -18,6 +18,7 @@ from tests.lab.command import TUNNELKIT, Running, tunnelkit
 from tests.lab.keyboard import CTRL_C, Keyboard
 from tests.lab.processes import started_with, state, visible
 from tests.lab.programs import need
+from tests.lab.sshd import make_key
 from tests.lab.target import dial, exchange
 from tests.lab.waiting import eventually, free_port, until
 from tunnelkit.config.request import make_request
@@ -194,12 +195,18 @@ async def test_it_reconnects_by_itself_and_ends_cleanly_on_sigterm(background, l
     assert (Slot("db").read().pid, (state_folder / "db.sock").exists()) == (None, False)
 
 
-async def test_a_borrower_is_told_when_the_link_stays_down(background, link, state_folder):
-    await background(gateway=link.address, hold=0.2)
-    link.take_down()
+async def test_a_borrower_is_told_of_an_outage_and_the_log_of_a_failure(background, make_sshd, home, state_folder):
+    sshd = make_sshd()
+    request = sshd.settings | {"gateway": sshd.address, "hold": 0.2}
+    status = await background(**request)
+    sshd.stop()
     await eventually(lambda: "warning" in (state_folder / "db.log").read_text())
     with pytest.raises(GatewayError, match="running but not ready"):
-        await background(gateway=link.address, hold=0.2)
+        await background(**request)
+    sshd.host_key = make_key(home / "new_host_key")
+    sshd.start()
+    await eventually(lambda: not state(status.pid))
+    assert "host key" in (state_folder / "db.log").read_text().partition("error:")[2]
 
 
 async def test_a_state_folder_may_be_too_deep_for_a_socket_address(background, home, monkeypatch):

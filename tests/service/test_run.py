@@ -7,7 +7,6 @@ import shlex
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -15,6 +14,7 @@ from tests.lab.command import TUNNELKIT, Running, tunnelkit
 from tests.lab.keyboard import CTRL_C, CTRL_Z, Keyboard
 from tests.lab.processes import in_session, started_with, state, visible
 from tests.lab.programs import need
+from tests.lab.sshd import make_key
 from tests.lab.waiting import eventually, free_port, until
 from tunnelkit.errors import SettingsError
 from tunnelkit.service.command import Command, fill_in, variables
@@ -146,10 +146,10 @@ def test_bad_usage_exits_125(arguments, message, cli):
     assert (done.returncode, done.stdout, message in done.stderr) == (125, "", True)
 
 
-@pytest.mark.parametrize("message", ["refused", "only if it is running"])
-def test_without_a_tunnel_it_exits_125_and_runs_nothing(message, home):
+@pytest.mark.parametrize("message", ["refused", "is not running"])
+def test_without_a_tunnel_it_exits_125_and_runs_nothing(message, home, cli):
     arguments = [f"me@127.0.0.1:{free_port()}", "-F", "none"] if message == "refused" else ["--name", "db"]
-    done = tunnelkit("run", *arguments, "--", "touch", "ran")
+    done = cli("run", *arguments, "--", "touch", "ran")
     assert (done.returncode, done.stdout) == (125, "")
     assert message in done.stderr
     assert not (home / "ran").exists()
@@ -188,6 +188,17 @@ async def test_a_signal_to_the_group_is_not_repeated_however_late_the_witness_di
     assert (sent, witness.returncode) == ([], -signal.SIGTERM)
     command.signal(signal.SIGTERM)
     assert await task == 143
+
+
+def test_a_tunnel_that_fails_says_so_and_leaves_the_command_to_finish(make_sshd, home):
+    sshd = make_sshd()
+    with Running("run", sshd.address, *sshd.flags, "--", *PYTHON, REPORTER) as running:
+        assert running.stdout.readline() == "started\n"
+        sshd.host_key = make_key(home / "new_host_key")
+        sshd.restart()
+        running.wait_for_log("error:")
+        running.send_signal(signal.SIGUSR2)
+        assert running.wait() == 7
 
 
 def test_a_signal_while_connecting_runs_nothing(sshd, link, home):
@@ -239,35 +250,36 @@ def test_it_works_with_closed_standard_streams(run, home):
     assert subprocess.run(["sh", "-c", script, "sh", TUNNELKIT, *run, "--", "sh", "-c", "exit 3"]).returncode == 3
 
 
-async def test_two_commands_borrow_one_login_and_leave_it_running(sshd, link, echo, background, write_file):
+async def test_two_commands_borrow_one_login_and_leave_it_running(sshd, link, echo, background, write_file, cli):
     first = await background(gateway=link.address, idle_timeout="1h")
     show = ["--", *PYTHON, PING + "print(ping(), os.environ['TUNNEL_DB_PORT'])"]
     expected = f"ping {first.forwards[0].port}\n"
     assert tunnelkit("run", "--name", "db", link.address, f"db={echo.address}", *sshd.flags, *show).stdout == expected
     assert tunnelkit("run", "@db", *show).stdout == expected  # with no file at all
     write_file(db={"gateway": link.address, "targets": [f"db={echo.address}"]})
-    assert tunnelkit("run", "@db", *show).stdout == expected
+    assert cli("run", "@db", *show).stdout == expected
 
-    other = tunnelkit("run", "--name", "db", link.address, "db=127.0.0.1:1", *sshd.flags, *show)
+    other = cli("run", "--name", "db", link.address, "db=127.0.0.1:1", *sshd.flags, *show)
     assert (other.returncode, "other settings: forwards" in other.stderr) == (125, True)
     write_file(db={"gateway": link.address, "targets": ["db=127.0.0.1:1"]})  # another project's `db`
-    other = tunnelkit("run", "@db", *show)
+    other = cli("run", "@db", *show)
     assert (other.returncode, "not with the gateway and targets" in other.stderr) == (125, True)
-    assert tunnelkit("run", "--name", "db", *show).stdout == expected
+    assert cli("run", "--name", "db", *show).stdout == expected
     assert (link.accepted, bool(state(first.pid))) == (1, True)
 
 
-def test_a_name_keeps_its_port_from_one_run_to_the_next(run, echo, write_file):
+def test_a_name_keeps_its_port_from_one_run_to_the_next(run, echo, write_file, cli):
     show = ["--", "echo", "{db.port}"]
-    port = int(tunnelkit(*run, "--name", "db", *show).stdout)
+    port = int(cli(*run, "--name", "db", *show).stdout)
     write_file(db={"targets": [f"db={echo.address}"]})
-    again = tunnelkit("run", "@db", *show)
+    again = cli("run", "@db", *show)
     # Another test's client may have been given that port meanwhile.
     assert int(again.stdout) == port or f"Port {port}, which db had last time, is taken" in again.stderr
 
 
-def test_an_entry_runs_without_a_state_folder(echo, write_file):
+def test_an_entry_runs_without_a_state_folder(echo, write_file, cli, monkeypatch):
     write_file(db={"targets": [f"db={echo.address}"]})
-    done = tunnelkit("run", "@db", "--", "echo", "ran", env={"XDG_STATE_HOME": str(Path(os.devnull, "state"))})
+    monkeypatch.setenv("XDG_STATE_HOME", f"{os.devnull}/state")
+    done = cli("run", "@db", "--", "echo", "ran")
     assert (done.returncode, done.stdout) == (0, "ran\n")
     assert "not remembered" in done.stderr
