@@ -26,7 +26,7 @@ Timeout = Annotated[str, typer.Option(metavar="TIME", help="How long the server 
 
 
 class OptionsAnywhere(TyperGroup):
-    """A group whose own options may also follow its subcommand."""
+    """A group whose own options may also follow its subcommand, whose --json and --dry-run may also come first."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         takes_value = {
@@ -36,11 +36,14 @@ class OptionsAnywhere(TyperGroup):
         }
         own: list[str] = []
         others: list[str] = []
+        last: list[str] = []
         words = iter(args)
         for word in words:
             name = word.partition("=")[0] if word.startswith("--") else word[:2]
             if word == "--":
-                others += [word, *words]
+                last += [word, *words]
+            elif word in ("--json", "--dry-run"):
+                last.append(word)
             elif name not in takes_value:
                 others.append(word)
             elif word != name or not takes_value[name]:
@@ -49,7 +52,7 @@ class OptionsAnywhere(TyperGroup):
                 own += [word, value]
             else:
                 raise SettingsError(f"{name} needs a value.")
-        return super().parse_args(ctx, own + others or ["--help"])
+        return super().parse_args(ctx, own + others + last or ["--help"])
 
 
 def through_tunnel(

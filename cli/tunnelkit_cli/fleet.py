@@ -1,5 +1,6 @@
 """`tunnelkit fleet`, and its commands that only read."""
 
+import sys
 from collections.abc import Sequence
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated, Any
@@ -92,9 +93,8 @@ def units(context: typer.Context, as_json: output.Json = False) -> None:
 
     found = with_fleet(context, lambda fleet: fleet.units())
     rows = [
-        (unit.name, unit.desired_state, *((None, "global") if is_global(unit.options) else now))
-        for unit in found
-        for now in [(unit.current_state, unit.machine_id)]
+        (u.name, u.desired_state, *((None, "global") if is_global(u.options) else (u.current_state, u.machine_id)))
+        for u in found
     ]
     _print(as_json, [_as_json(unit) for unit in found], ("UNIT", "DESIRED", "CURRENT", "MACHINE"), rows)
 
@@ -126,7 +126,7 @@ def cat(
     if as_json:
         output.print_json(_as_json(unit) | {"text": unit.text})
     else:
-        print(unit.text, end="")
+        sys.stdout.buffer.write(unit.text.encode(errors="replace"))  # UTF-8 in any locale, so that `apply` takes it
 
 
 def _as_json(unit: "Unit") -> dict[str, Any]:

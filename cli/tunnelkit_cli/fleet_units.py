@@ -1,6 +1,8 @@
 """The commands of `tunnelkit fleet` that change units. Each checks all of its units before it changes one."""
 
+import logging
 import os
+import re
 from collections.abc import Iterable
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated, Any, cast
@@ -15,7 +17,13 @@ from tunnelkit_cli.fleet_settings import with_fleet
 if TYPE_CHECKING:
     from tunnelkit.fleet import Fleet, State
 
+log = logging.getLogger("tunnelkit.cli")
 app = typer.Typer()
+
+_DOUBTFUL = {
+    r"(?m)^[^\"'\n]*\s# ": "a '#', which stays in its value: unit files have no trailing comments",
+    "\xa0": "a no-break space, which systemd does not take for a space",
+}
 
 Names = Annotated[list[str], typer.Argument(metavar="UNIT...", help="With no suffix, .service is meant.")]
 Wait = Annotated[
@@ -45,7 +53,11 @@ def apply(
         with about(path):
             if rules.check_name(name) in texts:
                 raise SettingsError(f"Another file is also called {name}. Keep one.")
-            rules.check_options(name, parse_unit(text))
+            rules.check_options(name, options := parse_unit(text))
+        for option in options:
+            for pattern, doubt in _DOUBTFUL.items():
+                if re.search(pattern, option.value):
+                    log.warning("%s: %s has %s.", name, option.name, doubt)
         texts[name] = text
     wanted, report = cast("State | None", state), _Report(as_json, wait)
 

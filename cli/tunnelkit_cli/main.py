@@ -1,6 +1,7 @@
 """The entry point: finds the command, and turns errors into a message and an exit code."""
 
 import importlib
+import io
 import logging
 import os
 import sys
@@ -78,6 +79,8 @@ def main() -> NoReturn:
     if passes_status and "--" in arguments:  # what follows is not ours to parse
         split = arguments.index("--")
         arguments, words = arguments[:split], arguments[split + 1 :]
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")  # the locale may lack a character of a name or a diff
     output.configure()
     try:
         code = build(command)(arguments, prog_name="tunnelkit", standalone_mode=False, obj=words)

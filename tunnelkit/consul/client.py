@@ -67,7 +67,7 @@ class Consul:
 
     async def aclose(self) -> None:
         """Close the connections. The tunnel stays open."""
-        await self._api.transport.aclose()
+        await self._api.aclose()
 
     async def instances(self, service: str, *, tags: Sequence[str] = ()) -> list[Instance]:
         """The instances whose checks all pass, and that have all of `tags`. An unknown service has none."""

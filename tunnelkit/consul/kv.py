@@ -107,7 +107,7 @@ class KV:
                 yield [*entries] if recurse else next(iter(entries), None)
 
     def _may_pass(self, error: Exception) -> bool:
-        if self._api.tunnel.status().state in ("closed", "failed"):
+        if self._api.closed or self._api.tunnel.status().state in ("closed", "failed"):
             return False
         status = getattr(error, "status", None)
         return status is None or status == 429 or status >= 500

@@ -85,7 +85,7 @@ class Fleet:
 
     async def aclose(self) -> None:
         """Close the connections. The tunnel stays open."""
-        await self._api.transport.aclose()
+        await self._api.aclose()
 
     async def machines(self) -> list[Machine]:
         return await self._pages("/machines", "machines", Machine._from_json, {})
@@ -218,14 +218,14 @@ def _path(name: str) -> str:
 
 
 def _why_not(state: State, unit: Unit, reports: list[UnitState]) -> str | None:
-    if state != "inactive" and any(report.hash != unit.hash for report in reports):
+    if state != "inactive" and any(report.hash not in ("", unit.hash) for report in reports):
         return "a machine still has its old content"
     if not rules.is_global(unit.options):
         reached, placed, now = unit.current_state == state, bool(unit.machine_id), unit.current_state
     else:  # fleet keeps no current state for these, so systemd's must do
-        running = {report.active_state != "inactive" for report in reports}
-        reached = running == {"inactive": set(), "loaded": {False}, "launched": {True}}[state]
-        placed, now = bool(reports), None
+        seen, placed, now = {report.active_state for report in reports}, bool(reports), None
+        acted = seen <= {"inactive", "failed"} if state == "loaded" else "inactive" not in seen
+        reached = not placed if state == "inactive" else placed and acted
     if reached:
         return None
     if unit.desired_state != state:

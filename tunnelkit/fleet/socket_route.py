@@ -39,10 +39,16 @@ class SocketRoute(httpx2.AsyncBaseTransport):
         log.debug("%s Trying fleetctl fd-forward.", refusal)
         try:
             reply = await self._command.handle_async_request(request)
+        except httpx2.RemoteProtocolError as error:
+            problem = TargetError(
+                f"{refusal}\n`fleetctl fd-forward` gave no HTTP reply: {error} "
+                "The account may have a forced command, or a shell that prints something as it starts."
+            )
+            raise httpx2.ConnectError(str(problem)) from problem
         except httpx2.TransportError as error:
             if not isinstance(error.__cause__, TargetError):
                 raise
-            raise httpx2.ConnectError(f"\n{refusal}\n{error}") from error.__cause__
+            raise httpx2.ConnectError(f"{refusal}\n{error}") from error.__cause__
         self._by_command = True
         return reply
 

@@ -18,7 +18,7 @@ from anyio.streams.tls import TLSAttribute, TLSStream
 from tunnelkit.config.addresses import Endpoint, local_path
 from tunnelkit.config.options import Path
 from tunnelkit.config.secrets import shown
-from tunnelkit.errors import SettingsError, TunnelError
+from tunnelkit.errors import GatewayError, SettingsError, TunnelError
 
 if TYPE_CHECKING:
     from tunnelkit import Stream
@@ -143,4 +143,4 @@ def _translated(failed: type[Exception], timed_out: type[Exception], timeout: fl
     except (TunnelError, ssl.SSLError, anyio.BrokenResourceError, anyio.EndOfStream) as error:
         raise failed(error) from error
     except anyio.ClosedResourceError:
-        raise failed("The tunnel or the client was closed.") from None
+        raise failed(GatewayError("The tunnel or the client was closed during the request.")) from None

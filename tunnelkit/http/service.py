@@ -100,6 +100,11 @@ class Service:
         self.transport, self.address, self.timeout = transport, address, seconds(timeout, "timeout")
         self.headers: dict[str, str] = {}
         self.params: dict[str, str] = {}
+        self.closed = False
+
+    async def aclose(self) -> None:
+        self.closed = True
+        await self.transport.aclose()
 
     async def request(
         self,
@@ -113,6 +118,8 @@ class Service:
         wait: float = 0,
     ) -> httpx2.Response:
         """The whole reply, if its status is 2xx or in `allow`. `wait` is how long the server may rightly hold it."""
+        if self.closed:
+            raise SettingsError(f"This {self.name} client is closed. Use it inside its `async with` block.")
         path = "/" + path.removeprefix("/")
         path = path if path.startswith(self.prefix + "/") else self.prefix + path
         # The tunnel has its own limits for connecting, which know an outage from a dead target.

@@ -1,0 +1,135 @@
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.lab import manual
+from tests.lab.command import Running
+from tests.lab.waiting import free_port
+
+
+@pytest.fixture
+def run(sshd, agent, home, monkeypatch):
+    monkeypatch.chdir(home)
+
+    def run(*words, status=0, **options):
+        way = ["--via", sshd.address, *sshd.flags, "--addr", agent.address]
+        done = manual.in_process("consul", *way, *words, **options)
+        assert done.returncode == status, done
+        return done.stderr if status else done.stdout
+
+    return run
+
+
+def test_the_manuals_examples_run(sshd, agent, home, monkeypatch):
+    manual.name_jumpbox(sshd, home, monkeypatch)
+    (home / "nginx").mkdir()
+    (home / "nginx/a").write_text("1\n")
+    (home / "web.json").write_text(manual.blocks("consul.md", "json")[0])
+    places = {"consul.internal:8500": agent.address}
+    assert len(manual.run_python(manual.blocks("consul.md", "python", places)[0])) == 2
+    _, value, diff, synced, listed, applied, entry, instances = manual.run_commands(
+        manual.blocks("consul.md", "sh", places)[0], monkeypatch
+    )
+    assert (value, synced, applied) == ("hello", "created  nginx/0/a\n", "service-defaults/web created\n")
+    assert diff.endswith("+++ nginx/0/a\n@@ -0,0 +1 @@\n+1\nDry run: 1 to create, 0 to update, 0 to delete.\n")
+    assert listed.split() == ["nginx/0/a", "nginx/1/confs/a1", "nginx/1/logo.png"]
+    assert (json.loads(entry)["MeshGateway"], json.loads(instances)) == ({"Mode": "local"}, [])
+
+
+def test_put_get_and_delete(run, agent):
+    run("kv", "put", "k", "-", input=b"\xff\x00")
+    assert os.fsencode(run("kv", "get", "k")) == b"\xff\x00"
+    entry, before = json.loads(run("kv", "get", "k", "--json")), agent.snapshot()
+    assert (entry["value"], entry["value_base64"]) == (None, "/wA=")
+    assert "was not changed" in run("kv", "put", "k", "2", "--cas", 0, status=15)
+    assert "+2" in run("kv", "put", "k", "2", "--dry-run")
+    assert "1 to delete" in run("kv", "delete", "k", "--dry-run")
+    assert "root" in run("kv", "delete", "/", "--recurse", status=2)
+    assert agent.snapshot() == before
+    run("kv", "delete", "k", "--cas", entry["modify_index"])
+    assert "no key 'k'" in run("kv", "get", "k", status=15)
+
+
+def test_options_may_follow_the_subcommand_but_not_a_double_dash(sshd, agent):
+    way = [f"--via={sshd.address}", *sshd.flags, "--addr", agent.address]
+    assert manual.in_process("consul", "kv", *way[:3], "put", "k", *way[3:], "-q", "--", "-i").returncode == 0
+    assert manual.in_process("consul", "kv", "get", "k", *way).stdout == "-i"
+    assert json.loads(manual.in_process("consul", "--json", *way, "kv", "ls").stdout)[0]["key"] == "k"
+    for words, status, message in [
+        (["kv", "ls"], 2, "--via"),
+        (["kv", "ls", "--via"], 2, "--via needs a value"),
+        (way, 2, "Missing command"),
+        (["kv", "ls", *way, "--addr", f"127.0.0.1:{free_port()}"], 14, "refused"),
+    ]:
+        done = manual.in_process("consul", *words)
+        assert (done.returncode, message in done.stderr) == (status, True), done
+
+
+def test_sync_takes_a_whole_folder_or_nothing(run, agent, home):
+    for name in ("d/a/b", "d/.hidden", "d/.git/HEAD", "shared/c"):
+        (home / name).parent.mkdir(parents=True, exist_ok=True)
+        (home / name).write_bytes(b"")
+    (home / "d/link").symlink_to("../shared")
+    assert json.loads(run("kv", "sync", "p", "d", "--json"))["created"] == ["p/.hidden", "p/a/b", "p/link/c"]
+    before = agent.snapshot()
+    assert run("kv", "sync", "p", "d") == "No changes.\n"
+
+    (home / "empty").mkdir()
+    assert "--allow-empty" in run("kv", "sync", "p", "empty", status=2)
+    assert "Cannot list 'typo'" in run("kv", "sync", "p", "typo", "--allow-empty", status=2)
+    for destination, message in (("nowhere", "broken link"), (".", "circle")):
+        (home / "d/bad").symlink_to(destination)
+        assert message in run("kv", "sync", "p", "d", status=2)
+        (home / "d/bad").unlink()
+    assert agent.snapshot() == before
+    assert run("kv", "sync", "p", "empty", "--allow-empty").count("deleted") == 3
+
+
+def test_config_files_are_all_checked_and_then_applied_in_order(run, agent, home):
+    (home / "a.json").write_text('{"Kind": "service-router", "Name": "web"}', "utf-16")
+    (home / "b.json").write_text('[{"kind": "service-defaults", "name": "web",\r\n"protocol": "http"}]', "utf-8-sig")
+    for text, status, message in [
+        ('Kind = "service-defaults"', 2, "HCL"),
+        ('{"kind": "proxy-defaults",}', 2, "line 1"),
+        ('{"kind": "service-defaults", "name": "a", "name": "b"}', 2, "'c.json': The key 'name' is given twice"),
+        ('{"kind": "proxy-defaults", "name": "web"}', 2, "'c.json': proxy-defaults must be named 'global'"),
+        ('{"kind": "service-splitter", "name": "web", "splitz": []}', 15, "Splitz"),
+    ]:
+        (home / "c.json").write_text(text)
+        assert message in run("config", "apply", "a.json", "b.json", "c.json", status=status)
+    assert '+  "Protocol": "http"' in run("config", "apply", "a.json", "b.json", "--dry-run")
+    assert agent.snapshot() == {}
+
+    assert run("config", "apply", "a.json", "b.json") == "service-defaults/web created\nservice-router/web created\n"
+    listed = run("config", "ls", "--json").encode()
+    assert [each["action"] for each in json.loads(run("config", "apply", "-", "--json", input=listed))] == [
+        "unchanged"
+    ] * 2
+    assert "would be deleted" in run("config", "delete", "service-router", "web", "--dry-run")
+    assert run("config", "delete", "service-router", "web") == "service-router/web deleted\n"
+    assert run("config", "ls").split() == ["service-defaults", "web"]
+
+
+def test_instances_as_a_table(run):
+    assert run("instances", "consul").split()[:4] == ["ADDRESS", "NODE", "ID", "TAGS"]
+
+
+def test_watch_prints_each_change_and_stops_cleanly(sshd, agent):
+    agent.call("PUT", "kv/p/a", b"1")
+    way = ["--via", sshd.address, *sshd.flags, "--addr", agent.address]
+    with Running("consul", *way, "kv", "watch", "p", "--recurse", "--json") as watch:
+        assert watch.ready()["value"] == "1"
+        agent.call("PUT", "kv/p/b", b"2")
+        assert watch.ready()["key"] == "p/b"
+        agent.call("DELETE", "kv/p/a")
+        assert watch.ready() == {"key": "p/a", "exists": False}
+        watch.terminate()
+        assert (watch.wait(), watch.log) == (0, "")
+
+
+def test_help_loads_neither_ssh_nor_http():
+    program = "import sys, tunnelkit_cli.main as m; m.build(); print({'asyncssh', 'httpx2'} & sys.modules.keys())"
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"
