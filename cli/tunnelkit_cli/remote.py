@@ -8,7 +8,7 @@ from tunnelkit_cli.options import LISTENER_SETTINGS, Flags, Gateway, with_flags
 app = typer.Typer()
 
 
-@app.command()
+@app.command(context_settings={"allow_extra_args": True})
 @with_flags(without=LISTENER_SETTINGS)
 def remote(flags: Flags, context: typer.Context, gateway: Gateway) -> int:
     """Run a command, given after --, on the gateway.
@@ -27,7 +27,7 @@ def remote(flags: Flags, context: typer.Context, gateway: Gateway) -> int:
     from tunnelkit_cli.terminal import prompter
 
     words = context.obj
-    if not words:
-        raise SettingsError("The command is missing. Write it after --, as in: remote jumpbox -- uptime")
+    if not words or context.args:
+        raise SettingsError("Write the command after --, as in: tunnelkit remote jumpbox -- uptime")
     request = flags.request(gateway).without_forwards()
     return offload.run(run_attached(request, words[0] if len(words) == 1 else words, prompter()))

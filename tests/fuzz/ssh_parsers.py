@@ -9,6 +9,7 @@ import contextlib
 import hmac
 import sys
 import tempfile
+import warnings
 from pathlib import Path
 
 import atheris
@@ -41,7 +42,7 @@ def hosts(data):
 def key_text(data):
     with contextlib.suppress(keytext.BadKey):
         pem = keytext.normalise(data)
-        assert keytext.normalise(pem) == pem
+        assert pem.isascii() and keytext.normalise(pem) == pem
         keytext.public_half(pem)
         asyncssh.load_keypairs([keyring._import(pem, None)])
 
@@ -89,5 +90,6 @@ if __name__ == "__main__":
     for number, seed in enumerate(seeds()[sys.argv[1]]):
         Path(corpus, str(number)).write_bytes(seed)
     flags = ["-timeout=10", f"-artifact_prefix={corpus}/", *sys.argv[2:]]
+    warnings.simplefilter("error", FutureWarning)
     atheris.Setup([sys.argv[0], *flags, corpus], atheris.instrument_func(PARSERS[sys.argv[1]]))
     atheris.Fuzz()

@@ -23,6 +23,8 @@ from tunnelkit.ssh.trust import CertificateRejected, HostTrust, Principal, descr
 
 log = logging.getLogger(__name__)
 
+_MAX_BANNER = 255  # a server that has sent more than its version line has begun the key exchange
+
 # Left to itself asyncssh reads ~/.ssh, asks the agent and trusts by its own rules. Each of these switches that off.
 _NOTHING_IMPLICIT: dict[str, Any] = {
     "config": None,
@@ -232,6 +234,13 @@ def _explained(error: Exception, hop: Hop, carrier: Carrier, login: Login) -> Tu
             f"Key exchange with {hop} failed: {detail.partition(', sent ')[0]}. "
             + (f"It offers {detail.rpartition(' received ')[2]}; " if " received " in detail else "")
             + "older algorithms are allowed in ssh_config, as in HostKeyAlgorithms +ssh-rsa."
+        )
+    elif carrier.proxy and not carrier.wire.received:
+        message = f"The connection to {hop} ended before any SSH server answered. Try its ProxyCommand in a shell."
+    elif isinstance(error, asyncssh.ConnectionLost) and carrier.wire.received > _MAX_BANNER and not login.proved:
+        message = (
+            f"The {hop} hung up in the SSH handshake. It may have no algorithm in common with tunnelkit: "
+            "older ones are allowed in ssh_config, as in HostKeyAlgorithms +ssh-rsa."
         )
     elif carrier.step == "ssh":
         message = (

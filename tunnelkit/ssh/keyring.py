@@ -25,7 +25,7 @@ from tunnelkit.events import Prompt
 from tunnelkit.offload import in_thread
 from tunnelkit.ssh import files, keytext
 from tunnelkit.ssh.keytext import BadKey
-from tunnelkit.ssh.known_hosts import key_fingerprint, public_key
+from tunnelkit.ssh.known_hosts import key_fingerprint, key_line, public_key
 from tunnelkit.ssh.route import Hop
 
 AGENT_TIMEOUT = 2.0
@@ -250,8 +250,8 @@ class KeySearch:
                 if file not in beside:
                     self.notes.append(f"The certificate {file} cannot be read: {data.strerror}.")
                 continue
-            text = b" ".join(data.split()[:2])
             try:
+                text = key_line(data)
                 certificate = asyncssh.import_certificate(text)
             except Exception:  # what a damaged one raises depends on its type
                 self.notes.append(f"{file} is not a certificate.")

@@ -12,6 +12,14 @@ _BEGIN = re.compile(r"-----BEGIN\s+((?:[A-Z0-9]+\s+)?PRIVATE\s+KEY)-----")
 _HEADER = re.compile(r"Proc-Type:\s*4,ENCRYPTED|DEK-Info:\s*[A-Z0-9-]+,[0-9A-Fa-f]{16}(?:[0-9A-Fa-f]{16})?")
 _PUBLIC = re.compile(r"(?:ssh|ecdsa|sk)-[\w@.-]{1,60}\s+(AAAA[A-Za-z0-9+/]+=*)|BEGIN (?:SSH2 |RSA )?PUBLIC KEY")
 _OPENSSH_MAGIC = b"openssh-key-v1\0"
+_SEQUENCE = rb"0(?:[\x00-\x7f]|\x81.|\x82..)"
+_BINARY = {  # how each form starts without its armour
+    "OPENSSH PRIVATE KEY": _OPENSSH_MAGIC,
+    "PRIVATE KEY": _SEQUENCE + rb"\x02\x01[\x00\x01]0",
+    "RSA PRIVATE KEY": _SEQUENCE + rb"\x02\x01\x00\x02",
+    "EC PRIVATE KEY": _SEQUENCE + rb"\x02\x01\x01\x04",
+    "ENCRYPTED PRIVATE KEY": _SEQUENCE * 2 + rb"\x06",
+}
 
 
 class BadKey(Exception):
@@ -23,12 +31,13 @@ class BadKey(Exception):
 
 
 def normalise(data: bytes) -> bytes:
-    """The well-formed PEM (or untouched DER) of the private key in `data`. Raises BadKey."""
+    """The private key in `data` as PEM of our own making: asyncssh compiles a BEGIN line as a regex. Raises BadKey."""
     if len(data) > MAX_KEY:
         raise BadKey(f"is larger than {MAX_KEY} bytes, so it is no private key")
-    for _ in range(3):  # the text itself, then up to two wrappings in base64
-        if data.startswith((b"0\x81", b"0\x82", b"0\x2e\x02", b"0\x77\x02")):
-            return data
+    for _ in range(4):  # the text itself, then up to three wrappings in base64
+        for label, start in _BINARY.items():
+            if re.match(start, data, re.DOTALL):
+                return _rebuilt(label, base64.b64encode(data).decode() + "-----END")
         text = _unescaped(data)
         if begin := _BEGIN.search(text):
             return _rebuilt(" ".join(begin[1].split()), text[begin.end() :])
@@ -37,8 +46,6 @@ def normalise(data: bytes) -> bytes:
         if public := _PUBLIC.search(text):
             raise BadKey("is a public key. Give the private one: usually the file without .pub", _decoded(public[1]))
         data = _decoded(text) or b""
-        if data.startswith(_OPENSSH_MAGIC):
-            return _rebuilt("OPENSSH PRIVATE KEY", base64.b64encode(data).decode() + "-----END")
     raise BadKey("is not a private key in OpenSSH, PEM or PKCS#8 form. It should start with a -----BEGIN line")
 
 

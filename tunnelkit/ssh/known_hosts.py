@@ -5,14 +5,15 @@ import binascii
 import codecs
 import contextlib
 import errno
-import hashlib
 import hmac
+import io
 import os
 import re
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from hashlib import sha1
 from pathlib import Path
 
 import asyncssh
@@ -28,7 +29,7 @@ _MARKERS = {b"@cert-authority": "authority", b"@revoked": "revoked"}
 _CERTIFICATE = b"-cert-v01@"
 _BASE64 = re.compile(rb"AAAA[A-Za-z0-9+/]{40,}={0,2}")
 _INNER, _OUTER = (bytes(byte ^ pad for byte in range(256)) for pad in (0x36, 0x5C))
-_LINES_PER_TURN = 256
+_LINES_PER_TURN = 64
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ def lines(data: bytes) -> Iterator[tuple[int, bytes]]:
     """The numbered lines that are neither blank nor comments."""
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # what PowerShell's > writes
         data = data.decode("utf-16", "replace").encode()
-    for number, raw in enumerate(data.splitlines(), 1):
+    for number, raw in enumerate((raw for piece in io.BytesIO(data) for raw in piece.splitlines()), 1):
         line = raw.removeprefix(codecs.BOM_UTF8).strip()
         if line and not line.startswith(b"#"):
             yield number, line
@@ -87,9 +88,17 @@ def find(data: bytes, source: str, names: Sequence[str], skipped: Callable[[int,
     return records
 
 
+def key_line(text: bytes) -> bytes:
+    """The `TYPE BASE64` that `text` starts with, so that asyncssh tries no other format on it. Raises ValueError."""
+    found = re.match(rb"\s*([a-z][\w@.-]*)\s+([A-Za-z0-9+/]+=*)(?!\S)", text)
+    if not found:
+        raise ValueError("it is not TYPE KEY")
+    return found[1] + b" " + found[2]
+
+
 def public_key(text: bytes) -> asyncssh.SSHKey:
     """The key in `TYPE BASE64 [comment]`, or the one that a certificate there is for. Raises ValueError."""
-    text = b" ".join(text.split()[:2])
+    text = key_line(text)
     try:
         if _CERTIFICATE in text:
             return asyncssh.import_certificate(text).key
@@ -161,5 +170,5 @@ def _matching(hosts: bytes, names: Sequence[str]) -> list[str]:
         raise ValueError("the hashed name is damaged")
     # HMAC-SHA1, spelt out: hmac.digest drops the GIL at every call, and beside busy relays waits to get it back.
     key = salt.ljust(64, b"\0")
-    inner, outer, sha1 = key.translate(_INNER), key.translate(_OUTER), hashlib.sha1
+    inner, outer = key.translate(_INNER), key.translate(_OUTER)
     return [name for name in names if sha1(outer + sha1(inner + name.encode()).digest()).digest() == digest]

@@ -57,9 +57,10 @@ class Login(asyncssh.SSHClient):
         self._seen: set[bytes] = set()
         self._last: asyncssh.SSHKeyPair | None = None
         self._out_of_keys = False
-        self._stored = (self._hop.settings.password if self._hop.is_gateway else None) or memory.password
+        self._given = self._hop.settings.password if self._hop.is_gateway else None
+        self._stored = self._given or memory.password
         self._sent_password: str | None = None
-        self._answered = False
+        self._answered = self._sent_code = False
         self._unanswered = ""
         self._tries = self._challenges = self._rounds = 0
 
@@ -107,6 +108,8 @@ class Login(asyncssh.SSHClient):
 
     def kbdint_auth_requested(self) -> str | None:
         self._challenges += 1
+        if self._sent_code:  # it may be only the code that was wrong
+            self._stored, self._sent_code = self._given, False
         return "" if self._challenges == 1 or (self._answered and self._challenges <= _MAX_TRIES) else None
 
     async def kbdint_challenge_received(
@@ -120,6 +123,7 @@ class Login(asyncssh.SSHClient):
             printable(line) + "\n" for line in f"{name}\n{instructions}".splitlines()[:40] if line.strip()
         )
         answers = []
+        before = self._stored, self._sent_password, self._answered, list(self.offered)
         for question, echo in prompts:
             text = f"{heading}({self._hop.config.user}@{self._hop.config.hostname}) {printable(question)} "
             if _PASSWORD.search(question) and not _ONE_TIME.search(question) and not echo:
@@ -129,8 +133,10 @@ class Login(asyncssh.SSHClient):
                 if answer is None:
                     self._unanswered = f"an answer to {printable(question, 80)!r}"
                 else:
+                    self._sent_code = True
                     self._sent(f"an answer to {printable(question, 80)!r}")
-            if answer is None:
+            if answer is None:  # so none of this round's answers is sent
+                self._stored, self._sent_password, self._answered, self.offered = before
                 return None
             answers.append(secret_bytes(answer))
             heading = ""
@@ -156,6 +162,8 @@ class Login(asyncssh.SSHClient):
         elif self._answered:
             more = f" It then wanted {self._unanswered}, and nobody could be asked." if self._unanswered else ""
             lines.append(f"Check the user name and the password or code.{more}")
+        elif not offered:
+            lines.append("Give a key with -i or TUNNELKIT_KEY, or add one to the agent with ssh-add.")
         else:
             lines.append("Check the user name (-l) and that the key (-i) is in that user's authorized_keys there.")
         # With no key at hand just now, as when the agent is restarting, one may yet turn up.
@@ -170,8 +178,7 @@ class Login(asyncssh.SSHClient):
     async def _password(self, text: str) -> str | None:
         await self._settle()
         answer, self._stored = self._stored, None
-        given = self._hop.is_gateway and self._hop.settings.password is not None
-        if answer is None and not given and self._tries < _MAX_TRIES:
+        if answer is None and self._given is None and self._tries < _MAX_TRIES:
             self._tries += 1
             answer = await self._from_person(Prompt("password", text, self._hop.config.hostname))
         if answer is not None:

@@ -6,6 +6,7 @@ recorded only after the handshake has proved that the host holds it.
 
 import base64
 import errno
+import hashlib
 import logging
 import shlex
 from collections.abc import Sequence
@@ -66,6 +67,7 @@ class HostTrust:
         self._proved: Record | None = None
         self._warned: set[str] = set()
         self._records: list[Record] = []
+        self._scans: dict[str, tuple[object, list[Record]]] = {}
         self._revocations: RevocationList | None = None
         self._accepted: asyncssh.SSHKey | None = None
         self._last_type = ""
@@ -238,7 +240,11 @@ class HostTrust:
                         raise HostKeyError(f"Cannot check host keys in {source}: {error.strerror}. Trim it.") from None
                     self._warn(f"Cannot read {source}: {error.strerror}.")
                     continue
-            found = known_hosts.find(data, label, names, partial(self._skipped, label))
+            scan = hashlib.sha256(data).digest(), names  # a large hashed file is slow to search again
+            before, found = self._scans.get(source, (None, []))
+            if before != scan:
+                found = known_hosts.find(data, label, names, partial(self._skipped, label))
+                self._scans[source] = scan, found
             # Naming other known hosts narrows trust, so ssh's own files still revoke.
             records += (record for record in found if source in self._sources or record.marker == "revoked")
         path = self.hop.config.revoked_host_keys
