@@ -2,6 +2,7 @@
 
 import codecs
 import contextlib
+import logging
 import sys
 from collections.abc import Awaitable, Callable, Iterator
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
@@ -69,7 +70,16 @@ def through_tunnel(
         async with Opening(request.without_forwards(), None, prompter(), "thread") as tunnel, make_client(tunnel) as it:
             return await work(it)
 
-    return offload.run(main())
+    def wanted(record: logging.LogRecord) -> bool:
+        """A connection that fails is either raised or made up for, as by fd-forward, so its warning is only noise."""
+        return record.levelno > logging.WARNING or connections.isEnabledFor(logging.DEBUG)
+
+    connections = logging.getLogger("tunnelkit.forward.hub")
+    connections.addFilter(wanted)
+    try:
+        return offload.run(main())
+    finally:
+        connections.removeFilter(wanted)
 
 
 def read_bytes(path: str) -> bytes:

@@ -8,6 +8,7 @@ import typer
 
 from tunnelkit.config.addresses import Endpoint
 from tunnelkit.config.secrets import printable
+from tunnelkit.errors import SettingsError
 from tunnelkit_cli import consul_config, consul_kv, output
 from tunnelkit_cli.adapters import OptionsAnywhere, Timeout
 from tunnelkit_cli.consul_client import Way, with_consul
@@ -46,6 +47,7 @@ def consul(
         str | None, typer.Option(metavar="NAME", help="The name in Consul's certificate (CONSUL_TLS_SERVER_NAME).")
     ] = None,
     timeout: Timeout = "60s",
+    token: Annotated[str | None, typer.Option(hidden=True)] = None,
 ) -> None:
     """Read and change Consul through a gateway.
 
@@ -58,6 +60,8 @@ def consul(
       tunnelkit consul --via jumpbox config apply entries/*.json
       tunnelkit consul --via jumpbox instances web
     """
+    if token is not None:
+        raise SettingsError("Others can see arguments, so give the token in CONSUL_HTTP_TOKEN or with --token-file.")
     tls = {"ca_file": ca_file, "cert_file": cert_file, "key_file": key_file, "server_name": tls_server_name}
     arguments = {"address": addr, "token_file": token_file, "datacenter": datacenter, "timeout": timeout}
     context.obj = Way(flags, via, arguments | tls)

@@ -90,7 +90,9 @@ def main() -> NoReturn:
         message = error.format_message()
         if any(is_key_text(argument) for argument in arguments):  # the message may quote it
             message = "Bad usage. Key text does not belong among the arguments: put it in TUNNELKIT_KEY."
-        log.error("%s\nSee `tunnelkit %s--help`.", message, f"{command} " if command in _MODULES else "")
+        place = getattr(getattr(error, "ctx", None), "command_path", None)
+        place = place or (f"tunnelkit {command}" if command in _MODULES else "tunnelkit")
+        log.error("%s\nSee `%s --help`.", message, place)
         code = OWN_FAILURE if passes_status else 2
     except tunnelkit.TunnelError as error:
         output.report(error)

@@ -62,6 +62,8 @@ def test_options_may_follow_the_subcommand_but_not_a_double_dash(sshd, agent):
         (["kv", "ls"], 2, "--via"),
         (["kv", "ls", "--via"], 2, "--via needs a value"),
         (way, 2, "Missing command"),
+        (["kv", "get", *way], 2, "`tunnelkit consul kv get --help`"),
+        (["kv", "ls", *way, "--token", "x"], 2, "CONSUL_HTTP_TOKEN"),
         (["kv", "ls", *way, "--addr", f"127.0.0.1:{free_port()}"], 14, "refused"),
     ]:
         done = manual.in_process("consul", *words)

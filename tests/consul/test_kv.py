@@ -42,7 +42,7 @@ async def test_a_prefix_is_a_folder(consul, agent):
 async def test_refusals_name_their_cause_and_change_nothing(consul, agent):
     await consul.kv.put("a/b", "1")
     before = agent.snapshot()
-    for key in ("", "/a/b", "a//b", "a/./b", "x/../a/b", "a/..", "a\nb", "\udcff", 5):
+    for key in ("", "/a/b", "a//b", "a/./b", "x/../a/b", "a/..", "a\nb", "a\xa0b", "\udcff", 5):
         for call in (consul.kv.get, consul.kv.delete, lambda key: consul.kv.put(key, "2")):
             with pytest.raises(SettingsError, match="Consul key"):
                 await call(key)

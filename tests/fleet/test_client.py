@@ -129,6 +129,11 @@ async def test_request_and_fleets_own_errors(fleet, fake):
     assert caught.value.status == 503
 
 
+async def test_the_endpoint_is_optional(tunnel, monkeypatch):
+    monkeypatch.setenv("FLEETCTL_ENDPOINT", "")
+    assert repr(Fleet(tunnel)) == "<Fleet /var/run/fleet.sock>"  # it connects only at the first call
+
+
 async def test_http_and_https_endpoints(tunnel, fake, make_target, tmp_path, monkeypatch):
     async with Fleet(tunnel, f"http://{make_target(fake.serve).address}") as fleet:
         assert len(await fleet.machines()) == 2

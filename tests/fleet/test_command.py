@@ -5,7 +5,7 @@ import pytest
 
 from tests.lab import manual
 from tests.lab.command import tunnelkit
-from tests.lab.fleet import FIRST
+from tests.lab.fleet import FIRST, install_fleetctl
 from tests.lab.sshd import public
 from tunnelkit_cli import fleet_settings
 
@@ -90,6 +90,15 @@ def test_start_makes_instances_and_stop_loads_nothing(run, fake):
     ]
     fake.prompt = False
     assert "is not" in run("stop", "idle", "--wait", "0.1", status=15)
+
+
+def test_falling_back_to_fd_forward_is_silent(make_sshd, fleet_socket, home, monkeypatch):
+    install_fleetctl(home)
+    server = make_sshd("AllowStreamLocalForwarding no", f"SetEnv HOME={home} PATH={home}")
+    manual.name_jumpbox(server, home, monkeypatch)
+    monkeypatch.setenv("FLEETCTL_ENDPOINT", fleet_socket.address)
+    done = manual.in_process("fleet", "--tunnel", "jumpbox", "machines")
+    assert (done.returncode, done.stderr, FIRST in done.stdout) == (0, "", True)
 
 
 def test_the_user_is_core_unless_something_names_another(run, sshd, monkeypatch):

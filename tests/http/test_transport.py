@@ -76,6 +76,23 @@ async def test_a_body_streams_and_a_cut_one_is_an_error(tunnel, link, make_targe
     assert isinstance(caught.value.__cause__, tunnelkit.GatewayError)
 
 
+async def test_an_upload_streams(tunnel, make_target):
+    started = []
+
+    async def serve(reader, writer):
+        started.append(await reader.readuntil(b"first"))
+        await reader.readuntil(b"second\r\n0\r\n\r\n")
+        writer.write(reply(b"whole"))
+
+    async def chunks():
+        yield b"first"
+        await eventually(lambda: started)
+        yield b"second"
+
+    async with client_for(tunnel) as client:
+        assert (await client.post(f"http://{make_target(serve).address}", content=chunks())).text == "whole"
+
+
 async def test_a_read_is_sent_again_after_a_lost_link(tunnel, link, make_target):
     target = make_target(silent_once(seen := []))
     async with client_for(tunnel) as client:

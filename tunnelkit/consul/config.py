@@ -109,6 +109,8 @@ class Config:
                 waiting = await self._apply_those_that_fit(waiting, done)
         except TunnelError as error:
             written = ", ".join(f"{each.kind}/{each.name}" for each in done if each.action != "unchanged")
+            if len(planned) == 1:
+                raise
             raise reworded(error, f"{error}\nOther entries written: {written or 'none'}.") from error.__cause__
         return done
 

@@ -35,8 +35,8 @@ def checked(key: str, what: str = "key") -> str:
         problem = "it is empty"
     elif len(key) > MAX_KEY:
         problem = f"it is longer than {MAX_KEY} characters"
-    elif any(char < " " or char == "\x7f" or "\ud800" <= char <= "\udfff" for char in key):
-        problem = "it holds a control character, or is not UTF-8"
+    elif not key.isprintable():  # a transaction would store it, but no URL may hold it
+        problem = "it holds a character that is not printable UTF-8, which Consul cannot look up. Remove it"
     elif {"", ".", ".."} & set(key.removesuffix("/").split("/")):
         problem = f"Consul would take it for another {what}. Remove any leading '/', '//', '.' or '..'"
     else:

@@ -148,6 +148,8 @@ class Service:
         said = self.explain(reply)
         if 300 <= reply.status_code < 400:
             said = "It is a redirect, and those are not followed. Check the address."
+        elif reply.status_code == 404 and not said:
+            said = "Check the address and the path."
         return self.error(f"{self.name} answered {what} with {reply.status_code}. {said}".strip(), reply.status_code)
 
     def explain(self, reply: httpx2.Response) -> str:
