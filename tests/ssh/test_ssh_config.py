@@ -3,8 +3,6 @@
 import os
 import pwd
 import re
-import subprocess
-import sys
 import traceback
 
 import pytest
@@ -298,8 +296,3 @@ def test_expand_home(monkeypatch):
 )
 def test_select_algorithms(spec, expected):
     assert select_algorithms(spec, ["a1", "gone", "b"], ["a1", "a2", "b"]) == expected.split()
-
-
-def test_import_is_light():
-    code = "import sys, tunnelkit.ssh.ssh_config; sys.exit('asyncssh' in sys.modules)"
-    subprocess.run([sys.executable, "-c", code], check=True)

@@ -218,6 +218,7 @@ def _explained(error: Exception, hop: Hop, carrier: Carrier, login: Login) -> Tu
     if login.proved and isinstance(error, asyncssh.DisconnectError) and "authentication" in detail.lower():
         return login.rejection(f" ({detail.lower()})")
 
+    hung_up = isinstance(error, asyncssh.ConnectionLost | ConnectionError)
     if isinstance(error, TimeoutError):
         waited = f"timed out after {hop.connect_timeout:g} s"
         if carrier.step == "dns":
@@ -237,10 +238,10 @@ def _explained(error: Exception, hop: Hop, carrier: Carrier, login: Login) -> Tu
         )
     elif carrier.proxy and not carrier.wire.received:
         message = f"The connection to {hop} ended before any SSH server answered. Try its ProxyCommand in a shell."
-    elif isinstance(error, asyncssh.ConnectionLost) and carrier.wire.received > _MAX_BANNER and not login.proved:
+    elif hung_up and carrier.wire.received > _MAX_BANNER and not login.proved:
         message = (
-            f"The {hop} hung up in the SSH handshake. It may have no algorithm in common with tunnelkit: "
-            "older ones are allowed in ssh_config, as in HostKeyAlgorithms +ssh-rsa."
+            f"The {hop} hung up in the SSH handshake. If it always does, it has no algorithm in common with "
+            "tunnelkit: older ones are allowed in ssh_config, as in HostKeyAlgorithms +ssh-rsa."
         )
     elif carrier.step == "ssh":
         message = (

@@ -5,7 +5,6 @@ import binascii
 import codecs
 import contextlib
 import errno
-import hmac
 import io
 import os
 import re
@@ -28,8 +27,9 @@ MAX_LINE = 64 * 1024
 _MARKERS = {b"@cert-authority": "authority", b"@revoked": "revoked"}
 _CERTIFICATE = b"-cert-v01@"
 _BASE64 = re.compile(rb"AAAA[A-Za-z0-9+/]{40,}={0,2}")
+_USUAL_HASHED = re.compile(rb"\|1\|([A-Za-z0-9+/]{27}=)\|([A-Za-z0-9+/]{27}=) [!-~]+ " + _BASE64.pattern)
 _INNER, _OUTER = (bytes(byte ^ pad for byte in range(256)) for pad in (0x36, 0x5C))
-_LINES_PER_TURN = 64
+_LINES_PER_TURN = 256
 
 
 @dataclass(frozen=True)
@@ -72,9 +72,14 @@ def lines(data: bytes) -> Iterator[tuple[int, bytes]]:
 def find(data: bytes, source: str, names: Sequence[str], skipped: Callable[[int, str], None]) -> list[Record]:
     """The records for any of `names`. Each bad line is reported to `skipped`, with its number and what is wrong."""
     records: list[Record] = []
+    encoded = [name.encode() for name in names]
     for number, line in lines(data):
         if not number % _LINES_PER_TURN:
             time.sleep(0)  # hand the GIL to the event loop, which would otherwise wait 5 ms for it at every call
+        if usual := _USUAL_HASHED.fullmatch(line):  # a short cut past the bulk of a large file
+            salt, digest = map(binascii.a2b_base64, usual.groups())
+            if digest not in _hashes(salt, encoded):
+                continue
         try:
             marker, hosts, key_text = _split(line)
             found = _matching(hosts, names)
@@ -134,7 +139,7 @@ def append(path: str, name: str, key: asyncssh.SSHKey, hashed: bool) -> list[Rec
             hosts = name.encode()
             if hashed:
                 salt = os.urandom(20)
-                hosts = b"|1|%s|%s" % (base64.b64encode(salt), base64.b64encode(hmac.digest(salt, hosts, "sha1")))
+                hosts = b"|1|%s|%s" % (base64.b64encode(salt), base64.b64encode(_hashes(salt, [hosts])[0]))
             line = b"%s %s %s\n" % (hosts, key.algorithm, base64.b64encode(key.public_data))
             # One appending write, as ssh takes no lock: replacing the file could lose a line of its own.
             line = line if data.endswith(b"\n") or not data else b"\n" + line
@@ -168,7 +173,12 @@ def _matching(hosts: bytes, names: Sequence[str]) -> list[str]:
         version = b""
     if version != b"1" or len(salt) != 20 or len(digest) != 20:
         raise ValueError("the hashed name is damaged")
-    # HMAC-SHA1, spelt out: hmac.digest drops the GIL at every call, and beside busy relays waits to get it back.
+    hashes = _hashes(salt, [name.encode() for name in names])
+    return [name for name, hashed in zip(names, hashes, strict=True) if hashed == digest]
+
+
+def _hashes(salt: bytes, names: list[bytes]) -> list[bytes]:
+    """HMAC-SHA1, spelt out: hmac.digest drops the GIL at every call, and beside busy relays waits to get it back."""
     key = salt.ljust(64, b"\0")
     inner, outer = key.translate(_INNER), key.translate(_OUTER)
-    return [name for name in names if sha1(outer + sha1(inner + name.encode()).digest()).digest() == digest]
+    return [sha1(outer + sha1(inner + name).digest()).digest() for name in names]
