@@ -3,6 +3,7 @@
 import asyncio
 import contextvars
 import os
+import signal
 import sys
 import threading
 from collections.abc import Callable, Coroutine
@@ -59,10 +60,10 @@ def new_loop() -> asyncio.AbstractEventLoop:
 
 
 def run(main: Coroutine[Any, Any, T], loop: asyncio.AbstractEventLoop | None = None) -> T:
-    """Like `asyncio.run`, but with no signal handler and no thread to join. Closes the loop."""
+    """Like `asyncio.run`, but with no thread to join. Closes the loop."""
     loop = loop or new_loop()
     try:
-        return loop.run_until_complete(main)
+        return _until_done_or_ctrl_c(loop.create_task(main))
     finally:
         try:
             if tasks := asyncio.all_tasks(loop):
@@ -72,3 +73,24 @@ def run(main: Coroutine[Any, Any, T], loop: asyncio.AbstractEventLoop | None = N
             loop.run_until_complete(loop.shutdown_asyncgens())
         finally:
             loop.close()
+
+
+def _until_done_or_ctrl_c(task: "asyncio.Task[T]") -> T:
+    """Ctrl-C cancels the task. Left to Python, it would be raised inside whichever task happened to be running."""
+    loop, interrupted = task.get_loop(), []
+    if threading.current_thread() is not threading.main_thread():  # as for every loop of the library's
+        return loop.run_until_complete(task)
+
+    def interrupt(*_: object) -> None:
+        interrupted.append(signal.signal(signal.SIGINT, signal.default_int_handler))  # a second one does not wait
+        loop.call_soon_threadsafe(task.cancel)
+
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, interrupt)
+    try:
+        return loop.run_until_complete(task)
+    finally:
+        if signal.getsignal(signal.SIGINT) is interrupt:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+        if interrupted:
+            raise KeyboardInterrupt from None
