@@ -64,12 +64,12 @@ def _ask_server(url: str, patience: float) -> str | None:
 
     try:
         parts = urlsplit(url if "://" in url else f"http://{url}")
-        kinds = {"http": http.client.HTTPConnection, "https": http.client.HTTPSConnection}
-        kind = kinds[parts.scheme]
+        kinds = {"http": (http.client.HTTPConnection, 80), "https": (http.client.HTTPSConnection, 443)}
+        kind, usual_port = kinds[parts.scheme]
         host = parts.hostname or ("" if "://" in url else "127.0.0.1")  # `:9090` is as in --health
         if not host or parts.port == 0:
             raise ValueError
-        connection = kind(host, parts.port or kind.default_port, timeout=patience)
+        connection = kind(host, parts.port or usual_port, timeout=patience)
         path = parts.path if parts.path.strip("/") else "/readyz"
         connection.putrequest("GET", f"{path}?{parts.query}" if parts.query else path)
     except (ValueError, KeyError, http.client.InvalidURL):

@@ -37,14 +37,26 @@ class Container(Pid1):
     """`buildah run` has no PID namespace and no read-only root, so the image's own programs make both."""
 
     def __init__(self, container, command, environment):
-        passed = [f"--env={name}" for name in environment]
+        passed = [f"--env={name}={value}" for name, value in environment.items()]
         uid, gid = UID.split(":")
         script = (
             "mount -o remount,bind,ro / && ! touch /tmp/probe 2>/dev/null && exec unshare --pid --kill-child "
             f'setpriv --reuid={uid} --regid={gid} --clear-groups --pdeathsig=keep env HOME=/ "$@"'
         )
-        run = ["buildah", "run", "--user=0", "--cap-add=SYS_ADMIN", *passed, container, "--", "sh", "-c", script, "sh"]
-        super().__init__([*run, *command], env=os.environ | environment, stdout=subprocess.PIPE, text=True)
+        run = [
+            "buildah",
+            "run",
+            "--user=0",
+            "--cap-add=CAP_SYS_ADMIN",
+            *passed,
+            container,
+            "--",
+            "sh",
+            "-c",
+            script,
+            "sh",
+        ]
+        super().__init__([*run, *command], stdout=subprocess.PIPE, text=True)
 
     def ready(self):
         return json.loads(self.stdout.readline())

@@ -54,3 +54,19 @@ def test_it_reaps_orphans_and_drains_on_sigterm(sshd, echo, home):
 def test_the_exit_status(script, code):
     with Pid1([sys.executable, "-c", INIT + script]) as process:
         assert process.wait(PATIENCE) == code, process.log
+
+
+def test_at_a_terminal_ctrl_c_comes_once_and_a_hang_up_is_passed_on():
+    script = (
+        "init(); both = {signal.SIGINT, signal.SIGHUP}; signal.pthread_sigmask(signal.SIG_BLOCK, both)\n"
+        "print('ready', flush=True)\n"
+        "while True: print(signal.Signals(signal.sigwait(both)).name, flush=True)"
+    )
+    ours, theirs = os.openpty()
+    with Pid1(["setsid", "--ctty", sys.executable, "-c", INIT + script], stdin=theirs) as process:
+        with open(ours, "wb", buffering=0) as terminal, open(theirs):
+            until(lambda: "ready" in process.log)
+            terminal.write(b"\x03")
+            until(lambda: "SIGINT" in process.log)
+        until(lambda: "SIGHUP" in process.log)
+        assert process.log.split() == ["ready", "SIGINT", "SIGHUP"]
