@@ -11,7 +11,7 @@ import typer
 
 import tunnelkit
 from tunnelkit.config.secrets import is_key_text
-from tunnelkit_cli import output
+from tunnelkit_cli import output, startup
 
 log = logging.getLogger("tunnelkit.cli")
 
@@ -73,6 +73,7 @@ def build(command: str | None = None) -> typer.Typer:
 
 
 def main() -> NoReturn:
+    startup.hasten()
     arguments, words = sys.argv[1:] or ["--help"], None
     command = next((argument for argument in arguments if not argument.startswith("-")), None)
     passes_status = command in ("run", "remote")

@@ -114,13 +114,17 @@ def test_version_help_and_completion():
     assert tunnelkit(env=completing).stdout.split() == ["--connect-timeout", "--connect-retries"]
 
 
-def test_help_and_import_load_nothing_heavy():
+@pytest.mark.parametrize(
+    ("arguments", "loaded"), [(["--help"], ""), (["open", "-vpPORT", "127.0.0.1", "a:1"], " asyncssh")]
+)
+def test_only_what_is_needed_is_loaded(arguments, loaded):
     code = """
 import sys, tunnelkit, tunnelkit_cli.main
 try:
     tunnelkit_cli.main.main()
 finally:
-    print("loaded:", *sorted({"asyncssh", "pydantic", "httpx2", "anyio", "rich", "uvloop"} & set(sys.modules)))
+    print("loaded:", *sorted({"asyncssh", "pydantic", "httpx2", "anyio", "rich"} & set(sys.modules)))
 """
-    done = subprocess.run([sys.executable, "-c", code, "--help"], capture_output=True, text=True, check=True)
-    assert done.stdout.endswith("loaded:\n")
+    arguments = [argument.replace("PORT", str(free_port())) for argument in arguments]
+    done = subprocess.run([sys.executable, "-c", code, *arguments], capture_output=True, text=True)
+    assert done.stdout.endswith(f"loaded:{loaded}\n")
