@@ -112,3 +112,52 @@ except KeyboardInterrupt:
         assert process.stdout.readline() == "ready\n"
         process.send_signal(signal.SIGINT)
         assert process.communicate(timeout=30) == ("closed\n", "")
+
+
+def test_leaving_waits_for_an_upload_that_is_still_moving(sshd, make_link, make_target, monkeypatch):
+    got = []
+
+    async def collect(reader, writer):
+        got.append(len(await reader.read()))
+
+    monkeypatch.setattr(hub, "FLUSH_PATIENCE", 1)
+    link = make_link(sshd, rate=700_000, queue=65536)
+    with tunnelkit.open(link.address, make_target(collect).address, drain=60, **sshd.settings) as tunnel:
+        with dial(tunnel.port) as sock:
+            sock.sendall(bytes(1_500_000))
+    assert until(lambda: got) == [1_500_000]
+
+
+def test_a_forked_child_keeps_neither_the_port_nor_a_client_open(sshd, echo):
+    body = """
+import os, socket
+tunnel = tunnelkit.start(*ARGS, **SETTINGS)
+client = socket.create_connection((tunnel.host, tunnel.port), 30)
+client.sendall(b"a"), client.recv(1)
+ours, theirs = socket.socketpair()
+if not os.fork():
+    ours.close(), theirs.send(b"."), theirs.recv(1), os._exit(0)
+ours.recv(1)
+tunnel.close()
+for attempt in (lambda: client.recv(1), lambda: socket.create_connection((tunnel.host, tunnel.port))):
+    try:
+        attempt()
+    except ConnectionError as error:
+        print(type(error).__name__)
+"""
+    with script(sshd, echo, body) as process:
+        assert process.communicate(timeout=60)[0].split() == ["ConnectionResetError", "ConnectionRefusedError"]
+
+
+def test_a_signal_handler_may_close_a_tunnel_that_is_closing(sshd, echo):
+    body = """
+import signal, socket
+tunnel = tunnelkit.start(*ARGS, drain=3600, **SETTINGS)
+client = socket.create_connection((tunnel.host, tunnel.port))
+signal.signal(signal.SIGALRM, lambda *_: (tunnel.close(), client.close()))
+signal.setitimer(signal.ITIMER_REAL, 0.3)
+tunnel.close(drain=True)
+print(tunnel.status().state)
+"""
+    with script(sshd, echo, body) as process:
+        assert process.communicate(timeout=60) == ("closed\n", "")

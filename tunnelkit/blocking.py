@@ -65,7 +65,8 @@ class BlockingTunnel(HasForwards[BlockingForward]):
         self._worker: Worker | None = None
         self._last: Status | None = None
         self._stopped = False
-        self._lock, self._closing = threading.Lock(), threading.Lock()
+        self._lock, self._close_lock = threading.RLock(), threading.RLock()  # a signal handler may call us again
+        self._closing = False
         self._events = _Events(on_event) if on_event else None
         self._loop = offload.new_loop()
         self._stop = asyncio.Event()
@@ -93,7 +94,7 @@ class BlockingTunnel(HasForwards[BlockingForward]):
         try:
             if isinstance(error, Exception):
                 with contextlib.suppress(TunnelError):
-                    if note := self._call("latest_failure"):
+                    if note := self._call("latest_failure", str(error)):
                         error.add_note(note)
         finally:
             self.close()
@@ -123,14 +124,17 @@ class BlockingTunnel(HasForwards[BlockingForward]):
         try:
             self._call("wait")
         except TunnelError:
-            if not self._closing.locked() and not self._stopped:
+            if not self._closing and not self._stopped:
                 raise
 
     def close(self, *, drain: bool = False) -> None:
         """Close, as Tunnel.aclose does. It may be called again, and is called at exit."""
         if os.getpid() != self._pid:  # a forked child has no loop thread, and the tunnel is its parent's
             return
-        with self._closing:
+        with self._close_lock:
+            if self._closing:
+                return
+            self._closing = True
             try:
                 with contextlib.suppress(TunnelError):
                     self._last = self._call("close", drain)

@@ -60,7 +60,7 @@ class Opening:
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         self._entered = False
-        if isinstance(error, Exception) and (note := self._tunnel._latest_failure()):
+        if isinstance(error, Exception) and (note := self._tunnel._latest_failure(str(error))):
             error.add_note(note)
         await self._tunnel.aclose()
 

@@ -206,9 +206,9 @@ class Tunnel(HasForwards[Forward]):
             self._borrowers -= 1
             self._used_at = time.monotonic()
 
-    def _latest_failure(self) -> str | None:
+    def _latest_failure(self, besides: str) -> str | None:
         """A note for an exception that leaves the block: a driver can only say that its connection closed."""
-        if self._hub.last_failure is None:
+        if self._hub.last_failure is None or self._hub.last_failure[1] == besides:
             return None
         when, message = self._hub.last_failure
         return f"tunnelkit, {time.monotonic() - when:.1f} s earlier: {message}"

@@ -30,7 +30,9 @@ def hasten() -> None:
         def get_runtime_param(self: Any) -> Any:
             is_text = getattr(getattr(self, "type_descriptor", None), "annotation", None) in _TEXT
             return (
-                _AsTyped() if is_text or getattr(self, "is_flag", 0) or getattr(self, "count", 0) else validator(self)
+                _AsTyped()
+                if is_text or getattr(self, "is_flag", False) or getattr(self, "count", False)
+                else validator(self)
             )
 
         parameter.get_runtime_param = get_runtime_param

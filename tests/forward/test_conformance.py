@@ -318,3 +318,21 @@ def test_a_reply_survives_a_client_that_is_still_sending_to_a_closed_target(thro
                 sock.sendall(bytes(65536))
         assert sock.recv(100) == b"too large"
     until(lambda: path.tunnel.status().connections == 0)
+
+
+@kinds(["tcp", "tcp-asyncio"])
+def test_a_reply_whose_end_is_in_flight_at_shutdown_is_whole_or_reset(through, link):
+    async def two_halves(reader, writer):
+        writer.write(bytes(1000))
+        await asyncio.to_thread(second_half.wait, 30)
+        writer.write(bytes(1000))
+
+    second_half, path = threading.Event(), through(two_halves)
+    with path.dial() as sock:
+        assert len(sock.recv(1000, socket.MSG_WAITALL)) == 1000
+        link.delay = 0.2
+        second_half.set()
+        until(lambda: not path.target.open)
+        path.tunnel.close()
+        with contextlib.suppress(ConnectionResetError):
+            assert len(read_all(sock)) == 1000

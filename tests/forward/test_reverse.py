@@ -1,20 +1,11 @@
+import asyncio
 import socket
 
 import pytest
 
 import tunnelkit
 from tests.lab.target import dial, exchange
-from tests.lab.waiting import free_port, until
-
-
-def is_closed(address):
-    try:
-        dial(address).close()
-    except ConnectionRefusedError:
-        return True
-    except ConnectionResetError:
-        pass
-    return False
+from tests.lab.waiting import eventually, free_port, until
 
 
 def test_it_comes_back_after_a_cut_link_on_the_port_that_the_gateway_first_picked(sshd, link, echo):
@@ -57,5 +48,19 @@ def test_added_and_removed_live(sshd, echo):
         forward = tunnel.forward(f"{free_port()}:localhost:{echo.port}", kind="reverse")
         assert exchange(forward.address) == b"ping"
         forward.close()
-        until(lambda: is_closed(forward.address))
+        with pytest.raises(ConnectionRefusedError):
+            dial(forward.address)
         assert tunnel.status().ready and not tunnel.forwards
+
+
+async def test_its_port_is_free_again_after_a_cancelled_add_or_a_close(sshd, link, echo):
+    spec = f"{free_port()}:{echo.address}"
+    async with tunnelkit.open(link.address, **sshd.settings) as tunnel:
+        link.freeze()
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(tunnel.forward(spec, kind="reverse"), 0.05)
+        link.restore()
+        await eventually(lambda: len(tunnel._hub.tasks) == 1)
+        await tunnel._supervisor.link.ping()
+        for _ in range(2):
+            await (await tunnel.forward(spec, kind="reverse")).aclose()

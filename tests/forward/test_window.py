@@ -14,19 +14,20 @@ PACKET = 32768
 
 @pytest.fixture
 def download(monkeypatch):
-    def run(budget, size, trip, rate):
+    def run(budget, size, trip, rate, company=False):
         """Drain `size` bytes over a path of this round trip and rate. Returns the window and the time taken."""
-        now, grants = 1000.0, deque()
+        now, grants, link = 1000.0, deque(), SimpleNamespace(round_trip=trip, writes=0)
         monkeypatch.setattr(window, "time", SimpleNamespace(monotonic=lambda: now))
         monkeypatch.setattr(window.internals, "take_over_window", lambda channel: True)
         monkeypatch.setattr(window.internals, "grant", lambda channel, size: grants.append((now + trip, size)))
-        subject = Window(budget, SimpleNamespace(round_trip=trip))
+        subject = Window(budget, link)
         subject.attach(object(), credit := subject.size)
         for _ in range(size // PACKET):
             while credit < PACKET or (grants and grants[0][0] <= now):
                 due, granted = grants.popleft()
                 now, credit = max(now, due), credit + granted
             now, credit = now + PACKET / rate, credit - PACKET
+            link.writes += company
             subject.drained(PACKET)
             assert credit + sum(granted for _, granted in grants) <= subject.size
             assert budget.free >= 0
@@ -46,13 +47,20 @@ def test_a_slow_path_is_filled_with_less_queue_than_ssh_builds(download):
     assert subject.size < START
 
 
+@pytest.mark.parametrize("rate", [40e6, 200e6])
+def test_beside_other_traffic_the_path_is_filled_with_next_to_no_queue(download, rate):
+    subject, seconds = download(Budget(64 * MIB), 256 * MIB, trip=0.05, rate=rate, company=True)
+    assert seconds < 1.3 * 256 * MIB / rate
+    assert subject.size < 1.3 * rate * 0.05
+
+
 def test_a_medium_reply_needs_no_refill(download):
     assert download(Budget(64 * MIB), 2 * MIB, trip=0.05, rate=1e9)[1] < 0.05
 
 
 def test_idle_channels_leave_half_the_budget_for_a_download(download):
     budget = Budget(64 * MIB)
-    idle = [Window(budget, None) for _ in range(10_000)]
+    idle = [Window(budget, SimpleNamespace(writes=0)) for _ in range(10_000)]
     assert idle[-1].size == FLOOR and budget.free >= 32 * MIB
     subject, _ = download(budget, 64 * MIB, trip=0.05, rate=400e6)
     assert subject.size > 8 * MIB

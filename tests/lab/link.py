@@ -6,14 +6,13 @@ from collections import deque
 
 from tests.lab.background import Background
 
-_MAX_QUEUED = 128 * 1024 * 1024
-
 
 class FaultyLink(Background):
-    """`delay` is each way, in seconds. `rate` caps each way in bytes per second, behind a queue that never drops."""
+    """`delay` is each way, in seconds. `rate` caps each way in bytes per second, behind a `queue` of so many bytes."""
 
-    def __init__(self, port, delay=0.0, rate=None):
+    def __init__(self, port, delay=0.0, rate=None, queue=128 << 20):
         self.gateway_port, self.delay, self.rate = port, delay, rate
+        self.queue = queue
         self.frozen = self.down = False
         self.accepted = 0
         self.ends = set()
@@ -138,6 +137,6 @@ class _End(asyncio.Protocol):
                 self.queued -= len(data)
                 if not self.other.transport.is_closing():
                     self.other.transport.write(data)
-        if self.paused != (self.queued > _MAX_QUEUED) and not self.transport.is_closing():
+        if self.paused != (self.queued > self.link.queue) and not self.transport.is_closing():
             self.paused = not self.paused
             self.transport.pause_reading() if self.paused else self.transport.resume_reading()

@@ -82,6 +82,8 @@ class Channel(asyncssh.SSHClientSession[bytes]):
 
     def write(self, data: bytes | memoryview) -> None:
         self.counters.bytes_sent += len(data)
+        self.link.writes += 1
+        self.window.writes += 1
         self.ssh.write(data)
 
     def close(self) -> None:
@@ -117,7 +119,7 @@ class Channel(asyncssh.SSHClientSession[bytes]):
         self.link.wire.after_read(self._changed)  # one write to the client for all the packets of one read
 
     def eof_received(self) -> bool:
-        self.eof = True
+        self.eof = not self._closing  # once we close, asyncssh drops data but still tells of the EOF behind it
         self._changed()
         return True
 
@@ -147,5 +149,7 @@ class Channel(asyncssh.SSHClientSession[bytes]):
         try:
             self.on_change()
         except Exception:
-            log.exception("A relay failed, and is closed.")
+            log.exception("A relay failed, and is reset.")
+            on_change, self.eof, self.cut = self.on_change, False, True
             self.discard()
+            asyncio.get_running_loop().call_soon(on_change)

@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 READ_SIZE = 256 * 1024
 FLUSH_PATIENCE = 1.5
 """At shutdown, how long to wait while nothing moves."""
+_CONTROL_BYTES = 4096  # less than this left over is taken for our own closing messages
 _TICK = 0.02
 _POLL_INTERVAL = 0.5
 _LOG_INTERVAL = 5.0
@@ -169,7 +170,7 @@ class Hub:
         """Pass on what was received and close the channels, of one forward or all. Gives up if nothing moves."""
         moved_at, before = time.monotonic(), None
         deadline = moved_at + seconds
-        while time.monotonic() < min(deadline, moved_at + FLUSH_PATIENCE):
+        while True:
             link = self.supervisor.link
             relays = [r for r in self.relays if only in (None, r.counters) and (link or not r.opening)]
             channels = [channel for channel in self.channels if only in (None, channel.counters)]
@@ -177,10 +178,17 @@ class Hub:
                 return
             for relay in relays:
                 relay.wind_down()
-            uploads = [(channel.counters.bytes_sent, channel.ssh.get_write_buffer_size()) for channel in channels]
-            moved = uploads, [relay.undelivered for relay in relays]
+            # On a slow link an upload spends its time in the kernel, and then in sshd, which tells as it drains.
+            unsent = sum(channel.ssh.get_write_buffer_size() for channel in channels) + (_unsent(link) if link else 0)
+            moved = unsent, link and link.wire.received, [relay.undelivered for relay in relays]
             if moved != before:
                 moved_at, before = time.monotonic(), moved
+            if time.monotonic() > min(deadline, moved_at + FLUSH_PATIENCE):
+                if unsent > _CONTROL_BYTES:
+                    log.warning(
+                        "Closing with an upload unfinished: the target is not reading, or `drain` is too short."
+                    )
+                return
             await asyncio.sleep(_TICK)
 
     def reset(self, only: Counters | None = None) -> None:
@@ -215,6 +223,11 @@ class Hub:
         for relay in list(self.watched):
             relay.poll()
         self._poller = asyncio.get_running_loop().call_later(_POLL_INTERVAL, self._poll) if self.watched else None
+
+
+def _unsent(link: Link) -> int:
+    sock = None if link.is_dead else link.wire.get_extra_info("socket")
+    return link.wire.get_write_buffer_size() + sockets.unsent(sock) if sock else 0
 
 
 def _target_error(error: asyncssh.ChannelOpenError, target: Endpoint, link: Link) -> TargetError:

@@ -56,6 +56,8 @@ class Listener:
         except OSError as error:
             self.close()
             raise ListenError(f"Cannot listen on {where}: {_why(error, where)}") from error
+        for sock in self._sockets:
+            sockets.keep_from_forks(sock)
         self._resume()
         if where.path:
             return where
@@ -75,7 +77,7 @@ class Listener:
     def close(self, serve_waiting: bool = False) -> None:
         """Stop listening. A client in the backlog may have sent all it has and left; `serve_waiting` relays it."""
         for sock in self._sockets if serve_waiting else ():
-            self._accept(sock, BACKLOG)
+            self._accept(sock, last_time=True)
         self._pause()
         self._hub.on_room.pop(self._resume, None)
         for sock in self._sockets:
@@ -150,10 +152,10 @@ class Listener:
             with contextlib.suppress(NotImplementedError):
                 self._loop.remove_reader(sock.fileno())
 
-    def _accept(self, sock: socket.socket, most: int = _BATCH) -> None:
+    def _accept(self, sock: socket.socket, last_time: bool = False) -> None:
         hub = self._hub
-        for _ in range(most):
-            if len(hub.relays) >= hub.settings.max_connections:
+        for _ in range(BACKLOG if last_time else _BATCH):
+            if len(hub.relays) >= hub.settings.max_connections and not last_time:
                 self._pause()
                 hub.on_room[self._resume] = None
                 return
@@ -168,9 +170,6 @@ class Listener:
                 return
             if self._lets_in(peer):
                 client.setblocking(False)
-                if isinstance(peer, tuple):
-                    with contextlib.suppress(OSError):  # asyncio does this only for sockets that it made
-                        client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 self._on_client(client)
             else:
                 sockets.reset_on_close(client)
@@ -198,7 +197,9 @@ def _tcp_socket(host: str, port: int) -> socket.socket:
             sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         if ":" in host:
             sock.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 1)
-        sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)  # inherited: a client's machine may vanish
+        # Clients inherit both. Their machine may vanish, and asyncio turns off Nagle only for sockets that it made.
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         sock.setblocking(False)
         sock.bind((host, port))
         sock.listen(BACKLOG)

@@ -32,6 +32,7 @@ class Relay(asyncio.BufferedProtocol):
         self._client_eof = self._eof_passed = self._paused = self._stalled = self._quiet = False
         self._unflushed = 0
         sockets.reset_on_close(sock)
+        sockets.keep_from_forks(sock)
         hub.relays.add(self)
         counters.opened()
 
@@ -67,6 +68,7 @@ class Relay(asyncio.BufferedProtocol):
             self._hub.forget(self)
         elif task.cancelled():
             self._transport.abort()
+            self._hub.forget(self)  # uvloop has closed it already, and does not call connection_lost
 
     def poll(self) -> None:
         """Notice what no callback tells of while the client is not being read."""
@@ -74,7 +76,7 @@ class Relay(asyncio.BufferedProtocol):
             return
         if sockets.was_reset(self.sock):
             self._transport.abort()
-        elif self._channel.closed and not (self._stalled or self._channel.backlog or sockets.has_unsent(self.sock)):
+        elif self._channel.closed and not (self._stalled or self._channel.backlog or sockets.unsent(self.sock)):
             # Only now: closing on a client that is still sending resets it, and destroys the reply on its way.
             self._close() if self._eof_passed else self._transport.abort()
 

@@ -1,6 +1,7 @@
 """Reverse forwards: the gateway listens, and the target is on this side. They are set up anew on every link."""
 
 import asyncio
+import contextlib
 import os
 import socket
 from dataclasses import replace
@@ -12,6 +13,7 @@ from tunnelkit.config.addresses import Endpoint
 from tunnelkit.errors import ListenError
 from tunnelkit.forward.channel import MAX_PACKET, Channel
 from tunnelkit.forward.forwards import Forward
+from tunnelkit.forward.hub import FLUSH_PATIENCE
 from tunnelkit.forward.relay import Relay
 from tunnelkit.forward.window import FLOOR
 from tunnelkit.ssh.carrier import connect_to_any, look_up
@@ -24,7 +26,18 @@ class ReverseForward(Forward):
     _server: asyncssh.SSHListener | None = None
     _stopped = False
 
+    async def aclose(self) -> None:
+        server = self._server if self._settled_on and not self._settled_on.is_dead else None
+        await super().aclose()
+        if server is not None:  # so that the port is free when this returns
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(server.wait_closed(), FLUSH_PATIENCE)
+
     async def _set_up_on(self, link: Link) -> None:
+        # A cancelled request would still get the gateway listening, with nobody left to stop it.
+        await asyncio.shield(self._hub.spawn(self._listen_on(link)))
+
+    async def _listen_on(self, link: Link) -> None:
         # A free port that the gateway picked on the first link is asked for by number on later ones.
         where = replace(self._spec.listen, port=self._listen.port)
         sizes: dict[str, Any] = {"window": FLOOR, "max_pktsize": MAX_PACKET}

@@ -1,12 +1,15 @@
 """The socket options behind a relay's promises. None of these raises: the socket may be gone at any time."""
 
 import contextlib
+import os
 import socket
 import struct
 import sys
+import weakref
 
 _LINGER = "HH" if sys.platform == "win32" else "ii"
 _RESET, _GRACEFUL = struct.pack(_LINGER, 1, 0), struct.pack(_LINGER, 0, 0)
+_ours: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
 
 def reset_on_close(sock: socket.socket, reset: bool = True) -> None:
@@ -23,12 +26,30 @@ def was_reset(sock: socket.socket) -> bool:
         return True
 
 
-def has_unsent(sock: socket.socket) -> bool:
-    """Whether a reset would now destroy bytes that the peer has not got. False where the system does not say."""
+def unsent(sock: socket.socket) -> int:
+    """How many bytes a reset would now destroy, as the peer has not got them. 0 where the system does not say."""
     if sys.platform == "linux" and sock.family != socket.AF_UNIX:
         import fcntl
         import termios
 
         with contextlib.suppress(OSError, ValueError):
-            return any(fcntl.ioctl(sock, termios.TIOCOUTQ, bytes(4)))
-    return False
+            return int.from_bytes(fcntl.ioctl(sock, termios.TIOCOUTQ, bytes(4)), sys.byteorder)
+    return 0
+
+
+def keep_from_forks(sock: socket.socket) -> None:
+    """A forked child's copy would keep the port open, and hold back every reset and close."""
+    _ours.add(sock)
+
+
+def _let_go_in_child() -> None:
+    if _ours:
+        with contextlib.suppress(OSError), open(os.devnull, "rb") as nothing:
+            for sock in _ours:  # not closed: the objects that hold these numbers may close them later
+                if sock.fileno() >= 0:
+                    os.dup2(nothing.fileno(), sock.fileno(), inheritable=False)
+        _ours.clear()
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_let_go_in_child)

@@ -75,7 +75,7 @@ class Stream(anyio.abc.ByteStream):
             self._channel.ssh.write_eof()
 
     async def aclose(self) -> None:
-        """What was sent is still delivered. It releases the channel even if cancelled."""
+        """What was sent is still delivered, if the target reads it. The channel is released even if cancelled."""
         self._close()
         await anyio.lowlevel.checkpoint()
 

@@ -3,6 +3,9 @@
 A download runs at window ÷ round trip, and a stalled reader costs its whole window in memory. So each window
 follows what its reader drains in a round trip, and all beyond FLOOR comes out of one budget for the tunnel.
 A granted window cannot be taken back; it shrinks only by withholding refills.
+
+Whatever of a window the path cannot hold becomes a queue, and every other channel's replies wait behind it. So
+while others are sending, a window gives up its margin and follows the path closely.
 """
 
 import time
@@ -17,8 +20,11 @@ START = 2 * 1024 * 1024
 RESTING = 1280 * 1024
 """A window does not shrink below this by itself."""
 MAX = 1024 * 1024 * 1024
-_SHORTEST_TRIP = 0.004  # below this, scheduling delays the refills more than the path does
+_SHORTEST_TRIP = 0.012  # below this, scheduling delays the refills more than the path does
 _MAX_STEP = 512 * 1024
+_SHARED_FOR = 0.25
+_SHARED_RATE = 25e6  # a queue may be of others' making, so a window keeps enough for this many bytes a second
+_SLACK = 0.0005
 
 
 class Budget:
@@ -40,7 +46,10 @@ class Budget:
 
 
 class Window:
-    __slots__ = ("_budget", "_channel", "_drained", "_link", "_moved", "_since", "_step", "_wanted", "size")
+    __slots__ = (
+        "_budget", "_channel", "_drained", "_link", "_moved", "_others", "_shared_until", "_since", "_step", "_wanted",
+        "size", "writes",
+    )  # fmt: skip
 
     def __init__(self, budget: Budget, link: Link) -> None:
         self._budget, self._link = budget, link
@@ -49,7 +58,10 @@ class Window:
         """Granted and not yet refilled: what may be in flight or buffered."""
         self._step = self.size // 4
         self._drained = self._moved = 0
-        self._since = 0.0
+        self._since = self._shared_until = 0.0
+        self.writes = 0
+        """How many of the link's writes were this channel's."""
+        self._others = link.writes
 
     def attach(self, channel: object, granted: int) -> bool:
         """Take over a channel that opened with `granted` bytes. False if asyncssh keeps its own fixed window."""
@@ -72,16 +84,13 @@ class Window:
 
     def _refill(self) -> None:
         drained, self._drained = self._drained, 0
-        now, trip = time.monotonic(), max(self._link.round_trip, _SHORTEST_TRIP)
         self._moved += drained
-        elapsed = now - self._since
-        if elapsed > trip:
-            # Twice what the path holds keeps it full without a long queue. Bursts make one sample a poor guide.
-            self._wanted = max(int(2 * self._moved * trip / elapsed), self._wanted * 7 // 8, RESTING)
-            self._since, self._moved = now, 0
-        elif self._moved >= self.size * 5 // 8:  # most of the window within one trip: the window is the limit
-            self._wanted = max(self.size * 4, START)
-            self._since, self._moved = now, 0
+        now, others = time.monotonic(), self._link.writes - self.writes
+        if others != self._others:
+            self._others, self._shared_until = others, now + _SHARED_FOR + self._link.round_trip
+        measure = self._wanted_in_company if now < self._shared_until else self._wanted_alone
+        if wanted := measure(now - self._since):
+            self._wanted, self._since, self._moved = wanted, now, 0
 
         change = min(self._wanted, MAX) - self.size
         if change > 0:
@@ -92,3 +101,18 @@ class Window:
         self.size += change
         self._step = min(self.size // 4, _MAX_STEP)
         internals.grant(self._channel, drained + change)
+
+    def _wanted_alone(self, elapsed: float) -> int | None:
+        trip = max(self._link.round_trip, _SHORTEST_TRIP)
+        if elapsed > trip:  # twice what the path holds keeps it full; bursts make one sample a poor guide
+            return max(int(2 * self._moved * trip / elapsed), self._wanted * 7 // 8, RESTING)
+        if self._moved >= self.size * 5 // 8:  # most of the window within one trip: the window is the limit
+            return max(self.size * 4, START)
+        return None
+
+    def _wanted_in_company(self, elapsed: float) -> int | None:
+        if self._moved < self.size:
+            return None
+        trip, cycle = self._link.round_trip, elapsed * self.size / self._moved  # a cycle is a trip and the queue
+        factor = 1.5 if cycle < trip * 1.05 + _SLACK else (trip * 1.1 + _SLACK) / cycle
+        return max(int(self.size * factor), min(int(trip * _SHARED_RATE), RESTING), FLOOR)

@@ -112,6 +112,8 @@ async def connect_to_any(addresses: list[Any], timeout: float, source: str | Non
         try:
             sock = socket.socket(family, kind, protocol)
             sock.setblocking(False)
+            if family in (socket.AF_INET, socket.AF_INET6):
+                sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             if source:
                 sock.bind((source, 0))
             # An address that drops packets, as IPv6 often does, must leave time for the others.

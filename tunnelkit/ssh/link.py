@@ -29,6 +29,8 @@ class Link:
         self.hop, self.connection, self.wire = hop, connection, wire
         self.round_trip = 1.0
         """The shortest seen, in seconds: that of the path itself, without the queues that our own traffic builds."""
+        self.writes = 0
+        """How often any channel has written. Windows tell from it whether they have the link to themselves."""
         self._login, self._carrier = login, carrier
         self._cause = ""
         internals.streamline(connection, any("cbc" in name for name in transport_options(hop)["encryption_algs"]))

@@ -8,7 +8,7 @@ import asyncio
 from collections.abc import Callable
 from typing import Any
 
-_FEED = 36 * 1024  # a little over one full packet
+_FEED = 66 * 1024  # two of the packets that sshd usually sends
 _READ = 512 * 1024
 _BATCH = 256 * 1024
 _HIGH_WATER = 256 * 1024
@@ -55,7 +55,7 @@ class Wire(asyncio.BufferedProtocol):
         callbacks = self._after_read = {}
         for start in range(0, len(data), _FEED):
             if not self.closed:
-                self.ssh.data_received(bytes(data[start : start + _FEED]))
+                self.ssh.data_received(data[start : start + _FEED])
         self._after_read = None
         for callback in callbacks:
             callback()
@@ -109,5 +109,8 @@ class Wire(asyncio.BufferedProtocol):
                 self.flush()
                 self._carrier.abort()
 
-    def get_extra_info(self, name: str, default: object = None) -> object:
+    def get_write_buffer_size(self) -> int:
+        return self._batched + int(self._carrier.get_write_buffer_size())
+
+    def get_extra_info(self, name: str, default: object = None) -> Any:
         return self._carrier.get_extra_info(name, default)

@@ -22,8 +22,8 @@ async def perform(tunnel: "Tunnel", name: str, *args: Any) -> Any:
             return await tunnel.remote(command, input=stdin, max_output=max_output)
         case ["wait"]:
             await tunnel.wait()
-        case ["latest_failure"]:
-            return tunnel._latest_failure()
+        case ["latest_failure", besides]:
+            return tunnel._latest_failure(besides)
         case ["close", drain]:
             await tunnel.aclose(drain=drain)
         case _:
