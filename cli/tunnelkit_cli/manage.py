@@ -166,6 +166,8 @@ def _table(tunnels: Sequence[Status], before: Sequence[Status], seconds: float |
             rows.append((*start, f.name, f.address, f.target or "SOCKS", f.connections, *amounts))
         if not tunnel.forwards:
             rows.append((*start, *"------"))
+    if seconds is not None:  # without the gateway and the target, so that the rates fit on a narrow screen
+        rows = [(*row[:2], *row[3:5], *row[6:]) for row in rows]
     return output.table(rows)
 
 

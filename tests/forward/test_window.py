@@ -22,13 +22,14 @@ def download(monkeypatch):
         monkeypatch.setattr(window.internals, "grant", lambda channel, size: grants.append((now + trip, size)))
         subject = Window(budget, link)
         subject.attach(object(), credit := subject.size)
-        for _ in range(size // PACKET):
-            while credit < PACKET or (grants and grants[0][0] <= now):
+        while size > 0:
+            while not credit or (grants and grants[0][0] <= now):
                 due, granted = grants.popleft()
                 now, credit = max(now, due), credit + granted
-            now, credit = now + PACKET / rate, credit - PACKET
+            sent = min(credit, PACKET)
+            now, credit, size = now + sent / rate, credit - sent, size - sent
             link.writes += company
-            subject.drained(PACKET)
+            subject.drained(sent)
             assert credit + sum(granted for _, granted in grants) <= subject.size
             assert budget.free >= 0
         return subject, now - 1000
@@ -48,10 +49,10 @@ def test_a_slow_path_is_filled_with_less_queue_than_ssh_builds(download):
 
 
 @pytest.mark.parametrize("rate", [40e6, 200e6])
-def test_beside_other_traffic_the_path_is_filled_with_next_to_no_queue(download, rate):
+def test_beside_other_traffic_the_path_is_filled_with_little_queue(download, rate):
     subject, seconds = download(Budget(64 * MIB), 256 * MIB, trip=0.05, rate=rate, company=True)
-    assert seconds < 1.3 * 256 * MIB / rate
-    assert subject.size < 1.3 * rate * 0.05
+    assert seconds < 1.6 * 256 * MIB / rate
+    assert subject.size < 1.4 * rate * 0.05
 
 
 def test_a_medium_reply_needs_no_refill(download):

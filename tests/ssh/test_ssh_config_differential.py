@@ -1,13 +1,13 @@
-"""The resolver against `ssh -G`, from whichever OpenSSH is first on PATH."""
+"""The resolver against `ssh -G`, of the system's OpenSSH and of the newest."""
 
 import os
 import random
 import re
-import shutil
 import subprocess
 
 import pytest
 
+from tests.lab.programs import need, need_newest_openssh
 from tunnelkit.config.account import local_user
 from tunnelkit.errors import SettingsError
 from tunnelkit.ssh.ssh_config import resolve, select_algorithms
@@ -23,12 +23,9 @@ FLAGS = {
 TAIL = "\nHost *\nServerAliveInterval 7\nServerAliveCountMax 3\nIdentityFile /last\nUserKnownHostsFile /known\n"
 
 
-@pytest.fixture(scope="module")
-def ssh_version():
-    if not shutil.which("ssh") or subprocess.run(["ssh", "-V"], capture_output=True).returncode:
-        if os.environ.get("CI") == "true":
-            pytest.fail("ssh is needed for the differential tests")
-        pytest.skip("ssh is not installed")
+@pytest.fixture(params=[need, need_newest_openssh], ids=["system", "newest"])
+def ssh_version(request, monkeypatch):
+    monkeypatch.setenv("PATH", os.path.dirname(request.param("ssh")) + os.pathsep + os.environ["PATH"])
     banner = subprocess.run(["ssh", "-V"], capture_output=True, text=True).stderr
     return tuple(map(int, re.search(r"(\d+)\.(\d+)", banner).groups()))
 
@@ -219,7 +216,7 @@ def test_both_reject(agree, text):
 @pytest.mark.parametrize("text", NEWER)
 def test_newer_syntax(agree, ssh_version, text):
     if ssh_version < (10, 5):
-        pytest.skip("needs OpenSSH 10.5")
+        pytest.skip("this ssh does not know the syntax")
     assert agree(text)
 
 

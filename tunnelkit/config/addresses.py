@@ -250,12 +250,12 @@ def _socket(part: str, base: str | None) -> Endpoint:
 def _listen(fields: list[str], base: str | None) -> Endpoint:
     if len(fields) == 1 and fields[0].startswith(PATH_STARTS):
         return _socket(fields[0], base)
-    return _tcp_listen(fields)
+    return _tcp_listen(fields, ", or as a path starting with /, ./, ../ or ~/")
 
 
-def _tcp_listen(fields: list[str]) -> Endpoint:
+def _tcp_listen(fields: list[str], otherwise: str = "") -> Endpoint:
     if len(fields) > 2 or not fields[-1].isdigit():
-        raise _Malformed("say where to listen as PORT, ADDRESS:PORT, or a path starting with /, ./, ../ or ~/")
+        raise _Malformed(f"say where to listen as PORT or ADDRESS:PORT{otherwise}")
     if len(fields) == 1:
         return Endpoint(port=_port(fields[0], 0))
     if not fields[0]:  # to ssh this means every interface, but it is also what an unset variable leaves

@@ -21,7 +21,7 @@ RESTING = 1280 * 1024
 """A window does not shrink below this by itself."""
 MAX = 1024 * 1024 * 1024
 _SHORTEST_TRIP = 0.012  # below this, scheduling delays the refills more than the path does
-_MAX_STEP = 512 * 1024
+_MIN_STEP, _MAX_STEP = 32 * 1024, 512 * 1024
 _SHARED_FOR = 0.25
 _SHARED_RATE = 25e6  # a queue may be of others' making, so a window keeps enough for this many bytes a second
 _SLACK = 0.0005
@@ -46,18 +46,13 @@ class Budget:
 
 
 class Window:
-    __slots__ = (
-        "_budget", "_channel", "_drained", "_link", "_moved", "_others", "_shared_until", "_since", "_step", "_wanted",
-        "size", "writes",
-    )  # fmt: skip
-
     def __init__(self, budget: Budget, link: Link) -> None:
         self._budget, self._link = budget, link
         self._channel: object = None
         self.size = self._wanted = FLOOR + budget.take_to_start()
         """Granted and not yet refilled: what may be in flight or buffered."""
         self._step = self.size // 4
-        self._drained = self._moved = 0
+        self._drained = self._moved = self._mark = 0
         self._since = self._shared_until = 0.0
         self.writes = 0
         """How many of the link's writes were this channel's."""
@@ -88,9 +83,10 @@ class Window:
         now, others = time.monotonic(), self._link.writes - self.writes
         if others != self._others:
             self._others, self._shared_until = others, now + _SHARED_FOR + self._link.round_trip
-        measure = self._wanted_in_company if now < self._shared_until else self._wanted_alone
+        shared = now < self._shared_until
+        measure = self._wanted_in_company if shared else self._wanted_alone
         if wanted := measure(now - self._since):
-            self._wanted, self._since, self._moved = wanted, now, 0
+            self._wanted, self._since, self._moved, self._mark = wanted, now, 0, self.size - drained
 
         change = min(self._wanted, MAX) - self.size
         if change > 0:
@@ -99,7 +95,10 @@ class Window:
             change = max(change, -drained // 2)
             self._budget.free -= change
         self.size += change
-        self._step = min(self.size // 4, _MAX_STEP)
+        # Each grant comes back as a burst, which is a queue of its own.
+        self._step = min(max(self.size // (32 if shared else 4), _MIN_STEP), _MAX_STEP)
+        if self._moved <= self._mark:  # look again as soon as the mark is passed
+            self._step = min(self._step, self._mark - self._moved + 1)
         internals.grant(self._channel, drained + change)
 
     def _wanted_alone(self, elapsed: float) -> int | None:
@@ -111,8 +110,9 @@ class Window:
         return None
 
     def _wanted_in_company(self, elapsed: float) -> int | None:
-        if self._moved < self.size:
+        # Past the mark come the first bytes that the sample's first grant let through: they took a trip and the queue.
+        if self._moved <= self._mark:
             return None
-        trip, cycle = self._link.round_trip, elapsed * self.size / self._moved  # a cycle is a trip and the queue
-        factor = 1.5 if cycle < trip * 1.05 + _SLACK else (trip * 1.1 + _SLACK) / cycle
+        trip = self._link.round_trip
+        factor = 1.125 if elapsed < trip * 1.04 + _SLACK else (trip * 1.06 + _SLACK) / elapsed
         return max(int(self.size * factor), min(int(trip * _SHARED_RATE), RESTING), FLOOR)
