@@ -8,16 +8,13 @@ import sys
 import pytest
 
 from tests.lab.command import tunnelkit
+from tests.lab.manual import blocks
 from tests.lab.programs import ROOT, need
 from tests.lab.target import web
 from tunnelkit.config.addresses import named, parse_forward
 from tunnelkit.config.settings import SETTINGS
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE)
 
 
 @pytest.fixture
@@ -40,7 +37,7 @@ def localised(sshd, make_target, home):
 
 @pytest.mark.parametrize(
     ("page", "number", "expected"),
-    [("README.md", 0, "b'hello'"), ("docs/library.md", 1, " up\n"), ("docs/library.md", 2, "0 b'Linux")],
+    [("../README.md", 0, "b'hello'"), ("library.md", 1, " up\n"), ("library.md", 2, "0 b'Linux")],
 )
 def test_python_examples(localised, page, number, expected):
     code = localised(blocks(page, "python")[number])
@@ -51,7 +48,7 @@ def test_python_examples(localised, page, number, expected):
 def test_the_readmes_commands(localised):
     need("curl")
     _, run, doctor = (
-        shlex.split(line, comments=True)[1:] for line in localised(blocks("README.md", "sh")[2]).splitlines()
+        shlex.split(line, comments=True)[1:] for line in localised(blocks("../README.md", "sh")[2]).splitlines()
     )
     assert tunnelkit(*run).stdout == "hello"
     assert tunnelkit(*doctor).returncode == 0

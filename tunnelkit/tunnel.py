@@ -56,7 +56,6 @@ class Tunnel(HasForwards[Forward]):
         self._removed_counters = Counters()
         self._sessions: Sessions | None = None
         self._agent: AgentFilter | None = None
-        self._supervising: asyncio.Task[None] | None = None
         self._adding = asyncio.Lock()
         self._changed = asyncio.Event()
         self._closed = asyncio.Event()
@@ -178,7 +177,7 @@ class Tunnel(HasForwards[Forward]):
             dialler.agent_path = await self._agent.start()
             self._check_open()
             self._on_state("connecting", f"Connecting to {route[-1]}.")
-            self._supervising = self._hub.spawn(self._supervisor.run(dialler, request.settings.connect_retries))
+            self._hub.spawn(self._supervisor.run(dialler, request.settings.connect_retries))
             await self._wait_ready()
         except BaseException as error:
             if isinstance(error, TunnelError) and not self._closing:

@@ -1,6 +1,5 @@
 """What the `consul` and `fleet` commands share: their group's options, their tunnel and their files."""
 
-import codecs
 import contextlib
 import logging
 import sys
@@ -10,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 import typer
 from typer.core import TyperGroup
 
+from tunnelkit.config.encoding import decode
 from tunnelkit.config.request import Request
 from tunnelkit.config.secrets import shown
 from tunnelkit.errors import SettingsError
@@ -95,10 +95,9 @@ def read_bytes(path: str) -> bytes:
 
 
 def read_text(path: str) -> str:
-    """UTF-8, or the UTF-16 that PowerShell's > writes."""
     data = read_bytes(path)
     try:
-        return data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        return decode(data)
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise SettingsError(f"Line {line} of {shown(path)} is not UTF-8. Save the file as UTF-8.") from None

@@ -72,6 +72,8 @@ def table(rows: Sequence[Sequence[object]]) -> str:
 
 def print_ready(status: "Status", as_json: bool, prefix: str = "") -> None:
     """One line for each forward, or one line of JSON."""
+    if not status.forwards:
+        log.warning("The tunnel leads nowhere: give a target such as consul:8500, or LocalForward in ssh_config.")
     if as_json:
         print_json(status.to_json())
     elif status.forwards:

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.lab.programs import ROOT
+from tests.lab.manual import blocks
 from tunnelkit.config.file import read_file
 from tunnelkit.config.request import make_request
 from tunnelkit.config.settings import SETTINGS
@@ -35,7 +35,7 @@ def read(write):
 
 
 def test_the_example_in_the_manual(read, home):
-    [text] = re.findall(r"```toml\n(.*?)```", (ROOT / "docs/config-file.md").read_text(), re.DOTALL)
+    [text] = blocks("config-file.md", "toml")
     staging, dev = read(text, "staging"), read(text, "dev")
     assert (staging.gateway, staging.settings.connect_timeout) == ("deploy@bastion.example.com", 5)
     assert [(spec.name, spec.listen.port) for spec in staging.forwards] == [("db", 5432), ("consul", 0)]

@@ -1,12 +1,11 @@
 import asyncio
-import re
 from pathlib import Path
 
 import anyio
 import pytest
 
 import tunnelkit
-from tests.lab.programs import ROOT
+from tests.lab.manual import blocks
 from tests.lab.waiting import eventually
 from tunnelkit import GatewayError, SettingsError, TargetError
 
@@ -101,6 +100,6 @@ async def test_a_gateway_without_sessions_says_so_and_still_forwards(make_sshd, 
 def test_the_examples_in_the_docs_run(sshd, monkeypatch, capsys):
     for name, value in sshd.settings.items():
         monkeypatch.setenv(f"TUNNELKIT_{name.upper()}", value)
-    for example in re.findall(r"```python\n(.*?)```", (ROOT / "docs/remote.md").read_text(), re.DOTALL):
+    for example in blocks("remote.md", "python"):
         exec(example.replace("jumpbox", sshd.address), {})
     assert capsys.readouterr().out == "0 b'a\\nb\\n'\nb'HELLO'\n0\n"

@@ -15,7 +15,9 @@ CTRL_C, CTRL_Z = "\x03", "\x1a"
 
 _TAKE_TERMINAL = """
 import os, signal, sys
-os.login_tty(0)
+stdin = os.dup(0)
+os.login_tty(2)
+os.dup2(stdin, 0)
 for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP, signal.SIGTSTP):
     signal.signal(number, signal.SIG_DFL)
 os.execvp(sys.argv[1], sys.argv[1:])
@@ -23,12 +25,13 @@ os.execvp(sys.argv[1], sys.argv[1:])
 
 
 class Keyboard:
-    def __init__(self, *command, env=None):
+    def __init__(self, *command, env=None, stdin=None):
         self._ours, self._theirs = os.openpty()
         termios.tcsetwinsize(self._theirs, (40, 160))
         self.process = subprocess.Popen(
             [sys.executable, "-IS", "-c", _TAKE_TERMINAL, *map(str, command)],
-            stdin=self._theirs,
+            stdin=self._theirs if stdin is None else stdin,
+            stderr=self._theirs,
             env=os.environ | {"TERM": "xterm"} | (env or {}),
         )
         self.screen, self._seen = "", 0
@@ -37,6 +40,10 @@ class Keyboard:
 
     def type(self, text):
         os.write(self._ours, text.encode())
+
+    def answer(self, question, keys):
+        self.expect(question)
+        self.type(keys)
 
     def expect(self, text):
         """Read until this appears. Returns what came before it, since the last call."""
@@ -49,8 +56,9 @@ class Keyboard:
         """The exit status. All that it wrote is then on `screen`."""
         while self.process.poll() is None:
             self._read(0.01)
-        while self._read(0.05):
-            pass
+        os.write(self._theirs, b"<end>")  # output takes a moment to cross the terminal
+        self.expect("<end>")
+        self.screen = self.screen.removesuffix("<end>")
         return self.process.returncode
 
     @property

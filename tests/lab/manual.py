@@ -13,9 +13,11 @@ from tests.lab.programs import ROOT
 from tunnelkit_cli.main import main
 
 
-def blocks(page, language, substitutes=None):
-    """A page's fenced blocks in one language, with the lab's addresses put in."""
+def blocks(page, language, substitutes=None, heading=None):
+    """The fenced blocks in one language, of a page or of one section, with the lab's addresses put in."""
     text = (ROOT / "docs" / page).read_text()
+    if heading:
+        text = text.split(f"# {heading}\n")[1].split("\n## ")[0]
     for shown, real in (substitutes or {}).items():
         text = text.replace(shown, real)
     found = re.findall(rf"^```{language}\n(.*?)^```", text, re.MULTILINE | re.DOTALL)

@@ -19,6 +19,7 @@ import pytest
 import typer
 
 from tests.lab.command import TUNNELKIT
+from tests.lab.manual import blocks
 from tests.lab.programs import ROOT, need
 from tests.lab.target import exchange, web
 from tests.lab.waiting import PATIENCE, free_port, until
@@ -27,8 +28,7 @@ from tunnelkit_cli.main import build
 
 
 def examples(page, heading, language):
-    section = (ROOT / f"docs/{page}.md").read_text().split(f"\n## {heading}\n")[1].split("\n## ")[0]
-    return re.findall(f"```{language}\n(.*?)```", section, re.DOTALL)
+    return blocks(f"{page}.md", language, heading=heading)
 
 
 @pytest.fixture

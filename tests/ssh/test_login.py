@@ -1,12 +1,11 @@
 """Passwords and keyboard-interactive, and what becomes of them on a reconnect."""
 
 import asyncio
-import re
 
 import pytest
 
 import tunnelkit
-from tests.lab.programs import ROOT
+from tests.lab.manual import blocks
 from tests.lab.sshd import make_key
 from tests.lab.waiting import eventually
 from tunnelkit import AuthError
@@ -122,6 +121,6 @@ def test_the_example_in_the_docs_runs(make_quiz, monkeypatch, capsys):
     monkeypatch.setattr("getpass.getpass", lambda text: "right")
     monkeypatch.setattr("builtins.input", lambda text: "yes")
     monkeypatch.setenv("TUNNELKIT_SSH_CONFIG", "none")
-    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/login.md").read_text(), re.DOTALL)
+    (example,) = blocks("login.md", "python")
     exec(example.replace("jumpbox", quiz.address), {})
     assert capsys.readouterr().out.startswith("127.0.0.1:") and quiz.heard == ["right"]

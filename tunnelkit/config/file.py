@@ -1,6 +1,5 @@
 """tunnelkit.toml: `[defaults]`, and a `[tunnels.NAME]` table for each tunnel."""
 
-import codecs
 import os
 import re
 import tomllib
@@ -9,6 +8,7 @@ from dataclasses import dataclass
 
 from tunnelkit.config import values
 from tunnelkit.config.addresses import ForwardKind, ForwardSpec, local_path, named, parse_forward, parse_gateway
+from tunnelkit.config.encoding import decode
 from tunnelkit.config.secrets import shown
 from tunnelkit.config.settings import SETTINGS, Layer, parse_layer, suggestion
 from tunnelkit.errors import SettingsError
@@ -123,7 +123,7 @@ def _load(path: str) -> dict[str, object]:
     if len(data) > MAX_FILE:
         raise SettingsError(f"{path} is larger than {MAX_FILE} bytes, so it is not a tunnelkit.toml.")
     try:
-        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        text = decode(data)
         text = text.replace("\r\n", "\n").replace("\r", "\n")
         return tomllib.loads(text)
     except UnicodeDecodeError as error:

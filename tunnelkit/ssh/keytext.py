@@ -2,9 +2,10 @@
 
 import base64
 import binascii
-import codecs
 import re
 import textwrap
+
+from tunnelkit.config.encoding import decode
 
 MAX_KEY = 64 * 1024
 
@@ -62,8 +63,7 @@ def public_half(pem: bytes) -> bytes | None:
 
 
 def _unescaped(data: bytes) -> str:
-    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = data.decode("utf-16" if utf16 else "utf-8", "replace").replace("\ufeff", "")
+    text = decode(data, "replace").replace("\ufeff", "")
     return re.sub(r"\\{1,4}[nrt]", "\n", text).replace("\\/", "/").strip().strip("\"'`")
 
 

@@ -17,6 +17,7 @@ from pathlib import Path
 
 import asyncssh
 
+from tunnelkit.config.encoding import is_utf16
 from tunnelkit.config.patterns import matches
 from tunnelkit.config.values import fingerprint
 from tunnelkit.ssh import files
@@ -61,7 +62,7 @@ def read(path: str) -> bytes:
 
 def lines(data: bytes) -> Iterator[tuple[int, bytes]]:
     """The numbered lines that are neither blank nor comments."""
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # what PowerShell's > writes
+    if is_utf16(data):
         data = data.decode("utf-16", "replace").encode()
     for number, raw in enumerate((raw for piece in io.BytesIO(data) for raw in piece.splitlines()), 1):
         line = raw.removeprefix(codecs.BOM_UTF8).strip()
@@ -132,7 +133,7 @@ def append(path: str, name: str, key: asyncssh.SSHKey, hashed: bool) -> list[Rec
 
             fcntl.flock(file, fcntl.LOCK_EX)
         data = read(path)
-        if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        if is_utf16(data):
             raise OSError(0, "it is UTF-16; save it as UTF-8")
         present = [record for record in find(data, path, [name], lambda *_: None) if not record.marker]
         if not present:

@@ -3,12 +3,12 @@
 A message never quotes the text that it is about: the file may be a private key, given by mistake.
 """
 
-import codecs
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
+from tunnelkit.config.encoding import is_utf16
 from tunnelkit.errors import SettingsError
 
 MAX_BYTES = 4 << 20  # all files together
@@ -38,10 +38,7 @@ class Line(NamedTuple):
 
 
 def split_lines(data: bytes) -> list[str]:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # what `>` writes in Windows PowerShell
-        text = data.decode("utf-16", "replace")
-    else:
-        text = data.decode("utf-8", "surrogateescape")
+    text = data.decode("utf-16", "replace") if is_utf16(data) else data.decode("utf-8", "surrogateescape")
     return re.split(r"\r\n?|\n", text)
 
 
