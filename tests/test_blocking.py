@@ -52,11 +52,20 @@ async def test_it_works_inside_a_running_loop(sshd, echo):
         tunnel.forward("db:1")
 
 
-def test_leaving_does_not_wait_for_an_idle_client(sshd, echo, monkeypatch):
+def test_leaving_waits_neither_for_an_idle_client_nor_for_a_chatty_one(sshd, echo, monkeypatch):
+    def chat(port):
+        with dial(port) as sock:
+            while sock.send(b"a") and sock.recv(1):
+                pass
+
     monkeypatch.setattr(hub, "FLUSH_PATIENCE", 3600)  # so a wait for any deadline would hang this test
-    with tunnelkit.open(sshd.address, echo.address, drain=3600, **sshd.settings) as tunnel:
-        idle = dial(tunnel.port)
-        until(lambda: echo.open)
+    with (
+        ThreadPoolExecutor() as pool,
+        tunnelkit.open(sshd.address, echo.address, drain=3600, **sshd.settings) as tunnel,
+    ):
+        idle, chatting = dial(tunnel.port), pool.submit(chat, tunnel.port)
+        until(lambda: echo.open == 2)
+    assert isinstance(chatting.exception(), ConnectionError)
     with idle, pytest.raises(ConnectionResetError):
         idle.recv(1)
 

@@ -7,6 +7,7 @@ import signal
 import subprocess
 from pathlib import Path
 
+from tests.lab.processes import state
 from tests.lab.programs import need
 from tests.lab.waiting import free_port, until
 
@@ -31,6 +32,11 @@ def descendants(pid):
     for child in found:
         found += children.get(child, ())
     return found
+
+
+def _signal(pid, number):
+    with contextlib.suppress(ProcessLookupError):
+        os.kill(pid, number)
 
 
 class Sshd:
@@ -98,11 +104,15 @@ class Sshd:
     def stop(self):
         """Kill the listener and every session."""
         if self.process is not None:
-            self.process.send_signal(signal.SIGSTOP)  # so that it forks no more
-            for pid in descendants(self.process.pid):
-                with contextlib.suppress(ProcessLookupError):
-                    os.kill(pid, signal.SIGKILL)
-            self.process.kill()
+            stopped = set()
+            # All are stopped before any is killed: one that forked meanwhile would leave an orphan holding its link.
+            while running := {self.process.pid, *descendants(self.process.pid)} - stopped:
+                for pid in running:
+                    _signal(pid, signal.SIGSTOP)
+                stopped.update(running)
+                until(lambda: all(state(pid) not in ("R", "S") for pid in stopped), "sshd to stop")
+            for pid in stopped:
+                _signal(pid, signal.SIGKILL)
             self.process.wait()
             self.process = None
 

@@ -48,10 +48,11 @@ class Target(Background):
         return len(self._tasks)
 
     async def start(self):
+        tls = getattr(self.handler, "tls", None)
         if self.path:
-            self.server = await asyncio.start_unix_server(self._accept, self.path, backlog=4096)
+            self.server = await asyncio.start_unix_server(self._accept, self.path, backlog=4096, ssl=tls)
         else:
-            self.server = await asyncio.start_server(self._accept, "127.0.0.1", self.port, backlog=4096)
+            self.server = await asyncio.start_server(self._accept, "127.0.0.1", self.port, backlog=4096, ssl=tls)
             self.port = self.server.sockets[0].getsockname()[1]
 
     async def stop(self):

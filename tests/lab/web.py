@@ -1,5 +1,7 @@
 """Just enough HTTP for a Target's handler."""
 
+import functools
+
 
 async def read_request(reader):
     """The method, the target, the headers in lower case, and the body."""
@@ -13,8 +15,7 @@ def reply(body=b"", status=200, headers=b""):
 
 
 def over_tls(handler, context):
-    async def serve(reader, writer):
-        await writer.start_tls(context)
-        await handler(reader, writer)
-
-    return serve
+    """The handler for a Target that speaks TLS. Starting it in the handler could miss an early ClientHello."""
+    wrapped = functools.partial(handler)
+    wrapped.tls = context
+    return wrapped

@@ -15,10 +15,13 @@ from tunnelkit.forward.counters import Counters
 if TYPE_CHECKING:
     from tunnelkit.forward.hub import Hub
 
+_CHATTER = 4096
+"""Less than this between two looks means that we have caught up: a client may go on talking for ever."""
+
 
 class Relay(asyncio.BufferedProtocol):
     __slots__ = (
-        "_channel", "_client_eof", "_eof_passed", "_hub", "_paused", "_quiet", "_stalled", "_transport",
+        "_channel", "_client_eof", "_eof_passed", "_hub", "_paused", "_recent", "_stalled", "_transport",
         "_unflushed",
         "counters", "opening", "sock",
     )  # fmt: skip
@@ -29,8 +32,9 @@ class Relay(asyncio.BufferedProtocol):
         self.opening: asyncio.Task[None] | None = None
         self._channel: Channel
         self._transport: Any = None
-        self._client_eof = self._eof_passed = self._paused = self._stalled = self._quiet = False
+        self._client_eof = self._eof_passed = self._paused = self._stalled = False
         self._unflushed = 0
+        self._recent = _CHATTER
         sockets.reset_on_close(sock)
         sockets.keep_from_forks(sock)
         hub.relays.add(self)
@@ -81,14 +85,14 @@ class Relay(asyncio.BufferedProtocol):
             self._close() if self._eof_passed else self._transport.abort()
 
     def wind_down(self) -> None:
-        """Called again and again at shutdown: close the channel once the client has nothing more to say."""
+        """Called again and again at shutdown: close the channel once all that the client had written is read."""
         if self._transport is None or self._transport.is_closing():
             return
-        if self._quiet and not self._paused:
+        if self._recent < _CHATTER and not self._paused:
             self._channel.close()
             if self._eof_passed and self._channel.closed:
                 self._close()
-        self._quiet = not self._paused
+        self._recent = _CHATTER if self._paused else 0
         self.poll()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -101,7 +105,8 @@ class Relay(asyncio.BufferedProtocol):
         return self._hub.read_buffer  # shared: it is copied from before any other socket is read
 
     def buffer_updated(self, nbytes: int) -> None:
-        channel, self._quiet = self._channel, False
+        channel = self._channel
+        self._recent += nbytes
         if channel.accepts_data:  # if not, the target has gone, and reading on lets the client get to its reply
             channel.write(self._hub.read_buffer[:nbytes])
             if not channel.has_room():
