@@ -174,3 +174,16 @@ async def test_an_idle_tunnel_closes_itself_only_once_its_last_client_has_gone(s
             await asyncio.wait_for(tunnel.wait(), 1)
         await tunnel.wait()
         assert tunnel.status().state == "closed"
+
+
+def test_a_crowd_of_stalled_readers_does_not_silence_the_gateway(sshd, make_target, echo, stack):
+    async def long_reply(reader, writer):
+        writer.write(reply)
+
+    reply = bytes(1 << 20)
+    targets = f"flood={make_target(long_reply).address}", f"echo={echo.address}"
+    tunnel = stack.enter_context(tunnelkit.open(sshd.address, *targets, **sshd.settings))
+    for client in [stack.enter_context(dial(tunnel["flood"].port)) for _ in range(600)]:
+        assert client.recv(1)
+    assert exchange(tunnel["echo"].port) == b"ping"
+    assert (tunnel.status().reconnects, tunnel.status().errors) == (0, {})

@@ -18,7 +18,6 @@ from tunnelkit.ssh.link import Link
 
 log = logging.getLogger(__name__)
 
-MAX_PACKET = 128 * 1024
 _BATCH = 16
 _SMALL = 4096  # smaller chunks are joined, or a trickle would cost many times its size
 

@@ -15,10 +15,10 @@ from tunnelkit.config.settings import Settings
 from tunnelkit.errors import GatewayError, TargetError, TunnelError
 from tunnelkit.events import Event, EventKind
 from tunnelkit.forward import sockets
-from tunnelkit.forward.channel import MAX_PACKET, Channel
+from tunnelkit.forward.channel import Channel
 from tunnelkit.forward.counters import Counters
 from tunnelkit.forward.relay import Relay
-from tunnelkit.forward.window import Budget
+from tunnelkit.forward.window import FLOOR, Budget
 from tunnelkit.ssh.link import Link
 from tunnelkit.ssh.supervisor import Supervisor
 
@@ -28,6 +28,7 @@ READ_SIZE = 256 * 1024
 FLUSH_PATIENCE = 1.5
 """At shutdown, how long to wait while nothing moves."""
 _CONTROL_BYTES = 4096  # less than this left over is taken for our own closing messages
+_CROWD = 256
 _TICK = 0.02
 _POLL_INTERVAL = 0.5
 _LOG_INTERVAL = 5.0
@@ -92,6 +93,15 @@ class Hub:
         if kind is not None:
             self._emit(Event(kind, message, counters.name))
 
+    def opening_sizes(self, window: int) -> dict[str, Any]:
+        """asyncssh's arguments for a new channel's window and its largest packet.
+
+        Large packets are cheaper, but only a few channels may have them. sshd queues one from every busy channel in a
+        buffer that it copies whole as it grows: with a thousand of 128 KiB, it is silent until the keepalives give up.
+        """
+        crowded = len(self.channels) + len(self.tasks) > _CROWD
+        return {"window": window, "max_pktsize": (128 if window > 2 * FLOOR else 8 if crowded else 32) * 1024}
+
     async def connect(self, target: Endpoint, counters: Counters, client: socket.socket | None = None) -> Channel:
         """A channel to `target`, on this link or a later one. Failures are reported, and raised as TunnelError."""
         deadline = None
@@ -117,7 +127,7 @@ class Hub:
         """A channel to `target`, or None if the link died first. Raises TargetError."""
         channel = Channel(link, self.budget, counters, self.channels)
         session: Any = channel
-        sizes: dict[str, Any] = {"window": channel.first_window, "max_pktsize": MAX_PACKET}
+        sizes = self.opening_sizes(channel.first_window)
         request: Coroutine[Any, Any, object]
         if target.path:
             request = link.connection.create_unix_connection(lambda: session, target.path, **sizes)

@@ -197,9 +197,10 @@ def _tcp_socket(host: str, port: int) -> socket.socket:
             sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         if ":" in host:
             sock.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 1)
-        # Clients inherit both. Their machine may vanish, and asyncio turns off Nagle only for sockets that it made.
+        # Clients inherit these. Their machine may vanish, and asyncio turns off Nagle only for sockets that it made.
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        sockets.limit_unsent(sock)
         sock.setblocking(False)
         sock.bind((host, port))
         sock.listen(BACKLOG)

@@ -13,7 +13,7 @@ import asyncssh
 
 from tunnelkit.config.secrets import printable
 from tunnelkit.errors import GatewayError, SettingsError, TargetError
-from tunnelkit.forward.channel import MAX_PACKET, Channel, Stderr
+from tunnelkit.forward.channel import Channel, Stderr
 from tunnelkit.forward.counters import Counters
 from tunnelkit.forward.hub import Hub
 from tunnelkit.forward.stream import Stream
@@ -117,7 +117,7 @@ class Sessions:
             session = _Session(link, hub.budget, self._counters, hub.channels)
             session.with_agent = with_agent
             try:
-                await hub.open_channel(session, _request(link, session, line))
+                await hub.open_channel(session, _request(link, session, line, hub.opening_sizes(session.first_window)))
                 return session
             except GatewayError as error:
                 if session.ssh is not None:
@@ -159,10 +159,8 @@ async def run_to_end(stream: RemoteStream, stdin: bytes, max_output: int) -> Rem
         stream._close()
 
 
-async def _request(link: Link, session: Channel, line: Any) -> None:
-    await link.connection.create_session(
-        lambda: session, line, request_pty=False, encoding=None, window=session.first_window, max_pktsize=MAX_PACKET
-    )
+async def _request(link: Link, session: Channel, line: Any, sizes: dict[str, Any]) -> None:
+    await link.connection.create_session(lambda: session, line, request_pty=False, encoding=None, **sizes)
 
 
 def _command_line(command: str | Sequence[str]) -> bytes:

@@ -11,7 +11,8 @@ import asyncssh
 
 from tunnelkit.config.addresses import Endpoint
 from tunnelkit.errors import ListenError
-from tunnelkit.forward.channel import MAX_PACKET, Channel
+from tunnelkit.forward import sockets
+from tunnelkit.forward.channel import Channel
 from tunnelkit.forward.forwards import Forward
 from tunnelkit.forward.hub import FLUSH_PATIENCE
 from tunnelkit.forward.relay import Relay
@@ -40,7 +41,7 @@ class ReverseForward(Forward):
     async def _listen_on(self, link: Link) -> None:
         # A free port that the gateway picked on the first link is asked for by number on later ones.
         where = replace(self._spec.listen, port=self._listen.port)
-        sizes: dict[str, Any] = {"window": FLOOR, "max_pktsize": MAX_PACKET}
+        sizes = self._hub.opening_sizes(FLOOR)
 
         def accept(*origin: object) -> Any:
             return self._accept(link)
@@ -87,6 +88,7 @@ class ReverseForward(Forward):
             hub.report(self._counters, f"target_{cause}", f"Cannot reach {target}, the target of {self.name}: {why}.")
             raise asyncssh.ChannelOpenError(asyncssh.OPEN_CONNECT_FAILED, why)
 
+        sockets.limit_unsent(dialling.result())
         channel = Channel(link, hub.budget, self._counters, hub.channels)
         channel.first_window = FLOOR
 

@@ -7,6 +7,8 @@ import struct
 import sys
 import weakref
 
+MAX_UNSENT = 256 * 1024
+
 _LINGER = "HH" if sys.platform == "win32" else "ii"
 _RESET, _GRACEFUL = struct.pack(_LINGER, 1, 0), struct.pack(_LINGER, 0, 0)
 _ours: weakref.WeakSet[socket.socket] = weakref.WeakSet()
@@ -16,6 +18,13 @@ def reset_on_close(sock: socket.socket, reset: bool = True) -> None:
     """Set from accept until a clean end, so that even `kill -9` cannot make a cut reply look whole."""
     with contextlib.suppress(OSError):
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET if reset else _GRACEFUL)
+
+
+def limit_unsent(sock: socket.socket) -> None:
+    """Or the kernel takes megabytes for each stalled reader, and many of those starve all TCP on the machine."""
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, MAX_UNSENT)
 
 
 def was_reset(sock: socket.socket) -> bool:
