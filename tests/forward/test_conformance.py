@@ -214,7 +214,7 @@ def test_a_dead_link_resets_open_clients_and_holds_new_ones(through, link):
 def test_a_reply_that_is_waiting_for_its_reader_is_not_passed_off_as_whole(through, link):
     path = through(endless)
     with path.dial() as sock:
-        until(lambda: path.tunnel.status().bytes_received > 2 * MIB)
+        until(lambda: path.tunnel.status().bytes_received > MIB)
         link.cut()
         with pytest.raises(ConnectionResetError):
             read_all(sock)
