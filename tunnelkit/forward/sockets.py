@@ -9,6 +9,7 @@ import weakref
 
 MAX_UNSENT = 256 * 1024
 
+_TCP_NOTSENT_LOWAT = 25  # Linux's; a Python that was built against old headers lacks the name
 _LINGER = "HH" if sys.platform == "win32" else "ii"
 _RESET, _GRACEFUL = struct.pack(_LINGER, 1, 0), struct.pack(_LINGER, 0, 0)
 _ours: weakref.WeakSet[socket.socket] = weakref.WeakSet()
@@ -24,7 +25,7 @@ def limit_unsent(sock: socket.socket) -> None:
     """Or the kernel takes megabytes for each stalled reader, and many of those starve all TCP on the machine."""
     if sys.platform == "linux":
         with contextlib.suppress(OSError):
-            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, MAX_UNSENT)
+            sock.setsockopt(socket.IPPROTO_TCP, _TCP_NOTSENT_LOWAT, MAX_UNSENT)
 
 
 def was_reset(sock: socket.socket) -> bool:
