@@ -76,7 +76,7 @@ class Tunnel(HasForwards[Forward]):
         forward = await self._add(parse_forward(target, kind))
         try:
             if kind == "reverse" or self._request.settings.check:
-                deadline = self._hold_deadline()
+                deadline = self._hub.hold_deadline()
                 while forward._settled_on is None or forward._settled_on.is_dead:
                     await forward._settle(await self._supervisor.wait_for_link(deadline))
             elif self._supervisor.link is not None:
@@ -332,9 +332,6 @@ class Tunnel(HasForwards[Forward]):
     def _notify(self) -> None:
         self._changed.set()
         self._changed.clear()
-
-    def _hold_deadline(self) -> float:
-        return asyncio.get_running_loop().time() + self._request.settings.hold
 
     def _check_open(self) -> None:
         if self._closing:

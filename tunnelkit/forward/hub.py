@@ -93,6 +93,10 @@ class Hub:
         if kind is not None:
             self._emit(Event(kind, message, counters.name))
 
+    def hold_deadline(self) -> float:
+        """When, on the loop's clock, a wait for a link that begins now is given up."""
+        return asyncio.get_running_loop().time() + self.settings.hold
+
     def opening_sizes(self, window: int) -> dict[str, Any]:
         """asyncssh's arguments for a new channel's window and its largest packet.
 
@@ -109,7 +113,7 @@ class Hub:
             while True:
                 link = self.supervisor.link
                 if link is None or link.is_dead:
-                    deadline = deadline or asyncio.get_running_loop().time() + self.settings.hold
+                    deadline = deadline or self.hold_deadline()
                     link = await self.supervisor.wait_for_link(deadline)
                     if client is not None and sockets.was_reset(client):
                         raise ConnectionResetError

@@ -113,7 +113,7 @@ class Sessions:
     async def _try(self, line: bytes, with_agent: bool) -> Channel:
         hub = self._hub
         while True:
-            link = await hub.supervisor.wait_for_link(asyncio.get_running_loop().time() + hub.settings.hold)
+            link = await hub.supervisor.wait_for_link(hub.hold_deadline())
             session = _Session(link, hub.budget, self._counters, hub.channels)
             session.with_agent = with_agent
             try:

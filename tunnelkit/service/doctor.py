@@ -85,7 +85,7 @@ class Doctor:
     async def _examine_forward(self, tunnel: Tunnel, gateway: Hop, spec: ForwardSpec, first: bool) -> None:
         self._ahead = [(gateway, "listen")]
         forward = await tunnel._add(spec)
-        await forward._settle(link := await tunnel._supervisor.wait_for_link(tunnel._hold_deadline()))
+        await forward._settle(link := await tunnel._supervisor.wait_for_link(tunnel._hub.hold_deadline()))
         self._passed(gateway, "listen", f"{spec.name} can have {forward.address}")
         if spec.kind == "local" and spec.target is not None:
             self._ahead, failure = [(gateway, "forwarding")], None
