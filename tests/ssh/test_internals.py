@@ -3,6 +3,7 @@
 import asyncio
 
 import pytest
+from asyncssh import SSHClientConnection as Connection
 
 import tunnelkit
 from tests.lab.target import endless
@@ -48,3 +49,19 @@ async def test_without_any_of_it_the_tunnel_still_works_and_notices_a_frozen_lin
             assert sum([len(chunk) async for chunk in stream]) == 8 << 20
         link.freeze()
         await eventually(lambda: tunnel.status().state == "reconnecting")
+
+
+async def test_a_method_with_another_signature_is_left_alone(sshd, connect, monkeypatch):
+    def validate_server_host_key(self, key_data, sig, new_argument=None, *, plain=Connection.validate_server_host_key):
+        assert "validate_server_host_key" not in vars(self)
+        return plain(self, key_data, sig)
+
+    monkeypatch.setattr(Connection, "validate_server_host_key", validate_server_host_key)
+    assert await connect(sshd)
+
+
+async def test_an_exception_of_ours_is_not_blamed_on_the_network(sshd, connect, monkeypatch, caplog):
+    monkeypatch.setattr(Connection, "validate_server_host_key", lambda self: None)
+    with pytest.raises(tunnelkit.TunnelError, match=r"TypeError\. This is a bug in tunnelkit") as caught:
+        await connect(sshd, connect_retries=100)
+    assert caught.value.exit_code == 1 and "Traceback" in caplog.text

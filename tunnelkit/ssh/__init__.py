@@ -1,13 +1,9 @@
 """From a gateway's name to a link that is kept alive: ssh_config, host trust, login and dialling.
 
-Every module that imports asyncssh imports this package first, which makes that import quiet and quick.
+Every module that imports asyncssh imports this package first, which makes that import quick.
 """
 
 import ctypes.util
-import warnings
-
-# asyncssh supports algorithms that cryptography has deprecated and that we never offer, and warns of each.
-warnings.filterwarnings("ignore", message=".*deprecated", module=r"asyncssh\.")
 
 
 def _import_asyncssh() -> None:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from asyncssh.encryption import get_encryption_algs
 from asyncssh.kex import get_kex_algs
 from asyncssh.mac import get_mac_algs
-from asyncssh.public_key import get_public_key_algs
+from asyncssh.public_key import get_ca_signature_algs
 
 from tunnelkit.errors import SettingsError
 from tunnelkit.ssh.route import Hop
@@ -63,6 +63,9 @@ def transport_options(hop: Hop) -> dict[str, list[str]]:
         "encryption_algs": _select(hop, "Ciphers", config.ciphers, _CIPHERS, _names(get_encryption_algs())),
         "mac_algs": _select(hop, "MACs", config.macs, _MACS, _names(get_mac_algs())),
         "kex_algs": _select(hop, "KexAlgorithms", config.kex_algorithms, _KEY_EXCHANGES, _names(get_kex_algs())),
+        "ca_signature_algs": _select(
+            hop, "CASignatureAlgorithms", config.ca_signature_algorithms, _SIGNATURES, _names(get_ca_signature_algs())
+        ),
         "signature_algs": list(dict.fromkeys(map(_plain, signatures))),
         "compression_algs": ["zlib@openssh.com", "none"] if config.compression else ["none", "zlib@openssh.com"],
     }
@@ -70,11 +73,6 @@ def transport_options(hop: Hop) -> dict[str, list[str]]:
 
 def host_key_algorithms(hop: Hop) -> list[str]:
     return _with_certificates(hop, "HostKeyAlgorithms", hop.config.host_key_algorithms)
-
-
-def authority_algorithms(hop: Hop) -> list[str]:
-    """What a certificate authority may sign with."""
-    return select_algorithms(hop.config.ca_signature_algorithms, _SIGNATURES, _names(get_public_key_algs()))
 
 
 def is_certificate(algorithm: str) -> bool:

@@ -6,9 +6,10 @@ import logging
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import asyncssh
+from asyncssh.packet import PacketDecodeError
 
 from tunnelkit.config.secrets import printable
 from tunnelkit.errors import ChangedHostKeyError, GatewayError, HostKeyError, TunnelError, UnknownHostKeyError
@@ -19,7 +20,7 @@ from tunnelkit.ssh.keyring import Keyring, KeySearch
 from tunnelkit.ssh.link import Link
 from tunnelkit.ssh.login import KeyProved, Login, LoginMemory
 from tunnelkit.ssh.route import Hop
-from tunnelkit.ssh.trust import CertificateRejected, HostTrust, Principal, describe
+from tunnelkit.ssh.trust import CertificateRejected, HostTrust, describe
 
 log = logging.getLogger(__name__)
 
@@ -160,9 +161,9 @@ class Dialler:
                     if not offer:
                         raise GatewayError(f"No host key algorithm is left to offer {hop}. Check HostKeyAlgorithms.")
                     connection = await asyncssh.connect(
-                        Principal(trust.host),  # the name that a host certificate must carry
+                        trust.host,  # the name that a host certificate must carry
                         config.port,
-                        tunnel=carrier,
+                        tunnel=cast(Any, carrier),
                         username=config.user,
                         client_factory=lambda: login,
                         server_host_key_algs=offer,
@@ -181,7 +182,7 @@ class Dialler:
                 carrier.wire.ssh.abort()
             if carrier.proxy is not None:
                 await carrier.proxy.aclose()
-            if isinstance(error, TunnelError | KeyProved) or not isinstance(error, Exception):
+            if not isinstance(error, asyncssh.Error | PacketDecodeError | OSError):  # the rest are no network's doing
                 raise
             raise _explained(error, hop, carrier, login) from error
         self._trace(hop, "login", f"as {config.user}" + "".join(f" with {how}" for how in login.offered[-1:]))

@@ -1,10 +1,12 @@
 """Every use of asyncssh's private attributes, on our own connections and channels only.
 
-Each function looks for what it needs and otherwise leaves asyncssh's plain behaviour in place, which is
-slower but correct. tests/ssh/test_internals.py fails when a release of asyncssh moves any of it.
+Each function checks the attributes and signatures that it needs, and otherwise leaves asyncssh's plain behaviour in
+place, which is slower but correct. tests/ssh/test_internals.py fails when a release of asyncssh moves it.
 Encryption, packet framing and key exchange are not touched.
 """
 
+import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -27,13 +29,24 @@ def _has(thing: object, *names: str) -> bool:
     return all(hasattr(thing, name) for name in names)
 
 
+def _takes(thing: object, method: str, *parameters: str) -> bool:
+    """Whether a method exists and has exactly these parameters."""
+    function = getattr(type(thing), method, None)
+    return _has(thing, method) and _parameters(function) == ("self", *parameters)
+
+
+@functools.cache
+def _parameters(function: Callable[..., object]) -> tuple[str, ...]:
+    return tuple(inspect.signature(function).parameters) if callable(function) else ()
+
+
 def streamline(connection: Any, may_use_cbc: bool) -> None:
     """After login, stop the work that asyncssh does for each packet and that nobody reads."""
     if _has(connection, "_logger", "log_sent_packet", "log_received_packet"):
         connection._logger = _SilentLogger()
         connection.log_sent_packet = connection.log_received_packet = _nothing
     # The empty packet before each real one defends CBC ciphers, and does nothing for the others.
-    if _has(connection, "send_packet") and not may_use_cbc:
+    if _takes(connection, "send_packet", "pkttype", "args", "handler") and not may_use_cbc:
         send = connection.send_packet
 
         def send_packet(kind: int, *args: bytes, handler: object = None) -> None:
@@ -44,7 +57,7 @@ def streamline(connection: Any, may_use_cbc: bool) -> None:
 
 
 def can_ping(connection: object) -> bool:
-    return _has(connection, "_make_global_request")
+    return _takes(connection, "_make_global_request", "request", "args")
 
 
 async def ping(connection: Any) -> None:
@@ -54,19 +67,19 @@ async def ping(connection: Any) -> None:
 
 def watch_host_key(connection: Any, seen: Callable[[bytes], None]) -> None:
     """Call `seen` with the host key or certificate as sent; the public callbacks never show a certificate."""
-    if _has(connection, "validate_server_host_key"):
+    if _takes(connection, "validate_server_host_key", "key_data", "sig"):
         validate = connection.validate_server_host_key
 
-        def validate_server_host_key(blob: bytes) -> object:
-            seen(blob)
-            return validate(blob)
+        def validate_server_host_key(key_data: bytes, sig: bytes) -> object:
+            seen(key_data)
+            return validate(key_data, sig)
 
         connection.validate_server_host_key = validate_server_host_key
 
 
 def take_over_window(channel: Any) -> bool:
     """Stop asyncssh refilling a channel's receive window, so that only `grant` does. False if it cannot be done."""
-    if not _has(channel, "_init_recv_window", "_recv_window", "send_packet", "log_sent_packet", "log_received_packet"):
+    if not _has(channel, "_init_recv_window", "_recv_window") or not _takes(channel, "send_packet", "pkttype", "args"):
         return False
     channel._init_recv_window = 0  # it refills once the window is below half of this
     channel.log_sent_packet = channel.log_received_packet = _nothing
@@ -81,7 +94,7 @@ def grant(channel: Any, size: int) -> None:
 
 def withhold_agent(channel: Any) -> None:
     """Keep one new session from asking for agent forwarding, which asyncssh sets for a whole connection."""
-    if _has(channel, "_send_request"):
+    if _takes(channel, "_send_request", "request", "args", "want_reply"):
         send = channel._send_request
 
         def send_request(request: bytes, *args: bytes, **kwargs: object) -> None:

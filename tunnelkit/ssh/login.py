@@ -55,7 +55,6 @@ class Login(asyncssh.SSHClient):
         self._host_key: bytes | None = None
         self._offers = keys.offers() if keys else None
         self._seen: set[bytes] = set()
-        self._last: asyncssh.SSHKeyPair | None = None
         self._out_of_keys = False
         self._given = self._hop.settings.password if self._hop.is_gateway else None
         self._stored = self._given or memory.password
@@ -94,11 +93,7 @@ class Login(asyncssh.SSHClient):
             if pair.public_data not in self._seen:
                 self._seen.add(pair.public_data)
                 self.offered.append(label)
-                self._last = pair
                 return pair
-        last, self._last = self._last, None
-        if last and last.algorithm == b"ssh-rsa-cert-v01@openssh.com":
-            return last  # asyncssh tries it under its SHA-2 name only if it is given another key
         self._out_of_keys = True
         return None
 

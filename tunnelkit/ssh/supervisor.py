@@ -104,7 +104,7 @@ class Supervisor:
             self.fail(error)
         except Exception as error:  # a fault of ours must end in `failed`, not in clients that wait for ever
             log.exception("The link supervisor failed.")
-            self.fail(TunnelError(f"The tunnel failed unexpectedly: {type(error).__name__}. Please report this."))
+            self.fail(TunnelError(f"Unexpected {type(error).__name__}. This is a bug in tunnelkit: please report it."))
 
     def fail(self, error: TunnelError) -> None:
         if "failed" in _NEXT[self.state]:

@@ -15,7 +15,6 @@ from functools import partial
 import asyncssh
 from asyncssh.packet import SSHPacket
 
-from tunnelkit.config.patterns import matches
 from tunnelkit.config.values import fingerprint, is_known_hosts_text
 from tunnelkit.errors import ChangedHostKeyError, HostKeyError, RevokedHostKeyError, UnknownHostKeyError
 from tunnelkit.offload import in_thread
@@ -33,15 +32,6 @@ _unsaved: dict[tuple[str | None, str], Record] = {}
 
 class CertificateRejected(HostKeyError):
     """The host's certificate is no good. Like ssh, the dialler then judges its plain key."""
-
-
-class Principal(str):
-    """A host name that equals any pattern that matches it: asyncssh looks for it among a certificate's with `in`."""
-
-    __hash__ = str.__hash__
-
-    def __eq__(self, pattern: object) -> bool:
-        return isinstance(pattern, str) and matches(str(self), [str(pattern)])
 
 
 class HostTrust:
@@ -101,7 +91,7 @@ class HostTrust:
         self._accepted, self._last_type = key, key.get_algorithm()
 
     def check_certificate(self, authority: asyncssh.SSHKey, blob: bytes | None) -> None:
-        """Accept the authority that signed the host's certificate, or raise. asyncssh checks its names and dates."""
+        """Accept the authority that signed the host's certificate, or raise. asyncssh checks the rest."""
         if blob is None:
             raise CertificateRejected("it cannot be inspected")
         certificate = asyncssh.import_certificate(SSHPacket(blob).get_string() + b" " + base64.b64encode(blob))
@@ -112,12 +102,6 @@ class HostTrust:
         trusted = [record for record in self._for_host("authority") if record.key == authority]
         if not trusted:
             raise CertificateRejected(f"its authority {describe(authority)} is not trusted")
-        if not getattr(certificate, "principals", None):
-            raise CertificateRejected("it names no host")
-        signature = SSHPacket(blob[blob.rindex(authority.public_data) + len(authority.public_data) :]).get_string()
-        signed_with = SSHPacket(signature).get_string().decode("ascii", "replace")
-        if signed_with not in algorithms.authority_algorithms(self.hop):
-            raise CertificateRejected("its signature algorithm is not among CASignatureAlgorithms")
         self._accepted, self.verdict = key, f"certified by the authority at {trusted[0].where}"
 
     async def commit(self) -> None:
