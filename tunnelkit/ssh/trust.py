@@ -99,6 +99,8 @@ class HostTrust:
         self._check_usable(key)
         self._check_not_revoked(authority.public_data, f"certificate authority ({describe(authority)})")
         self._check_not_revoked(blob, "host certificate")
+        if self.hop.pins:  # no authority can stand in for a pin
+            return self.check_key(key, "")
         trusted = [record for record in self._for_host("authority") if record.key == authority]
         if not trusted:
             raise CertificateRejected(f"its authority {describe(authority)} is not trusted")
