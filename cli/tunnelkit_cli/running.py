@@ -64,4 +64,4 @@ def run(
             )
         return replace(flags.request(gateway or f"@{name}", specs), name=name)
 
-    return offload.run(run_around(request, name, borrowing, context.obj, variables, prompter()))
+    return offload.run(run_around(request, name, borrowing, flags.file, context.obj, variables, prompter()))

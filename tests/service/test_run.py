@@ -283,3 +283,30 @@ def test_an_entry_runs_without_a_state_folder(echo, write_file, cli, monkeypatch
     done = cli("run", "@db", "--", "echo", "ran")
     assert (done.returncode, done.stdout) == (0, "ran\n")
     assert "not remembered" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("text", "flags"),
+    [
+        ("[tunnels.db]\ngateway = 'b'\ntargest = ['db:1']", []),
+        ("[tunnels.db]\ngateway = '${UNSET}'", []),
+        ("[tunnels.bd]\ngateway = 'b'", []),
+        ("[tunnels.db", []),
+        (None, ["-f", "missing.toml"]),
+    ],
+)
+def test_an_entry_that_cannot_be_read_never_borrows_another_projects_tunnel(
+    echo, write_file, cli, home, monkeypatch, text, flags
+):
+    write_file(db={"targets": ["db=${DB}"]})
+    monkeypatch.setenv("DB", echo.address)
+    assert cli("up", "--detach").returncode == 0
+    monkeypatch.delenv("DB")
+    (home / "b").mkdir()
+    monkeypatch.chdir(home / "b")
+    if text:
+        (home / "b/tunnelkit.toml").write_text(text)
+    done = cli("run", "@db", *flags, "--", "echo", "ran")
+    assert (done.returncode, done.stdout, "not from this file" in done.stderr) == (125, "", True)
+    done = cli("run", "@db", "-f", "../b/../tunnelkit.toml", "--", "echo", "ran")  # its own, though DB is unset
+    assert (done.returncode, done.stdout, done.stderr) == (0, "ran\n", "")

@@ -35,6 +35,15 @@ class _Unset(SettingsError):
     """A variable with no value and no default."""
 
 
+class NoSuchEntry(SettingsError):
+    """The file can be read, and has no tunnel of that name."""
+
+
+def real_path(path: str | None) -> str:
+    """What tells one project's file from another's, however it was named."""
+    return os.path.realpath(local_path(path or DEFAULT_FILE))
+
+
 def check_tunnel_name(name: str) -> str:
     """Tunnel names become file names, so they are kept plain."""
     if not TUNNEL_NAME.fullmatch(name):
@@ -60,7 +69,7 @@ def read_file(path: str | None, wanted: Collection[str] = ()) -> dict[str, Entry
             raise SettingsError(f"{shown(name)} is directly under [tunnels] in {path}. Put it under [tunnels.NAME].")
     for name in wanted:
         if name not in tunnels:
-            raise SettingsError(f"{path} has no tunnel {shown(name)}. It has: {', '.join(map(shown, tunnels))}.")
+            raise NoSuchEntry(f"{path} has no tunnel {shown(name)}. It has: {', '.join(map(shown, tunnels))}.")
 
     folder = os.path.dirname(local_path(path))
     where = f"[defaults] of {path}"

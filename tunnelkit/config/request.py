@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from tunnelkit.config.addresses import Endpoint, ForwardSpec, named, parse_forward, parse_gateway
 from tunnelkit.config.environment import environment_layer
-from tunnelkit.config.file import Entry, check_tunnel_name, extra_forwards, read_file
+from tunnelkit.config.file import Entry, check_tunnel_name, extra_forwards, read_file, real_path
 from tunnelkit.config.settings import SETTINGS, Layer, Settings, merge, parse_layer
 from tunnelkit.errors import SettingsError
 
@@ -17,6 +17,8 @@ class Request:
     forwards: tuple[ForwardSpec, ...]
     settings: Settings
     name: str | None = None
+    file: str | None = None
+    """The real path of the tunnelkit.toml that it is an entry of."""
 
     def to_json(self) -> dict[str, Any]:
         """For another tunnelkit process. It holds the secrets."""
@@ -33,7 +35,7 @@ class Request:
             for name, value in data["settings"].items()
             if name in SETTINGS or name == "origins"
         }
-        return cls(data["gateway"], forwards, Settings(**given), data["name"])
+        return cls(data["gateway"], forwards, Settings(**given), data["name"], data.get("file"))
 
     def differences(self, other: "Request") -> list[str]:
         """What would make `other` a different tunnel. Secrets only open a login, which has already happened."""
@@ -60,10 +62,11 @@ def make_request(
     origin: Callable[[str], str] = "the argument {}".format,
 ) -> Request:
     """Build a request. `gateway` may be `@NAME`, an entry of `file`; `targets` are then added to its own."""
-    name = None
+    name = source = None
     if isinstance(gateway, str) and gateway.startswith("@"):
         name = gateway[1:]
         entry = read_file(file, [check_tunnel_name(name)])[name]
+        source = real_path(file)
     elif file is not None:
         raise SettingsError("A file was given, but none of its tunnels. Write @NAME in place of the gateway.")
     else:
@@ -85,6 +88,6 @@ def make_request(
 
     specs = [*entry.targets, *(parse_forward(target) for target in targets)]
     for kind in ("reverse", "socks"):
-        layer, base = next((source for source in sources if kind in source[0]), ({}, ""))
+        layer, base = next((each for each in sources if kind in each[0]), ({}, ""))
         specs += [spec for spec in extra_forwards(layer, base) if spec.kind == kind]
-    return Request(entry.gateway.strip(), tuple(named(specs)), merge(*(layer for layer, _ in sources)), name)
+    return Request(entry.gateway.strip(), tuple(named(specs)), merge(*(layer for layer, _ in sources)), name, source)

@@ -3,9 +3,11 @@
 import asyncio
 import contextlib
 import logging
+import os
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from typing import Literal
 
+from tunnelkit.config.file import DEFAULT_FILE, NoSuchEntry, real_path
 from tunnelkit.config.request import Request
 from tunnelkit.config.secrets import public_environ
 from tunnelkit.errors import SettingsError
@@ -25,6 +27,7 @@ async def run_around(
     request: Callable[[], Request],
     name: str | None,
     borrowing: Borrowing,
+    file: str | None,
     words: Sequence[str],
     extra_variables: Mapping[str, str],
     on_prompt: PromptHandler | None,
@@ -45,7 +48,7 @@ async def run_around(
         return await ask(on_prompt, prompt) if command.process is None else None  # then the terminal is the command's
 
     with signals.handling(PASSED_SIGNALS, on_signal), contextlib.suppress(asyncio.CancelledError):
-        async with _tunnel(request, name, borrowing, ask_until_started) as status:
+        async with _tunnel(request, name, borrowing, file, ask_until_started) as status:
             environment |= variables(status) | {key: fill_in(value, status) for key, value in extra_variables.items()}
             status_code = await command.run([fill_in(word, status) for word in words], environment)
     return status_code if status_code is not None else 128 + stopped_by[0]
@@ -53,7 +56,7 @@ async def run_around(
 
 @contextlib.asynccontextmanager
 async def _tunnel(
-    request: Callable[[], Request], name: str | None, borrowing: Borrowing, on_prompt: PromptHandler
+    request: Callable[[], Request], name: str | None, borrowing: Borrowing, file: str | None, on_prompt: PromptHandler
 ) -> AsyncIterator[Status]:
     async with contextlib.AsyncExitStack() as held:
         wanted, slot, found = request() if borrowing == "same" else None, None, None
@@ -66,7 +69,7 @@ async def _tunnel(
                 log.warning("%s Until then, its ports are not remembered.", error)
         if isinstance(found, Status):
             if borrowing == "entry":
-                _check_against_entry(found, request)
+                await _check_against_entry(found, request, file)
         else:
             # The name is held only while the ports are chosen. Nobody may borrow a tunnel that ends with our command.
             with contextlib.nullcontext() if found is None else open(found):
@@ -94,11 +97,22 @@ async def _open(
     return tunnel.status()
 
 
-def _check_against_entry(running: Status, request: Callable[[], Request]) -> None:
+async def _check_against_entry(running: Status, request: Callable[[], Request], file: str | None) -> None:
     """Names are shared by all of a user's projects: one's `db` must not be taken for another's."""
     try:
         entry = request()
-    except SettingsError:  # no such entry here, or its variables are set only where the tunnel was started
+    except SettingsError as problem:  # its variables may be set only where the tunnel was started
+        if file is None and not os.path.lexists(DEFAULT_FILE):
+            return
+        description = await control.describe(running.name or "")
+        if description is None:
+            log.warning(
+                "%s Using the running %s all the same: it is too old to say where it is from.", problem, running.name
+            )
+        elif description["file"] != real_path(file) and (description["file"] or not isinstance(problem, NoSuchEntry)):
+            raise SettingsError(
+                f"{problem}\nThe running tunnel {running.name} is not from this file, so it is not used."
+            ) from None
         return
     offered = {(forward.name, forward.target) for forward in running.forwards}
     wanted = {(spec.name, spec.target and str(spec.target)) for spec in entry.forwards}

@@ -38,6 +38,16 @@ async def status(name: str) -> Status:
         return result
 
 
+async def describe(name: str) -> dict[str, Any] | None:
+    """Its `file`, and the names of the `settings` that it knows. None for a tunnel of the first release."""
+    async with _connected(name) as peer:
+        await _ask(name, peer, "status")
+        with contextlib.suppress(TunnelError):
+            found: dict[str, Any] = await peer.call("describe")
+            return found
+        return None
+
+
 async def running() -> list[Status]:
     """Every running tunnel. One that was killed is told of once."""
 

@@ -9,6 +9,7 @@ from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from typing import Any
 
 from tunnelkit.config.request import Request
+from tunnelkit.config.settings import SETTINGS
 from tunnelkit.errors import GatewayError, SettingsError, TunnelError
 from tunnelkit.service import logs
 from tunnelkit.service.slot import Slot
@@ -96,7 +97,9 @@ async def _controlled(tunnel: Tunnel, slot: Slot, lock: int) -> AsyncIterator[No
 
 
 async def _serve(tunnel: Tunnel, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-    async def answer(name: str, *args: Any) -> Status | None:
+    async def answer(name: str, *args: Any) -> object:
+        if name == "describe":
+            return {"file": tunnel._request.file, "settings": list(SETTINGS)}
         if name == "borrow":
             held.enter_context(tunnel._borrowed())
             return await _lend(tunnel, args[0] and Request.from_json(args[0]), args[1])
