@@ -16,7 +16,7 @@ from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
-from tests.bench import chart, contenders, work
+from tests.bench import contenders, work
 from tests.bench.contenders import BASELINE, OURS, PEERS, TITLES
 from tests.bench.work import MIB
 from tests.lab.programs import need
@@ -38,7 +38,6 @@ class Row:
 
 THOUSAND = partial(work.stalled_readers, count=1000)
 ROWS = [
-    Row("far-down", "download, 256 MiB, 50 ms (MB/s)", "far", partial(work.download, size=256 * MIB)),
     Row("far-up", "upload, 64 MiB, 50 ms (MB/s)", "far", partial(work.upload, size=64 * MIB)),
     Row("far-reply", "1 MiB reply on a new connection, 50 ms (MB/s)", "far", work.medium_replies),
     Row("down", "download, 256 MiB, loopback (MB/s)", "near", partial(work.download, size=256 * MIB)),
@@ -120,7 +119,6 @@ def main():
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--work", nargs="+", choices=[row.key for row in ROWS])
     parser.add_argument("--who", nargs="+", choices=list(TITLES), default=list(TITLES))
-    parser.add_argument("--chart", type=Path, help="write an SVG of the long-link download here")
     arguments = parser.parse_args()
     raise_descriptor_limit()
     rows = [row for row in ROWS if not arguments.work or row.key in arguments.work]
@@ -130,9 +128,6 @@ def main():
     ssh = subprocess.run([need("ssh"), "-V"], capture_output=True, text=True).stderr.split()[0]
     print(f"{os.cpu_count()} cores of {cpu or platform.machine()}, Python {platform.python_version()}, {ssh}\n")
     print(table(rows, arguments.who, medians))
-    if arguments.chart:
-        bars = [(TITLES[name].replace("`", ""), medians["far-down", name], name in OURS) for name in arguments.who]
-        arguments.chart.write_text(chart.bars("Download over a 50 ms round trip, MB/s", bars))
 
 
 if __name__ == "__main__":
