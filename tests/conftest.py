@@ -10,7 +10,7 @@ from hypothesis import HealthCheck, settings
 from tests.lab.link import FaultyLink
 from tests.lab.sshd import Sshd
 from tests.lab.target import Target
-from tunnelkit.worker.limits import raise_descriptor_limit
+from tunnelkit.runtime.limits import raise_descriptor_limit
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)

@@ -22,7 +22,8 @@ from tests.lab.link import FaultyLink
 from tests.lab.sshd import Sshd
 from tests.lab.target import Target, reset
 from tests.lab.waiting import free_port
-from tunnelkit import offload
+from tunnelkit.runtime import loops
+from tunnelkit.runtime.threads import in_thread
 
 CLIENTS = 24
 HANG = 90
@@ -33,25 +34,29 @@ HEADER = struct.Struct("!III?")
 
 # The tunnel has a process to itself, so that its descriptors, tasks and memory can be counted.
 TUNNEL = """
-import asyncio, gc, json, os, sys, tunnelkit
-from tunnelkit import offload
+import asyncio, gc, json, os, sys
+from tunnelkit.config.sources import make_plan
+from tunnelkit.engine.engine import Engine
+from tunnelkit.runtime import loops
+from tunnelkit.runtime.threads import in_thread
 async def main(gateway, target, settings):
-    async with tunnelkit.open(gateway, target, keepalive=0.5, hold=80, **json.loads(settings)) as tunnel:
-        print(tunnel.port, flush=True)
-        hub = tunnel._hub
-        while await offload.in_thread(sys.stdin.readline):
-            while hub.relays or hub.channels or not tunnel.status().ready or len(hub.tasks) > 1:
-                await asyncio.sleep(0.05)
-            gc.collect()
-            memory = [line.split()[1] for line in open("/proc/self/status").readlines() if line.startswith("VmRSS")]
-            counts = {
-                "descriptors": len(os.listdir("/proc/self/fd")),
-                "tasks": sum("Link.ping" not in repr(task.get_coro()) for task in asyncio.all_tasks()),
-                "budget_used": hub.budget.total - hub.budget.free,
-            }
-            print(json.dumps([counts, int(memory[0]), tunnel.status().reconnects]), flush=True)
+    engine = Engine(make_plan(gateway, [target], {"keepalive": 0.5, "hold": 80, **json.loads(settings)}))
+    await engine.start()
+    print(engine.status().forwards[0].port, flush=True)
+    at_rest, opener = len(engine.tasks), engine.opener
+    while await in_thread(sys.stdin.readline):
+        while engine.admission.taken or opener.channels or not engine.status().ready or len(engine.tasks) > at_rest:
+            await asyncio.sleep(0.05)
+        gc.collect()
+        memory = [line.split()[1] for line in open("/proc/self/status").readlines() if line.startswith("VmRSS")]
+        counts = {
+            "descriptors": len(os.listdir("/proc/self/fd")),
+            "tasks": len(asyncio.all_tasks()),
+            "budget_used": opener.budget.charged + opener.budget.extra_credit + len(opener.budget.busy),
+        }
+        print(json.dumps([counts, int(memory[0]), engine.status().reconnects]), flush=True)
 import logging; logging.basicConfig(level=logging.ERROR)
-(asyncio.run if sys.argv[4] == "asyncio" else offload.run)(main(*sys.argv[1:4]))
+(asyncio.run if sys.argv[4] == "asyncio" else loops.run)(main(*sys.argv[1:4]))
 """
 
 
@@ -77,7 +82,7 @@ class Soak:
             self.tunnel = stack.enter_context(subprocess.Popen(command, text=True, env={"HOME": folder}, **pipes))
             stack.callback(self.tunnel.kill)
             self.port = int(self.tunnel.stdout.readline())
-            offload.run(self.drive())
+            loops.run(self.drive())
             errors.seek(0)
             self.violations += [f"the tunnel logged: {text}" for text in [errors.read()] if text]
         if any(counts != self.samples[0][0] for counts, _, _ in self.samples):
@@ -91,9 +96,7 @@ class Soak:
             await asyncio.gather(*(self.client(self.connections * quarter // 4, troubling) for _ in range(CLIENTS)))
             await troubling
             print(file=self.tunnel.stdin, flush=True)
-            self.samples.append(
-                json.loads(await asyncio.wait_for(offload.in_thread(self.tunnel.stdout.readline), HANG))
-            )
+            self.samples.append(json.loads(await asyncio.wait_for(in_thread(self.tunnel.stdout.readline), HANG)))
 
     async def trouble(self, rng, until):
         while self.link_faults < until:
@@ -117,7 +120,7 @@ class Soak:
             elif fault == "delay":
                 self.link.delay = rng.choice([0, 0, 0.002, 0.01])
             elif fault == "sshd restart":
-                await offload.in_thread(self.sshd.restart)
+                await in_thread(self.sshd.restart)
             elif fault == "target restart":
                 self.target_epoch += 1
                 self.target.run(self.target.stop())

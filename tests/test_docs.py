@@ -11,8 +11,8 @@ from tests.lab.command import tunnelkit
 from tests.lab.manual import blocks
 from tests.lab.programs import ROOT, need
 from tests.lab.target import web
-from tunnelkit.config.addresses import named, parse_forward
 from tunnelkit.config.settings import SETTINGS
+from tunnelkit.model.addresses import named, parse_forward
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 

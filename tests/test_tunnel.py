@@ -7,6 +7,7 @@ import pytest
 
 import tunnelkit
 from tests.lab.command import Running
+from tests.lab.engine import started
 from tests.lab.target import dial, exchange, reset
 from tests.lab.waiting import eventually, free_port
 
@@ -59,14 +60,14 @@ async def test_1000_sessions_with_a_third_reset_leave_nothing_behind(sshd, link,
                 assert len(sock.makefile("rb").read()) == 20_000
 
     target = make_target(long_reply)
-    async with tunnelkit.open(link.address, target.address, **sshd.settings) as tunnel:
-        await tunnel._supervisor.link.ping()
+    async with started(link.address, target.address, **sshd.settings) as engine:
+        tunnel, (ssh,), opener = tunnelkit.Tunnel(engine), engine.pool.links, engine.opener
+        await ssh.ping()
         before = descriptors(), len(asyncio.all_tasks())
         await asyncio.gather(*(asyncio.to_thread(session, number) for number in range(1000)))
-        hub, connection = tunnel._hub, tunnel._supervisor.link.connection
-        await eventually(lambda: not (target.open or hub.relays or hub.channels or connection._channels))
+        await eventually(lambda: not (target.open or engine.admission.taken or opener.channels or ssh.channels))
         await eventually(lambda: descriptors() <= before[0] and len(asyncio.all_tasks()) <= before[1])
-        assert hub.budget.free == hub.budget.total and not hub.watched
+        assert (opener.budget.charged, opener.budget.extra_credit, opener.budget.busy) == (0, 0, set())
         await asyncio.to_thread(session, 1)
         assert (tunnel.status().connections_total, tunnel.status().reconnects) == (1001, 0)
 

@@ -27,27 +27,27 @@ from tunnelkit.errors import (
     UnknownHostKeyError,
 )
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 if TYPE_CHECKING:
-    from tunnelkit.blocking import BlockingForward, BlockingTunnel
-    from tunnelkit.events import Event, Prompt
-    from tunnelkit.forward.forwards import Forward
-    from tunnelkit.forward.remote import RemoteStream
-    from tunnelkit.forward.stream import Stream
-    from tunnelkit.opening import open, start
-    from tunnelkit.status import ForwardStatus, RemoteResult, Status
-    from tunnelkit.tunnel import Tunnel
+    from tunnelkit.api.blocking import BlockingForward, BlockingTunnel
+    from tunnelkit.api.opening import open, start
+    from tunnelkit.api.tunnel import Forward, Tunnel
+    from tunnelkit.config.settings import TunnelSettings
+    from tunnelkit.model.events import Event, Prompt
+    from tunnelkit.model.status import ForwardStatus, RemoteResult, Status
+    from tunnelkit.relay.remote import RemoteStream
+    from tunnelkit.relay.stream import Stream
 else:
     _HOMES = {
-        "blocking": ("BlockingForward", "BlockingTunnel"),
-        "events": ("Event", "Prompt"),
-        "forward.forwards": ("Forward",),
-        "forward.remote": ("RemoteStream",),
-        "forward.stream": ("Stream",),
-        "opening": ("open", "start"),
-        "status": ("ForwardStatus", "RemoteResult", "Status"),
-        "tunnel": ("Tunnel",),
+        "api.blocking": ("BlockingForward", "BlockingTunnel"),
+        "api.opening": ("open", "start"),
+        "api.tunnel": ("Forward", "Tunnel"),
+        "config.settings": ("TunnelSettings",),
+        "model.events": ("Event", "Prompt"),
+        "model.status": ("ForwardStatus", "RemoteResult", "Status"),
+        "relay.remote": ("RemoteStream",),
+        "relay.stream": ("Stream",),
     }
 
     def __getattr__(name: str) -> object:
@@ -86,6 +86,7 @@ __all__ = [
     "TargetError",
     "Tunnel",
     "TunnelError",
+    "TunnelSettings",
     "UnknownHostKeyError",
     "open",
     "start",

@@ -79,3 +79,21 @@ class ConsulError(APIError):
 
 class FleetError(APIError):
     """A fleet request failed."""
+
+
+def our_bug(error: BaseException) -> TunnelError:
+    """What to raise for an exception that nothing expected. Its text is left out, as that may quote a secret."""
+    failure = TunnelError(f"Unexpected {type(error).__name__}. This is a bug in tunnelkit: please report it.")
+    failure.__cause__ = error
+    return failure
+
+
+def tunnel_closed() -> GatewayError:
+    return GatewayError("The tunnel is closed. Use it inside its `with` block.")
+
+
+def tunnel_forked(pid: int) -> GatewayError:
+    return GatewayError(
+        f"The tunnel belongs to process {pid}, from which this one was forked. Its ports work from here, but only "
+        "that process can ask about it or change it. For more, open a tunnel after the fork."
+    )

@@ -5,26 +5,21 @@ with Gateway({"db:5432": f"127.0.0.1:{port}"}) as gateway:
         gateway.drop_links()
 """
 
-import asyncio
+import contextlib
 import ipaddress
-import threading
-from collections.abc import Coroutine, Mapping
-from typing import Any, Self, TypeVar
+import os
+from collections.abc import Mapping
+from typing import Any, Self
 
-import tunnelkit.ssh  # noqa: F401  (it must come before asyncssh)
-
-# isort: split
 import asyncssh
 
-from tunnelkit import offload
-from tunnelkit.config.addresses import Endpoint, is_ip_address, parse_target
 from tunnelkit.config.options import Options
 from tunnelkit.errors import SettingsError
-from tunnelkit.ssh.dial import give_asyncssh_an_account
+from tunnelkit.forward.binding import tcp_socket
+from tunnelkit.model.addresses import Endpoint, is_ip_address, parse_target
+from tunnelkit.runtime.loops import LoopStopped, LoopThread
 
 __all__ = ["Gateway"]
-
-T = TypeVar("T")
 
 
 class Gateway:
@@ -35,18 +30,17 @@ class Gateway:
     """
 
     host = "127.0.0.1"
+    _thread: LoopThread
+    _server: asyncssh.SSHAcceptor
 
     def __init__(self, routes: Mapping[str, str] | None = None) -> None:
         self._routes = {parse_target(name): parse_target(place) for name, place in (routes or {}).items()}
         for place in self._routes.values():
             if not _is_local(place):
                 raise SettingsError(f"A test gateway leads only to loopback addresses and sockets, not to {place}.")
-        self._host_key, self._user_key = (asyncssh.generate_private_key("ssh-ed25519") for _ in range(2))
+        self._host_key = asyncssh.generate_private_key("ssh-ed25519")
+        self._user_key = asyncssh.generate_private_key("ssh-ed25519")
         self._links: set[asyncssh.SSHServerConnection] = set()
-        self._loop: asyncio.AbstractEventLoop
-        self._stop: asyncio.Event
-        self._thread: threading.Thread
-        self._server: asyncssh.SSHAcceptor
         self.port = 0
 
     @property
@@ -71,21 +65,19 @@ class Gateway:
 
     def drop_links(self) -> None:
         """Cut every link, as a network failure would. New ones are accepted."""
-        self._run(self._drop())
+        self._thread.run(self._drop)
 
     def __enter__(self) -> Self:
-        give_asyncssh_an_account()
-        self._loop, self._stop = offload.new_loop(), asyncio.Event()
-        self._thread = threading.Thread(target=offload.run, args=(self._stop.wait(), self._loop), daemon=True)
-        self._thread.start()
-        self._run(self._listen())
+        if os.path.expanduser("~") == "~":
+            raise SettingsError("The test gateway needs a home folder, though it never uses it. Set HOME to any path.")
+        self._thread = LoopThread()
+        self._thread.run(self._listen)
         return self
 
     def __exit__(self, *error: object) -> None:
-        self._loop.call_soon_threadsafe(self._server.close)
-        self.drop_links()
-        self._loop.call_soon_threadsafe(self._stop.set)
-        self._thread.join()
+        with contextlib.suppress(LoopStopped):  # In a forked child, the gateway is the parent's to stop.
+            self._thread.run(self._stop)
+        self._thread.stop()
 
     async def __aenter__(self) -> Self:
         return self.__enter__()
@@ -93,20 +85,22 @@ class Gateway:
     async def __aexit__(self, *error: object) -> None:
         self.__exit__()
 
-    def _run(self, work: Coroutine[Any, Any, T]) -> T:
-        return asyncio.run_coroutine_threadsafe(work, self._loop).result()
-
     async def _listen(self) -> None:
+        # The socket is ours, because uvloop's own look-up would start threads that crash a forked child.
+        sock = tcp_socket(self.host, self.port)
         self._server = await asyncssh.listen(
-            self.host,
-            self.port,
+            sock=sock,
             server_factory=lambda: _Server(self._routes, self._links),
             server_host_keys=[self._host_key],
             authorized_client_keys=asyncssh.import_authorized_keys(self._user_key.export_public_key().decode()),
             config=None,
             gss_host=None,
         )
-        self.port = self._server.get_port()
+        self.port = sock.getsockname()[1]
+
+    async def _stop(self) -> None:
+        self._server.close()
+        await self._drop()
 
     async def _drop(self) -> None:
         links = list(self._links)
@@ -117,8 +111,11 @@ class Gateway:
 
 
 class _Server(asyncssh.SSHServer):
+    """The gateway's side of one link."""
+
     def __init__(self, routes: Mapping[Endpoint, Endpoint], links: set[asyncssh.SSHServerConnection]) -> None:
-        self._routes, self._links = routes, links
+        self._routes = routes
+        self._links = links
         self._link: asyncssh.SSHServerConnection
 
     def connection_made(self, conn: asyncssh.SSHServerConnection) -> None:
@@ -140,7 +137,7 @@ class _Server(asyncssh.SSHServer):
     def unix_server_requested(self, listen_path: str) -> bool:
         return True
 
-    async def _forward(self, target: Endpoint) -> Any:
+    async def _forward(self, target: Endpoint) -> asyncssh.SSHForwarder:
         place = self._routes.get(target, target)
         if not _is_local(place):
             raise asyncssh.ChannelOpenError(asyncssh.OPEN_CONNECT_FAILED, "it is not among this test gateway's routes")

@@ -7,12 +7,12 @@ from collections.abc import Awaitable, Callable, Iterator
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
+import webencodings
 from typer.core import TyperGroup
 
-from tunnelkit.config.encoding import decode
-from tunnelkit.config.request import Request
-from tunnelkit.config.secrets import shown
+from tunnelkit.config.plan import Plan
 from tunnelkit.errors import SettingsError
+from tunnelkit.model.secrets import shown
 
 if TYPE_CHECKING:
     from tunnelkit import Tunnel
@@ -57,27 +57,27 @@ class OptionsAnywhere(TyperGroup):
 
 
 def through_tunnel(
-    request: Request,
+    plan: Plan,
     make_client: Callable[["Tunnel"], contextlib.AbstractAsyncContextManager[Client]],
     work: Callable[[Client], Awaitable[T]],
 ) -> T:
     """Open a tunnel with no listener, and do `work` with a client on it."""
-    from tunnelkit import offload
-    from tunnelkit.opening import Opening
+    from tunnelkit.api.opening import Opening
+    from tunnelkit.runtime import loops
     from tunnelkit_cli.terminal import prompter
 
     async def main() -> T:
-        async with Opening(request.without_forwards(), None, prompter(), "thread") as tunnel, make_client(tunnel) as it:
+        async with Opening(plan.without_forwards(), None, prompter(), "thread") as tunnel, make_client(tunnel) as it:
             return await work(it)
 
     def wanted(record: logging.LogRecord) -> bool:
         """A connection that fails is either raised or made up for, as by fd-forward, so its warning is only noise."""
         return record.levelno > logging.WARNING or connections.isEnabledFor(logging.DEBUG)
 
-    connections = logging.getLogger("tunnelkit.forward.hub")
+    connections = logging.getLogger("tunnelkit.connections")
     connections.addFilter(wanted)
     try:
-        return offload.run(main())
+        return loops.run(main())
     finally:
         connections.removeFilter(wanted)
 
@@ -97,9 +97,9 @@ def read_bytes(path: str) -> bytes:
 def read_text(path: str) -> str:
     data = read_bytes(path)
     try:
-        return decode(data)
+        return webencodings.decode(data, "utf-8", "strict")[0]
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
+        line = error.object.count(b"\n", 0, error.start) + 1
         raise SettingsError(f"Line {line} of {shown(path)} is not UTF-8. Save the file as UTF-8.") from None
 
 

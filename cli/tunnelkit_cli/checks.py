@@ -32,28 +32,32 @@ def trust(flags: Flags, gateway: Gateway, as_json: output.Json = False) -> None:
     """
     from dataclasses import replace
 
-    from tunnelkit import offload
-    from tunnelkit.ssh.dial import Dialler
+    from tunnelkit.runtime import loops
+    from tunnelkit.ssh.gateway import Gateway as SshGateway
     from tunnelkit.ssh.route import plan_route
+    from tunnelkit.ssh.trust.judge import Basis
     from tunnelkit_cli.terminal import prompter
 
-    request, on_prompt = flags.request(gateway), prompter()
-    *jumps, hop = plan_route(request.gateway, request.settings)
-    policy = request.settings.host_key_policy
+    plan = flags.plan(gateway)
+    on_prompt = prompter()
+    *jumps, hop = plan_route(plan)
+    policy = plan.settings.host_key_policy
     if policy not in ("strict", "accept-new"):
         policy = "ask" if on_prompt and not hop.config.batch_mode else "accept-new"
     unverified = policy == "accept-new" and not hop.pins
-    hop = replace(hop, settings=replace(hop.settings, host_key_policy=policy))
-    found = offload.run(Dialler([*jumps, hop], on_prompt).record_key())
-    assert found.shown is not None
-    kind, fingerprint = found.shown.get_algorithm(), found.shown.get_fingerprint()
-    recorded = found.verdict.startswith("recorded")
+    hop = replace(hop, settings=plan.with_settings(host_key_policy=policy).settings)
+    check = loops.run(SshGateway([*jumps, hop], on_prompt).record_key())
+    assert check.shown is not None and check.verdict is not None
+    found = check.lookup
+    kind = check.shown.key.get_algorithm()
+    fingerprint = check.shown.key.get_fingerprint()
+    recorded = check.verdict.basis is Basis.RECORDED
     if as_json:
         output.print_json(
             {"host": found.name, "type": kind, "fingerprint": fingerprint, "file": found.file, "recorded": recorded}
         )
     else:
-        print(f"{found.name} {kind} {fingerprint}: {'' if recorded else 'already '}{found.verdict}")
+        print(f"{found.name} {kind} {fingerprint}: {'' if recorded else 'already '}{check.verdict}")
     if recorded and unverified:
         log.warning("Nobody has compared that fingerprint with the host's own. Next time, give it with --host-key.")
 
@@ -67,7 +71,7 @@ def doctor(flags: Flags, gateway: Gateway, targets: Targets = None, as_json: out
     Example:
       tunnelkit doctor jumpbox consul:8500
     """
-    from tunnelkit import offload
+    from tunnelkit.runtime import loops
     from tunnelkit.service.doctor import Doctor
     from tunnelkit_cli.terminal import prompter
 
@@ -78,7 +82,7 @@ def doctor(flags: Flags, gateway: Gateway, targets: Targets = None, as_json: out
             _print_step(step, heading=not steps or steps[-1].hop != step.hop)
         steps.append(step)
 
-    failure = offload.run(Doctor(flags.request(gateway, targets or ()), on_step, prompter()).examine())
+    failure = loops.run(Doctor(flags.plan(gateway, targets or ()), on_step, prompter()).examine())
     if as_json:
         output.print_json({"ok": failure is None, "steps": [asdict(step) for step in steps]})
     elif failure is None:

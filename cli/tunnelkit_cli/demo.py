@@ -22,6 +22,7 @@ def demo() -> None:
     output.configure(level=logging.ERROR)
     for name in [name for name in os.environ if name.startswith("TUNNELKIT_")]:
         del os.environ[name]  # they are meant for the user's own gateway
+    os.environ.setdefault("HOME", os.devnull)  # The test gateway needs one, and a container may have none.
     with _web_service() as service, Gateway({"web.internal:80": service}) as gateway:
         print(f"Started an SSH gateway on {gateway.address}, with a web service behind it.\n")
         print(f"$ tunnelkit open {gateway.address} web.internal:80")
@@ -50,13 +51,13 @@ def _web_service() -> Iterator[str]:
     from http.server import BaseHTTPRequestHandler
     from socketserver import TCPServer
 
-    requests = itertools.count(1)
+    plans = itertools.count(1)
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self) -> None:
             self.send_response(200)
             self.end_headers()
-            self.wfile.write(f"Hello from behind the gateway (request {next(requests)})".encode())
+            self.wfile.write(f"Hello from behind the gateway (request {next(plans)})".encode())
 
         def log_message(self, format: str, *args: object) -> None:
             pass

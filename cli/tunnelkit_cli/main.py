@@ -1,5 +1,6 @@
 """The entry point: finds the command, and turns errors into a message and an exit code."""
 
+import gc
 import importlib
 import io
 import logging
@@ -10,13 +11,16 @@ from typing import Annotated, NoReturn
 import typer
 
 import tunnelkit
-from tunnelkit.config.secrets import is_key_text
-from tunnelkit_cli import output, startup
+from tunnelkit.model.secrets import is_key_text
+from tunnelkit_cli import output
 
 log = logging.getLogger("tunnelkit.cli")
 
 OWN_FAILURE = 125
 """Of `run` and `remote`, whose other exit codes are their command's."""
+
+_YOUNG_OBJECTS = 100_000
+"""Starting makes a great many objects that all live on. By default the collector would go over them again and again."""
 
 # Only the module of the command in use is loaded: building the others' options would slow every start.
 _MODULES = {
@@ -28,10 +32,13 @@ _MODULES = {
     "wait": "wait",
     **dict.fromkeys(("trust", "doctor"), "checks"),
     "demo": "demo",
-    "consul": "consul",
-    "fleet": "fleet",
+    "consul": "consul.group",
+    "fleet": "fleet.group",
     "terraform": "terraform",
 }
+
+_DIALLING = ("open", "up", "remote", "trust", "doctor", "consul", "fleet")
+"""The commands that always load asyncssh, unless they detach."""
 
 _HELP = """SSH tunnels that keep their port through any outage.
 
@@ -72,19 +79,34 @@ def build(command: str | None = None) -> typer.Typer:
     return app
 
 
+def _load(command: str | None, arguments: list[str]) -> typer.Typer:
+    if command not in _DIALLING or "--detach" in arguments:
+        return build(command)
+    from tunnelkit.runtime.threads import loading_meanwhile
+
+    gc.disable()
+    with loading_meanwhile("asyncssh"):
+        app = build(command)
+    gc.freeze()
+    gc.enable()
+    return app
+
+
 def main() -> NoReturn:
-    startup.hasten()
-    arguments, words = sys.argv[1:] or ["--help"], None
+    gc.set_threshold(_YOUNG_OBJECTS, *gc.get_threshold()[1:])
+    arguments = sys.argv[1:] or ["--help"]
+    words = None
     command = next((argument for argument in arguments if not argument.startswith("-")), None)
     passes_status = command in ("run", "remote")
     if passes_status and "--" in arguments:  # what follows is not ours to parse
         split = arguments.index("--")
-        arguments, words = arguments[:split], arguments[split + 1 :]
+        words = arguments[split + 1 :]
+        arguments = arguments[:split]
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
         sys.stdout.reconfigure(errors="backslashreplace")  # the locale may lack a character of a name or a diff
     output.configure()
     try:
-        code = build(command)(arguments, prog_name="tunnelkit", standalone_mode=False, obj=words)
+        code = _load(command, arguments)(arguments, prog_name="tunnelkit", standalone_mode=False, obj=words)
         if sys.stdout is not None:  # it is None if the process started with it closed
             sys.stdout.flush()
     except typer.TyperException as error:

@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 from tunnelkit.errors import SettingsError, TunnelError
-from tunnelkit.status import ForwardStatus, Status
+from tunnelkit.model.status import ForwardStatus, Status
 from tunnelkit_cli import output
 
 log = logging.getLogger("tunnelkit.cli")
@@ -22,7 +22,7 @@ _FOLLOW_INTERVAL = 0.2
 
 
 def _names(incomplete: str) -> list[str]:
-    from tunnelkit.service.slot import known_names
+    from tunnelkit.service.state import known_names
 
     return [name for name in known_names() if name.startswith(incomplete)]
 
@@ -36,8 +36,8 @@ def ls(
     as_json: output.Json = False,
 ) -> None:
     """List the named and background tunnels that are running."""
-    from tunnelkit import offload
-    from tunnelkit.service import control
+    from tunnelkit.runtime import loops
+    from tunnelkit.service import running
 
     before: list[Status] = []
     with contextlib.ExitStack() as stack:
@@ -49,7 +49,8 @@ def ls(
             live = stack.enter_context(Live(auto_refresh=False))
         then = time.monotonic()
         while True:
-            tunnels, now = offload.run(control.running()), time.monotonic()
+            tunnels = loops.run(running.statuses())
+            now = time.monotonic()
             text = _table(tunnels, before, now - then if watch else None) if tunnels else "No tunnel is running."
             if as_json:
                 output.print_json([tunnel.to_json() for tunnel in tunnels])
@@ -59,18 +60,19 @@ def ls(
                 print(text, file=sys.stdout if tunnels else sys.stderr, flush=True)
             if not watch:
                 return
-            before, then = tunnels, now
+            before = tunnels
+            then = now
             time.sleep(_WATCH_INTERVAL)
 
 
 @app.command()
 def status(name: Name, as_json: output.Json = False) -> None:
     """Show a tunnel's state, forwards and counters."""
-    from tunnelkit import offload
-    from tunnelkit.service import control
+    from tunnelkit.runtime import loops
+    from tunnelkit.service import running
 
-    control.check_known(name := name.removeprefix("@"))
-    found = offload.run(control.status(name))
+    running.check_known(name := name.removeprefix("@"))
+    found = loops.run(running.status(name))
     if as_json:
         return output.print_json(found.to_json())
     print(f"{name}: {found.state}, through {found.gateway}; pid {found.pid}, {found.reconnects} reconnect(s)")
@@ -90,11 +92,11 @@ def logs(
     lines: Annotated[int | None, typer.Option("-n", "--lines", min=0, metavar="N", help="Only the last N.")] = None,
 ) -> None:
     """Print a tunnel's log, also after it has ended."""
-    from tunnelkit.service import control
-    from tunnelkit.service.slot import Slot
+    from tunnelkit.service import running
+    from tunnelkit.service.state import StateFiles
 
-    control.check_known(name := name.removeprefix("@"))
-    path = Slot(name).path("log")
+    running.check_known(name := name.removeprefix("@"))
+    path = StateFiles(name).path("log")
     inode, text = _read(path)
     kept = (_read(path + ".1")[1] + text).splitlines(keepends=True)
     new = b"".join(kept if lines is None else kept[max(len(kept) - lines, 0) :])
@@ -104,7 +106,9 @@ def logs(
         if not follow:
             return
         time.sleep(_FOLLOW_INTERVAL)
-        old_inode, seen, (inode, text) = inode, len(text), _read(path)
+        old_inode = inode
+        seen = len(text)
+        inode, text = _read(path)
         new = text[seen:] if inode == old_inode or not seen else _read(path + ".1")[1][seen:] + text
 
 
@@ -115,39 +119,41 @@ def close(
     as_json: output.Json = False,
 ) -> int:
     """Close tunnels, letting open connections finish for their `drain` time."""
-    import asyncio
+    import anyio
 
-    from tunnelkit import offload
-    from tunnelkit.service import control
-    from tunnelkit.service.slot import known_names
+    from tunnelkit.runtime import loops
+    from tunnelkit.service import running
+    from tunnelkit.service.state import known_names
 
     if bool(names) == every:
         raise SettingsError("Say which tunnel to close, or --all. See `tunnelkit ls`.")
     wanted = [name.removeprefix("@") for name in names] if names else known_names()
     for name in wanted:
-        control.check_known(name)
+        running.check_known(name)
     output.configure(level=logging.INFO)
     closed = []
+    codes = [0]
 
-    async def close_one(name: str) -> int:
+    async def close_one(name: str) -> None:
         try:
-            await control.close(name)
+            await running.close(name)
             closed.append(name)
             log.info("Closed %s.", name)
-        except control.NotRunning:
+        except running.NotRunning:
             log.log(logging.DEBUG if every else logging.INFO, "%s was not running.", name)
         except TunnelError as error:
             output.report(error)
-            return error.exit_code
-        return 0
+            codes.append(error.exit_code)
 
-    async def close_all() -> int:
-        return max(await asyncio.gather(*map(close_one, wanted)), default=0)
+    async def close_all() -> None:
+        async with anyio.create_task_group() as group:
+            for name in wanted:
+                group.start_soon(close_one, name)
 
-    code = offload.run(close_all())
+    loops.run(close_all())
     if as_json:
         output.print_json(sorted(set(closed)))
-    return code
+    return max(codes)
 
 
 def _table(tunnels: Sequence[Status], before: Sequence[Status], seconds: float | None) -> str:

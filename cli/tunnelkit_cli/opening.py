@@ -5,11 +5,12 @@ from dataclasses import replace
 
 import typer
 
-from tunnelkit.config.file import check_tunnel_name
-from tunnelkit.config.request import Request
+from tunnelkit.config.environment import health_address
+from tunnelkit.config.plan import Plan
 from tunnelkit.errors import SettingsError
+from tunnelkit.model.names import check_tunnel_name
 from tunnelkit_cli import output
-from tunnelkit_cli.options import Detach, Flags, Gateway, Health, Local, Name, Targets, health_address, with_flags
+from tunnelkit_cli.options import Detach, Flags, Gateway, Health, Local, Name, Targets, with_flags
 
 log = logging.getLogger("tunnelkit.cli")
 app = typer.Typer()
@@ -37,31 +38,31 @@ def open_tunnel(
       tunnelkit open jumpbox -D 1080 -R 8080:localhost:3000
       tunnelkit open jumpbox db:5432 --detach --name db
     """
-    from tunnelkit import offload
+    from tunnelkit.runtime import loops
     from tunnelkit_cli.terminal import prompter
 
-    request = flags.request(gateway, [*(targets or ()), *(local or ())])
+    plan = flags.plan(gateway, [*(targets or ()), *(local or ())])
     if name is not None:
-        request = replace(request, name=check_tunnel_name(name))
+        plan = replace(plan, name=check_tunnel_name(name))
     if detach:
         if health is not None:
             raise SettingsError("--health is for a tunnel in the foreground. Use `tunnelkit status` with --detach.")
-        return offload.run(detach_one(request, as_json))
+        return loops.run(detach_one(plan, as_json))
 
     from tunnelkit.service.foreground import serve
     from tunnelkit.service.signals import leave_pid_1_to_an_init
 
     leave_pid_1_to_an_init()
-    return offload.run(
-        serve([request], lambda status: output.print_ready(status, as_json), prompter(), health_address(health))
+    return loops.run(
+        serve([plan], lambda status: output.print_ready(status, as_json), prompter(), health_address(health))
     )
 
 
-async def detach_one(request: Request, as_json: bool, prefix: str = "") -> int:
+async def detach_one(plan: Plan, as_json: bool, prefix: str = "") -> int:
     from tunnelkit.service.detach import detach
     from tunnelkit_cli.terminal import prompter
 
-    status = await detach(request, prompter())
+    status = await detach(plan, prompter())
     output.print_ready(status, as_json, prefix)
     log.info("Running in the background. End it with `tunnelkit close %s`.", status.name)
     return 0

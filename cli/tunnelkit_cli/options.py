@@ -1,4 +1,4 @@
-"""The options that commands share, declared once. A flag for each setting is derived from the settings table."""
+"""The options that commands share, declared once. Their flags are derived from the fields of TunnelSettings."""
 
 import functools
 import inspect
@@ -10,10 +10,10 @@ from typing import Annotated, Any
 import typer
 
 from tunnelkit.config import values
-from tunnelkit.config.addresses import Endpoint, parse_listen
 from tunnelkit.config.environment import misspelt_variables, variable
-from tunnelkit.config.request import Request, make_request
+from tunnelkit.config.plan import Plan
 from tunnelkit.config.settings import SETTINGS
+from tunnelkit.config.sources import make_plan
 from tunnelkit.errors import SettingsError
 from tunnelkit_cli import output
 
@@ -44,17 +44,12 @@ class Flags:
     settings: dict[str, object]
     file: str | None
 
-    def request(self, gateway: str, targets: Sequence[str] = ()) -> Request:
-        return make_request(gateway, targets, self.settings, file=self.file, origin=flag_of)
+    def plan(self, gateway: str, targets: Sequence[str] = ()) -> Plan:
+        return make_plan(gateway, targets, self.settings, file=self.file, origin=flag_of)
 
 
 def flag_of(name: str) -> str:
     return "--" + name.replace("_", "-")
-
-
-def health_address(given: str | None) -> Endpoint | None:
-    text = given or variable("health")
-    return parse_listen("0.0.0.0" + text if text.startswith(":") else text, "health address") if text else None
 
 
 def with_flags(
@@ -73,7 +68,7 @@ def with_flags(
             if log_format not in ("text", "json"):
                 raise SettingsError("--log-format (TUNNELKIT_LOG_FORMAT) is either text or json.")
             output.configure(verbose, logging.ERROR if quiet else level, log_format == "json")
-            for warning in misspelt_variables():
+            for warning in misspelt_variables(SETTINGS):
                 log.warning("%s", warning)
             settings = {name: value for name in names if (value := given.pop(name)) not in (None, [])}
             if any(values.is_inline_key(key) for key in settings.get("key", ())):
@@ -101,7 +96,8 @@ def with_flags(
 
 
 def _option(name: str) -> Any:
-    setting, flag = SETTINGS[name], flag_of(name)
+    setting = SETTINGS[name]
+    flag = flag_of(name)
     short = [setting.short] if setting.short else []
     if not setting.metavar:
         return Annotated[bool | None, typer.Option(*short, f"{flag}/--no-{flag[2:]}", help=setting.help)]

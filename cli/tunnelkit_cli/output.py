@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tunnelkit.config.secrets import printable
+from tunnelkit.model.secrets import printable
 from tunnelkit.service import logs
 
 if TYPE_CHECKING:  # it loads asyncio, which `wait` on a URL does without
-    from tunnelkit.status import Status
+    from tunnelkit.model.status import Status
 
 log = logging.getLogger("tunnelkit.cli")
 
@@ -25,6 +25,8 @@ Verbose = Annotated[
 
 
 class _Screen(logging.Handler):
+    """Writes the log to whatever stderr is at that moment."""
+
     verbose = 0
 
     def emit(self, record: logging.LogRecord) -> None:

@@ -22,12 +22,13 @@ def remote(flags: Flags, context: typer.Context, gateway: Gateway) -> int:
       tunnelkit remote jumpbox -- 'df -h | sort'
       tunnelkit remote jumpbox -A -- git -C app pull
     """
-    from tunnelkit import offload
-    from tunnelkit.service.attached import run_attached
+    from tunnelkit.engine.engine import Engine
+    from tunnelkit.runtime import loops
+    from tunnelkit.service.remote import run_remote
     from tunnelkit_cli.terminal import prompter
 
     words = context.obj
     if not words or context.args:
         raise SettingsError("Write the command after --, as in: tunnelkit remote jumpbox -- uptime")
-    request = flags.request(gateway).without_forwards()
-    return offload.run(run_attached(request, words[0] if len(words) == 1 else words, prompter()))
+    plan = flags.plan(gateway).without_forwards()
+    return loops.run(run_remote(Engine(plan, on_prompt=prompter()), words[0] if len(words) == 1 else words))

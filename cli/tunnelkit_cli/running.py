@@ -2,14 +2,17 @@
 
 import os
 from dataclasses import replace
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from tunnelkit.config.file import DEFAULT_FILE
-from tunnelkit.config.request import Request
+from tunnelkit.config.plan import Plan
 from tunnelkit.errors import SettingsError
 from tunnelkit_cli.options import Flags, Local, Name, Targets, with_flags
+
+if TYPE_CHECKING:
+    from tunnelkit.service.run import TunnelChoice
 
 app = typer.Typer()
 
@@ -38,8 +41,8 @@ def run(
       tunnelkit run jumpbox consul:8500 --env CONSUL_HTTP_ADDR={consul.address} -- terraform apply
       tunnelkit run @staging -- ./migrate.sh
     """
-    from tunnelkit import offload
-    from tunnelkit.service.around import Borrowing, run_around
+    from tunnelkit.runtime import loops
+    from tunnelkit.service.run import run_with_tunnel
     from tunnelkit_cli.terminal import prompter
 
     if not context.obj:
@@ -47,21 +50,29 @@ def run(
     if any(not pair.partition("=")[0] or "=" not in pair for pair in env or ()):
         raise SettingsError("--env takes KEY=VALUE.")
     variables = dict(pair.split("=", 1) for pair in env or ())
-    specs = [*(targets or ()), *(local or ())]
+    choice = _choose(flags, gateway, [*(targets or ()), *(local or ())], name)
+    return loops.run(run_with_tunnel(choice, context.obj, variables, prompter()))
+
+
+def _choose(flags: Flags, gateway: str | None, targets: list[str], name: str | None) -> "TunnelChoice":
+    from tunnelkit.service.borrowing import AnyTunnel, FromEntry, SameAs
+    from tunnelkit.service.run import TunnelChoice
+
     if gateway is None and name is None:
         raise SettingsError("The gateway is missing. Write: run GATEWAY TARGET… -- COMMAND…")
-    borrowing: Borrowing = "same"
     if gateway is not None and gateway.startswith("@") and name is None:
         name = gateway[1:]
-    if gateway in (None, f"@{name}") and not specs and not flags.settings:
-        borrowing = "entry" if gateway or flags.file else "any"
+    if gateway not in (None, f"@{name}") or targets or flags.settings:
+        plan = replace(flags.plan(gateway or f"@{name}", targets), name=name)
+        # A borrower keeps the tunnel from being idle, so it need not repeat the timeout.
+        return TunnelChoice(name, SameAs(plan, ["idle_timeout"]), lambda: plan)
 
-    def request() -> Request:
-        if borrowing != "same" and flags.file is None and not os.path.exists(DEFAULT_FILE):
+    def read_entry() -> Plan:
+        if flags.file is None and not os.path.exists(DEFAULT_FILE):
             raise SettingsError(
                 f"The tunnel {name} is not running, and there is no {DEFAULT_FILE} here to open it from. "
                 "Give a gateway and targets, or name the file with -f."
             )
-        return replace(flags.request(gateway or f"@{name}", specs), name=name)
+        return flags.plan(f"@{name}")
 
-    return offload.run(run_around(request, name, borrowing, flags.file, context.obj, variables, prompter()))
+    return TunnelChoice(name, FromEntry(read_entry, flags.file) if gateway or flags.file else AnyTunnel(), read_entry)

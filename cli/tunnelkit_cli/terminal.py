@@ -6,8 +6,8 @@ import os
 import select
 import sys
 
-from tunnelkit.events import Prompt, PromptHandler
-from tunnelkit.offload import in_thread
+from tunnelkit.model.events import Prompt, PromptHandler
+from tunnelkit.runtime.threads import in_thread
 
 MAX_ANSWER = 4096
 _POLL = 0.03

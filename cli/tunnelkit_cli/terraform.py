@@ -5,12 +5,13 @@ from dataclasses import replace
 
 import typer
 
-from tunnelkit.config.file import check_tunnel_name
-from tunnelkit.config.request import Request, make_request
-from tunnelkit.config.secrets import is_key_text, shown
-from tunnelkit.config.settings import SETTINGS, suggestion
+from tunnelkit.config.plan import Plan
+from tunnelkit.config.settings import SETTINGS
+from tunnelkit.config.sources import make_plan
 from tunnelkit.config.values import is_inline_key
 from tunnelkit.errors import SettingsError
+from tunnelkit.model.names import check_tunnel_name, suggestion
+from tunnelkit.model.secrets import is_key_text, shown
 from tunnelkit_cli import output
 from tunnelkit_cli.adapters import parse_json, read_text
 
@@ -36,14 +37,14 @@ def terraform() -> None:
         query   = { gateway = "jumpbox", target = "consul:8500" }
       }
     """
-    from tunnelkit import offload
+    from tunnelkit.runtime import loops
     from tunnelkit.service.detach import detach
 
     if sys.stdin.isatty():
         raise SettingsError(f"This reads a query from stdin, as in: echo '{_EXAMPLE}' | tunnelkit terraform")
-    request = _request(_read_query())
-    name = next(spec.name for spec in reversed(request.forwards) if spec.kind == "local")
-    forward = next(forward for forward in offload.run(detach(request, None)).forwards if forward.name == name)
+    plan = plan_for(_read_query())
+    name = next(spec.name for spec in reversed(plan.forwards) if spec.kind == "local")
+    forward = next(forward for forward in loops.run(detach(plan, None)).forwards if forward.name == name)
     output.print_json({"host": forward.host or "", "port": str(forward.port or ""), "address": forward.address})
 
 
@@ -85,15 +86,15 @@ def _refuse_secret(key: str, value: str) -> None:
     )
 
 
-def _request(query: dict[str, object]) -> Request:
+def plan_for(query: dict[str, object]) -> Plan:
     gateway, target, name, file = (str(query.pop(key, "")) for key in _OWN_KEYS)
     if not gateway or not target:
         raise SettingsError(f"The query has no {'target' if gateway else 'gateway'}. Write it as in {_EXAMPLE}.")
 
-    def make(settings: dict[str, object]) -> Request:
-        return make_request(gateway, [target], settings, file=file or None, origin="{} in the query".format)
+    def make(settings: dict[str, object]) -> Plan:
+        return make_plan(gateway, [target], settings, file=file or None, origin="{} in the query".format)
 
-    request = make(query)
-    if "idle_timeout" not in request.settings.origins:  # no call comes at the end of a run
-        request = make(query | {"idle_timeout": IDLE_TIMEOUT})
-    return replace(request, name=check_tunnel_name(name)) if name else request
+    plan = make(query)
+    if "idle_timeout" not in plan.origins:  # no call comes at the end of a run
+        plan = make(query | {"idle_timeout": IDLE_TIMEOUT})
+    return replace(plan, name=check_tunnel_name(name)) if name else plan

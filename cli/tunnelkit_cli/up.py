@@ -6,16 +6,16 @@ from typing import Annotated
 
 import typer
 
-from tunnelkit.config.environment import variable
+from tunnelkit.config.environment import health_address, variable
 from tunnelkit.config.file import DEFAULT_FILE, read_file
-from tunnelkit.config.request import Request
-from tunnelkit.config.sidecar import sidecar_request
+from tunnelkit.config.plan import Plan
+from tunnelkit.config.sidecar import sidecar_plan
 from tunnelkit.errors import SettingsError, TunnelError
+from tunnelkit.model.status import Status
 from tunnelkit.service import logs
-from tunnelkit.status import Status
 from tunnelkit_cli import output
 from tunnelkit_cli.opening import detach_one
-from tunnelkit_cli.options import Detach, Flags, Health, flag_of, health_address, with_flags
+from tunnelkit_cli.options import Detach, Flags, Health, flag_of, with_flags
 
 log = logging.getLogger("tunnelkit.cli")
 app = typer.Typer()
@@ -40,7 +40,7 @@ def up(
       tunnelkit up staging -f ops/tunnelkit.toml --detach
       TUNNELKIT_GATEWAY=jumpbox TUNNELKIT_TARGETS=consul:8500 tunnelkit up --health 9090
     """
-    from tunnelkit import offload
+    from tunnelkit.runtime import loops
     from tunnelkit.service.signals import leave_pid_1_to_an_init
 
     leave_pid_1_to_an_init()  # early: the kernel drops a signal that PID 1 does not handle
@@ -49,19 +49,19 @@ def up(
         if not names and not flags.file and variable("gateway") and variable("targets"):
             log.warning("Using %s. TUNNELKIT_GATEWAY and TUNNELKIT_TARGETS count only with no file.", DEFAULT_FILE)
         wanted = list(dict.fromkeys(name.removeprefix("@") for name in names or ()))
-        requests = [flags.request(f"@{name}") for name in wanted or read_file(flags.file)]
+        plans = [flags.plan(f"@{name}") for name in wanted or read_file(flags.file)]
     else:
-        requests = [sidecar_request(flags.settings, flag_of, address)]
-    several = len(requests) > 1
+        plans = [sidecar_plan(flags.settings, flag_of, address)]
+    several = len(plans) > 1
     output.name_tunnels(several)
     if detach:
         if health is not None:
             raise SettingsError("--health is for tunnels in the foreground. Use `tunnelkit status` with --detach.")
-        return offload.run(_detach_all(requests, as_json))
+        return loops.run(_detach_all(plans, as_json))
 
     def on_ready(status: Status) -> None:
         output.print_ready(status, as_json or _logs_json(), f"{status.name}." if several else "")
-        if status.name is None and _is_kept_to_loopback(requests[0]):
+        if status.name is None and _is_kept_to_loopback(plans[0]):
             log.info("Ready, on loopback only. For other containers, set TUNNELKIT_BIND=0.0.0.0 and TUNNELKIT_ALLOW.")
         else:
             log.info("Ready.")
@@ -69,7 +69,7 @@ def up(
     from tunnelkit.service.foreground import serve
     from tunnelkit_cli.terminal import prompter
 
-    return offload.run(serve(requests, on_ready, prompter(), address, is_service=True))
+    return loops.run(serve(plans, on_ready, prompter(), address, is_service=True))
 
 
 def _logs_json() -> bool:
@@ -77,18 +77,18 @@ def _logs_json() -> bool:
     return any(isinstance(handler.formatter, logs.JsonFormat) for handler in logging.getLogger("tunnelkit").handlers)
 
 
-def _is_kept_to_loopback(request: Request) -> bool:
+def _is_kept_to_loopback(plan: Plan) -> bool:
     """Whether `bind` is all that keeps other containers out."""
-    follows_bind = any(s.kind != "reverse" and not s.listen.host and not s.listen.path for s in request.forwards)
-    return follows_bind and request.settings.bind in ("127.0.0.1", "::1", "localhost")
+    follows_bind = any(s.kind != "reverse" and not s.listen.host and not s.listen.path for s in plan.forwards)
+    return follows_bind and plan.settings.bind in ("127.0.0.1", "::1", "localhost")
 
 
-async def _detach_all(requests: list[Request], as_json: bool) -> int:
+async def _detach_all(plans: list[Plan], as_json: bool) -> int:
     code = 0
-    for request in requests:
-        logs.current_tunnel.set(request.name)
+    for plan in plans:
+        logs.current_tunnel.set(plan.name)
         try:
-            await detach_one(request, as_json, f"{request.name}." if len(requests) > 1 else "")
+            await detach_one(plan, as_json, f"{plan.name}." if len(plans) > 1 else "")
         except TunnelError as error:
             output.report(error)
             code = code or error.exit_code

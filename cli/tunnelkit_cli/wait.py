@@ -7,15 +7,16 @@ from typing import Annotated
 import typer
 
 from tunnelkit.config import values
-from tunnelkit.config.secrets import printable, shown
+from tunnelkit.config.environment import health_address
 from tunnelkit.errors import SettingsError, TunnelError
-from tunnelkit_cli.options import health_address
+from tunnelkit.model.secrets import printable, shown
 
 app = typer.Typer()
 
 _POLL = 0.1
-_LEAST_PATIENCE, _MOST_PATIENCE = 2.0, 5.0
-"""For one answer from a health server."""
+_LEAST_PATIENCE = 2.0
+_MOST_PATIENCE = 5.0
+"""The bounds on the wait for one answer from a health server."""
 _MAX_REASON = 2000
 
 
@@ -40,7 +41,7 @@ def wait(
         seconds = values.duration(timeout)
     except ValueError as problem:
         raise SettingsError(f"Bad value {shown(timeout)} for --timeout: {problem}.") from None
-    if what is None and (health := health_address(None)):
+    if what is None and (health := health_address()):
         what = str(health.diallable)
     if what is not None and not what.strip():
         raise SettingsError("The name or URL to wait for is empty. Is a variable unset?")
@@ -102,11 +103,11 @@ def _ask_server(url: str, patience: float) -> str | None:
 
 
 def _ask_tunnels(name: str | None) -> str | None:
-    from tunnelkit import offload
-    from tunnelkit.service import control
+    from tunnelkit.runtime import loops
+    from tunnelkit.service import running
 
     try:
-        tunnels = [offload.run(control.status(name.removeprefix("@")))] if name else offload.run(control.running())
+        tunnels = [loops.run(running.status(name.removeprefix("@")))] if name else loops.run(running.statuses())
     except SettingsError:
         raise
     except TunnelError as error:  # it may be about to start

@@ -22,7 +22,7 @@ from tests.bench.work import MIB
 from tests.lab.programs import need
 from tests.lab.sshd import Sshd
 from tests.lab.waiting import free_port
-from tunnelkit.worker.limits import raise_descriptor_limit
+from tunnelkit.runtime.limits import raise_descriptor_limit
 
 
 @dataclass(frozen=True)

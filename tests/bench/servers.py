@@ -8,8 +8,8 @@ import sys
 import threading
 
 from tests.lab.link import FaultyLink
-from tunnelkit import offload
-from tunnelkit.worker.limits import raise_descriptor_limit
+from tunnelkit.runtime import loops
+from tunnelkit.runtime.limits import raise_descriptor_limit
 
 ZEROS = bytes(1 << 18)
 BUFFER = memoryview(bytearray(1 << 20))
@@ -60,7 +60,7 @@ async def serve_target():
 if __name__ == "__main__":
     raise_descriptor_limit()
     if sys.argv[1] == "target":
-        offload.run(serve_target())
+        loops.run(serve_target())
     with FaultyLink(int(sys.argv[2]), float(sys.argv[3]), float(sys.argv[4]) or None) as link:
         print(link.port, flush=True)
         threading.Event().wait()

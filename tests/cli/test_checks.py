@@ -11,7 +11,7 @@ from tests.lab.keys import fingerprint
 from tests.lab.programs import ROOT
 from tests.lab.sshd import make_key, public
 from tests.lab.waiting import free_port
-from tunnelkit.config.request import make_request
+from tunnelkit.config.sources import make_plan
 from tunnelkit.service.doctor import Doctor
 
 
@@ -70,7 +70,7 @@ def test_doctor_exits_with_the_code_of_the_first_failure(sshd):
 async def examine(server, *targets, gateway=None, **settings):
     steps = []
     await Doctor(
-        make_request(gateway or server.address, targets, server.settings | settings), steps.append, None
+        make_plan(gateway or server.address, targets, server.settings | settings), steps.append, None
     ).examine()
     return steps
 

@@ -115,16 +115,23 @@ def test_version_help_and_completion():
 
 
 @pytest.mark.parametrize(
-    ("arguments", "loaded"), [(["--help"], ""), (["open", "-vpPORT", "127.0.0.1", "a:1"], " asyncssh")]
+    ("arguments", "absent"),
+    [
+        (["--help"], "asyncssh httpx2 rich"),
+        (["wait", "127.0.0.1:PORT", "--timeout", "0"], "asyncssh httpx2 rich pydantic_settings"),
+        (["open", "-vpPORT", "127.0.0.1", "a:1"], "httpx2 rich"),
+    ],
 )
-def test_only_what_is_needed_is_loaded(arguments, loaded):
-    code = """
-import sys, tunnelkit, tunnelkit_cli.main
+def test_only_what_is_needed_is_loaded(arguments, absent):
+    code = f"""
+import sys, tunnelkit
+assert not {{"asyncio", "pydantic", "asyncssh"}} & set(sys.modules)
+import tunnelkit_cli.main
 try:
     tunnelkit_cli.main.main()
 finally:
-    print("loaded:", *sorted({"asyncssh", "pydantic", "httpx2", "anyio", "rich"} & set(sys.modules)))
+    print("loaded:", *sorted(set({absent.split()}) & set(sys.modules)))
 """
     arguments = [argument.replace("PORT", str(free_port())) for argument in arguments]
     done = subprocess.run([sys.executable, "-c", code, *arguments], capture_output=True, text=True)
-    assert done.stdout.endswith(f"loaded:{loaded}\n")
+    assert done.stdout.endswith("loaded:\n")

@@ -5,7 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tunnelkit.config.addresses import (
+from tunnelkit.errors import SettingsError
+from tunnelkit.model.addresses import (
     Endpoint,
     GatewayAddress,
     local_path,
@@ -15,7 +16,6 @@ from tunnelkit.config.addresses import (
     parse_listen,
     parse_target,
 )
-from tunnelkit.errors import SettingsError
 
 
 @pytest.mark.parametrize(

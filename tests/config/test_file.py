@@ -11,8 +11,9 @@ from hypothesis import strategies as st
 
 from tests.lab.manual import blocks
 from tunnelkit.config.file import read_file
-from tunnelkit.config.request import make_request
+from tunnelkit.config.setting import revealed
 from tunnelkit.config.settings import SETTINGS
+from tunnelkit.config.sources import make_plan
 from tunnelkit.errors import SettingsError
 
 DB = "[tunnels.db]\ngateway = 'gw'\n"
@@ -31,7 +32,7 @@ def write(home):
 
 @pytest.fixture
 def read(write):
-    return lambda text, name="db": make_request(f"@{name}", file=write(text))
+    return lambda text, name="db": make_plan(f"@{name}", file=write(text))
 
 
 def test_the_example_in_the_manual(read, home):
@@ -46,7 +47,7 @@ def test_the_example_in_the_manual(read, home):
 def test_paths_are_relative_to_the_file_except_on_the_gateway(read, home):
     text = "[defaults]\nkey = ['keys/id', '~/id']\nreverse = '/r.sock:./app.sock'\n"
     request = read(text + DB + "targets = ['./d.sock:/d.sock']\nssh-config = '../config'")
-    assert request.settings.key == (str(home / "project/keys/id"), str(home / "id"))
+    assert revealed(request.settings.key) == (str(home / "project/keys/id"), str(home / "id"))
     assert request.settings.ssh_config == str(home / "config")
     assert [(spec.listen.path, spec.target.path) for spec in request.forwards] == [
         (str(home / "project/d.sock"), "/d.sock"),
@@ -67,7 +68,8 @@ def test_paths_are_relative_to_the_file_except_on_the_gateway(read, home):
 def test_variables(text, value, read, monkeypatch):
     for name, content in (("SET", "x"), ("EMPTY", ""), ("TRICKY", '"\n${SET}')):
         monkeypatch.setenv(name, content)
-    assert read(DB + f"password = '{text}'").settings.password == value
+    password = read(DB + f"password = '{text}'").settings.password
+    assert (password and password.get_secret_value()) == value
 
 
 def test_an_empty_variable_does_not_switch_a_pin_off(read, monkeypatch):
@@ -127,10 +129,10 @@ def test_a_mistake_is_explained(text, message, read):
 
 def test_a_file_needs_an_entry_and_an_entry_needs_a_file(write, home, monkeypatch):
     with pytest.raises(SettingsError, match="Write @NAME"):
-        make_request("gw", file=write(DB))
+        make_plan("gw", file=write(DB))
     monkeypatch.chdir(home)
     with pytest.raises(SettingsError, match=r"Cannot read 'tunnelkit\.toml'"):
-        make_request("@db")
+        make_plan("@db")
 
 
 @pytest.mark.parametrize(
@@ -157,4 +159,4 @@ toml_values = st.recursive(texts | st.integers() | st.booleans(), st.lists, max_
 def test_any_table_is_read_or_refused_cleanly(read, table):
     with contextlib.suppress(SettingsError):
         request = read(DB + "".join(f"{key} = {json.dumps(value)}\n" for key, value in table.items()))
-        assert set(request.settings.origins) <= set(table)
+        assert set(request.origins) <= set(table)

@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import json
+import random
 import traceback
 from datetime import timedelta
 from pathlib import Path
@@ -16,10 +17,12 @@ from tests.lab.sshd import make_key, public
 from tunnelkit.config import values
 from tunnelkit.config.environment import misspelt_variables
 from tunnelkit.config.options import Options
-from tunnelkit.config.request import Request, make_request
-from tunnelkit.config.secrets import SECRET_VARIABLES, is_key_text
+from tunnelkit.config.plan import Plan
+from tunnelkit.config.setting import revealed
 from tunnelkit.config.settings import SETTINGS
+from tunnelkit.config.sources import make_plan
 from tunnelkit.errors import SettingsError
+from tunnelkit.model.secrets import SECRET_VARIABLES, is_key_text
 from tunnelkit_cli.main import build
 
 PIN = "SHA256:" + "a" * 43
@@ -31,7 +34,7 @@ def key(tmp_path_factory):
 
 
 def settings(**arguments):
-    return make_request("gw", (), arguments).settings
+    return make_plan("gw", (), arguments).settings
 
 
 def test_keywords_flags_and_secret_variables_match_the_table():
@@ -71,7 +74,7 @@ def test_the_defaults():
     ],
 )
 def test_values(name, given, parsed):
-    assert getattr(settings(**{name: given}), name) == parsed
+    assert revealed(getattr(settings(**{name: given}), name)) == parsed
 
 
 @pytest.mark.parametrize(
@@ -106,7 +109,7 @@ def test_the_order_is_argument_entry_environment_defaults(first, home, monkeypat
     file.write_text(f"[defaults]\n{line(3) if shared else ''}[tunnels.db]\ngateway = 'gw'\n{line(1) if entry else ''}")
     for name in ("TUNNELKIT_HOLD", "TUNNELKIT_SOCKS"):
         monkeypatch.setenv(name, str(variable or ""))
-    request = make_request("@db", (), {"hold": argument, "socks": argument}, file=str(file))
+    request = make_plan("@db", (), {"hold": argument, "socks": argument}, file=str(file))
     assert request.settings.hold == (first if first < 4 else 30)
     assert [spec.listen.port for spec in request.forwards] == [first][: 4 - first]  # lists are replaced, not joined
 
@@ -114,7 +117,7 @@ def test_the_order_is_argument_entry_environment_defaults(first, home, monkeypat
 def test_the_address_comes_after_an_argument_and_before_the_environment(monkeypatch):
     monkeypatch.setenv("TUNNELKIT_USER", "variable")
     monkeypatch.setenv("TUNNELKIT_PORT", "3")
-    found = make_request("typed@gw:2", (), {"port": 1}).settings
+    found = make_plan("typed@gw:2", (), {"port": 1}).settings
     assert (found.user, found.port, settings().user) == ("typed", 1, "variable")
 
 
@@ -130,7 +133,7 @@ def test_a_misspelt_variable_is_pointed_out_but_not_those_that_kubernetes_inject
     monkeypatch.setenv("TUNNELKIT_PORT", "tcp://10.0.0.1:8500")
     monkeypatch.setenv("TUNNELKIT_SERVICE_HOST", "10.0.0.1")
     monkeypatch.setenv("TUNNELKIT_PASWORD", "hunter2")
-    assert misspelt_variables() == [
+    assert misspelt_variables(SETTINGS) == [
         "TUNNELKIT_PASWORD is not a setting, and is ignored. Did you mean TUNNELKIT_PASSWORD?"
     ]
     assert settings().port is None
@@ -142,7 +145,7 @@ def test_a_secret_can_be_in_a_file(content, home, monkeypatch):
     for name in ("PASSWORD", "KEY_PASSPHRASE", "KEY"):
         monkeypatch.setenv(f"TUNNELKIT_{name}_FILE", str(home / "secret"))
     found = settings()
-    assert (found.password, found.key_passphrase, found.key) == ("a b ", "a b ", (str(home / "secret"),))
+    assert revealed([found.password, found.key_passphrase, *found.key]) == ("a b ", "a b ", str(home / "secret"))
 
 
 def told(call):
@@ -164,7 +167,7 @@ def test_a_bad_secret_file_is_an_error_that_shows_no_secret(monkeypatch):
 
 def test_secrets_are_in_no_repr_and_no_error(key):
     secret, text = "hunter2", key.read_text()
-    shown = repr(make_request("gw", (), {"password": secret, "key_passphrase": secret, "key": text}))
+    shown = repr(make_plan("gw", (), {"password": secret, "key_passphrase": secret, "key": text}))
     for name in ("password", "key_passphrase", "key"):
         shown += told(lambda name=name: settings(**{name: [secret, None]}))
     body = "".join(text.splitlines()[1:-1])
@@ -175,17 +178,36 @@ def test_secrets_are_in_no_repr_and_no_error(key):
         body,
         base64.b64encode(text.encode()).decode(),
     ):
-        assert settings(key=form).key == (form,)
+        assert revealed(settings(key=form).key) == (form,)
         for name in ("user", "port", "jump", "ssh_config", "host_key", "hold", "allow", "reverse"):
             shown += told(lambda name=name, form=form: settings(**{name: form}))
-        shown += told(lambda form=form: make_request(form)) + told(lambda form=form: make_request("gw", [form]))
+        shown += told(lambda form=form: make_plan(form)) + told(lambda form=form: make_plan("gw", [form]))
     assert secret not in shown
     assert not any(line[:30] in shown for line in [*text.splitlines()[1:-2], "LS0tLS1"])
 
 
-@pytest.mark.parametrize("path", ["/builds/app.tmp/SSH_PRIVATE_KEY", "./PRIVATE-KEY.pem", "~/.ssh/id_ed25519"])
-def test_a_path_is_not_taken_for_a_key(path):
-    assert not is_key_text(path)
+@pytest.mark.parametrize(
+    "text",
+    [
+        "/builds/app.tmp/SSH_PRIVATE_KEY",
+        "./PRIVATE-KEY.pem",
+        "~/.ssh/id_ed25519",
+        "IdentityFile=/home/ci/builds/platform/infrastructure/infrastructure/keys/deploy",
+        "IdentityFile /Users/Ann/Library/CloudStorage/OneDrive/Documents/Engineering/Keys/Bastion",
+        "/BUILDS/PLATFORM/INFRASTRUCTURE/PRODUCTION/NETWORKING/BASTIONS/KEYS/DEPLOY",
+        "/var/lib/jenkins/workspace/3f9a8c71d2e04b5f9a8c71d2e04b53f9a8c71d2e/secrets/key",
+        "ProxyCommand cloudflared access ssh hostname bastion production europe west two",
+    ],
+)
+def test_a_path_or_a_command_is_not_taken_for_a_key(text):
+    assert not is_key_text(text)
+    assert settings(ssh_option=text).ssh_option == (text,)
+
+
+def test_a_piece_of_a_key_is_still_taken_for_one():
+    noise = random.Random(1)
+    pieces = [base64.b64encode(noise.randbytes(48)).decode() for _ in range(2000)]
+    assert sum(map(is_key_text, pieces)) >= 1995
 
 
 def test_a_pin_may_be_a_public_key(key):
@@ -209,8 +231,8 @@ scalars = st.one_of(
 @given(st.sampled_from(list(SETTINGS)), scalars | st.lists(scalars, max_size=3))
 def test_any_value_is_refused_cleanly_or_reaches_another_process_unchanged(name, value):
     with contextlib.suppress(SettingsError):
-        request = make_request("gw", ["db:1"], {name: value})
-        assert Request.from_json(json.loads(json.dumps(request.to_json()))) == request
+        request = make_plan("gw", ["db:1"], {name: value})
+        assert Plan.from_json(json.loads(json.dumps(request.to_json()))) == request
 
 
 @given(st.integers(0, 999), st.integers(0, 59), st.integers(0, 59))

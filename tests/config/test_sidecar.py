@@ -1,9 +1,10 @@
 import pytest
 
 from tunnelkit import SettingsError
-from tunnelkit.config.addresses import Endpoint
 from tunnelkit.config.environment import misspelt_variables
-from tunnelkit.config.sidecar import sidecar_request
+from tunnelkit.config.settings import SETTINGS
+from tunnelkit.config.sidecar import sidecar_plan
+from tunnelkit.model.addresses import Endpoint
 
 
 @pytest.fixture
@@ -11,7 +12,7 @@ def request_of(monkeypatch):
     def make(targets, health=None, flags=None, **variables):
         for name, value in {"gateway": "ci@jump", "targets": targets, **variables}.items():
             monkeypatch.setenv(f"TUNNELKIT_{name.upper()}", value)
-        return sidecar_request(flags or {}, str, health)
+        return sidecar_plan(flags or {}, str, health)
 
     return make
 
@@ -93,7 +94,12 @@ def test_socks_alone_is_enough(request_of):
 def test_settings_come_from_variables_and_files_and_flags_win(request_of, home):
     (home / "secret").write_text("hunter2\n")
     request = request_of("a:1", flags={"hold": "1"}, hold="2", drain="1m", password_file=str(home / "secret"))
-    assert (request.settings.hold, request.settings.drain, request.settings.password) == (1, 60, "hunter2")
+    settings = request.settings
+    assert (settings.hold, settings.drain, settings.password.get_secret_value()) == (
+        1,
+        60,
+        "hunter2",
+    )
 
 
 def test_what_is_injected_for_a_service_called_tunnelkit_is_ignored(request_of):
@@ -111,4 +117,4 @@ def test_what_is_injected_for_a_service_called_tunnelkit_is_ignored(request_of):
         "env_tunnelkit_gateway": "other",
     }
     assert request_of("a:1", **injected).settings.port is None
-    assert misspelt_variables() == []
+    assert misspelt_variables(SETTINGS) == []

@@ -108,7 +108,8 @@ async def test_tls_from_arguments_or_variables(tunnel, secure, monkeypatch, home
 
     cert_file, key_file = secure.authority.issue("client")
     files = {"ca_file": secure.authority.file, "cert_file": cert_file, "key_file": key_file}
-    by_name, by_address = f"localhost:{secure.tls_port}", f"127.0.0.1:{secure.tls_port}"
+    by_name = f"localhost:{secure.tls_port}"
+    by_address = f"127.0.0.1:{secure.tls_port}"
     assert await leader(by_name, **files)
     for address, options, message in [
         (by_address, files, r"mismatch.*server's name"),

@@ -42,7 +42,8 @@ def test_the_manuals_examples_run(sshd, agent, home, monkeypatch):
 def test_put_get_and_delete(run, agent):
     run("kv", "put", "k", "-", input=b"\xff\x00")
     assert os.fsencode(run("kv", "get", "k")) == b"\xff\x00"
-    entry, before = json.loads(run("kv", "get", "k", "--json")), agent.snapshot()
+    entry = json.loads(run("kv", "get", "k", "--json"))
+    before = agent.snapshot()
     assert (entry["value"], entry["value_base64"]) == (None, "/wA=")
     assert "was not changed" in run("kv", "put", "k", "2", "--cas", 0, status=15)
     assert "+2" in run("kv", "put", "k", "2", "--dry-run")

@@ -52,7 +52,8 @@ async def test_a_second_sync_of_1000_keys_changes_no_index(consul, agent):
 async def test_a_small_change_is_one_transaction_and_spares_siblings_and_flags(consul, agent):
     for key in ("nginx/0", "nginx/01/a", "nginx/0/same", "nginx/0/old", "nginx/0/gone"):
         await consul.kv.put(key, "1\n", flags=7)
-    before, mapping = agent.snapshot(), {"same": "1\n", "old": "2\x1b", "new": "", "bin": b"\xff"}
+    before = agent.snapshot()
+    mapping = {"same": "1\n", "old": "2\x1b", "new": "", "bin": b"\xff"}
 
     planned = await consul.kv.sync("nginx/0", mapping, dry_run=True)
     assert agent.snapshot() == before
@@ -63,7 +64,8 @@ async def test_a_small_change_is_one_transaction_and_spares_siblings_and_flags(c
         "--- nginx/0/old\n+++ nginx/0/old\n@@ -1 +1 @@\n-1\n+2\\x1b\n\\ No newline at end of file\n"
     )
 
-    changes, after = await consul.kv.sync("nginx/0", mapping), agent.snapshot()
+    changes = await consul.kv.sync("nginx/0", mapping)
+    after = agent.snapshot()
     assert changes == planned
     assert (changes.created, changes.updated) == (["nginx/0/bin", "nginx/0/new"], ["nginx/0/old"])
     assert changes.deleted == ["nginx/0/gone"] == list(before.keys() - after.keys())
@@ -126,8 +128,8 @@ async def test_another_writer_is_not_overwritten(consul, tunnel, agent, meddling
 @given(st.lists(st.sampled_from([0, 1, 100_000, 393_100, 393_160, 393_216]), max_size=4), st.integers(0, 130))
 @settings(max_examples=30)
 def test_every_step_is_in_one_batch_that_consul_takes(sizes, small):
-    steps = sync.plan({}, {f"k{n}": bytes(size) for n, size in enumerate([*sizes, *[1] * small])})._steps
-    batches = list(sync._batches(steps))
+    steps = sync.plan({}, {f"k{n}": bytes(size) for n, size in enumerate([*sizes, *[1] * small])})
+    batches = list(sync.batches(steps))
     assert sorted(step.key for batch, _ in batches for step in batch) == [step.key for step in steps]
     for batch, body in batches:
         assert len(batch) == 1 if body is None else len(body) <= 524288 and len(json.loads(body)) == len(batch) <= 64

@@ -43,7 +43,8 @@ async def test_the_same_content_is_unchanged_however_it_is_laid_out(fleet, fake)
 
 @pytest.mark.parametrize("in_place", [True, False], ids=["fleet 1.0", "before 0.13"])
 async def test_other_content_takes_replace_and_keeps_its_state(fleet, fake, in_place):
-    fake.replaces, changed = in_place, WWW.replace("80", "81")
+    fake.replaces = in_place
+    changed = WWW.replace("80", "81")
     await fleet.apply("www.service", WWW, state="loaded")
     with pytest.raises(FleetError, match=r"(?s)replace=True.*\n-  --port 80\n\+  --port 81"):
         await fleet.apply("www.service", changed, state="launched")
@@ -100,7 +101,8 @@ async def test_wait_lasts_until_machines_have_the_state_and_the_content(fleet, f
         fleet.set_state("www.service", "inactive"),
     ):
         await change
-        reads, waiting = fake.reads, asyncio.create_task(fleet.wait("www.service"))
+        reads = fake.reads
+        waiting = asyncio.create_task(fleet.wait("www.service"))
         await eventually(lambda reads=reads, waiting=waiting: fake.reads > reads + 2 or waiting.done())
         assert not waiting.done()
         fake.settle()

@@ -7,7 +7,7 @@ from tests.lab import manual
 from tests.lab.command import tunnelkit
 from tests.lab.fleet import FIRST, install_fleetctl
 from tests.lab.sshd import public
-from tunnelkit_cli import fleet_settings
+from tunnelkit_cli.fleet import settings as fleet_settings
 
 WWW = "[Service]\nExecStart=/bin/www\n"
 
@@ -114,7 +114,8 @@ def test_the_user_is_core_unless_something_names_another(run, sshd, monkeypatch)
 
 
 def test_the_host_keys_that_fleetctl_recorded_by_address_are_used(run, sshd, home, monkeypatch):
-    way, file = ("--tunnel", f"{sshd.user}@localhost:{sshd.port}"), home / ".fleetctl/known_hosts"
+    way = ("--tunnel", f"{sshd.user}@localhost:{sshd.port}")
+    file = home / ".fleetctl/known_hosts"
     monkeypatch.setenv("FLEETCTL_STRICT_HOST_KEY_CHECKING", "")
     assert "unknown" in run("--strict-host-key-checking", "machines", way=way, status=11)
     assert run("--strict-host-key-checking=false", "machines", way=way)
@@ -134,4 +135,4 @@ def test_the_host_keys_that_fleetctl_recorded_by_address_are_used(run, sshd, hom
 def test_fleetctls_spelling_of_an_ipv6_host_on_port_22():
     config = SimpleNamespace(hostname="2001:db8::1", port=22, host_key_alias=None, proxy_jump=(), proxy_command=None)
     text = "[2001:db8::2] ssh-rsa AAAAother\n[2001:db8::1] ssh-rsa AAAAkey\n*,![2001:db8::1] ssh-rsa AAAAnot\n"
-    assert fleet_settings._lines_for(SimpleNamespace(config=config), text) == {2: "2001:db8::1 ssh-rsa AAAAkey"}
+    assert fleet_settings.lines_for(SimpleNamespace(config=config), text) == {2: "2001:db8::1 ssh-rsa AAAAkey"}

@@ -21,7 +21,8 @@ def between(fake, name):
     if name == "set_bad_state_accepted":
         fake.units.clear()
         fake.add("e.service", SLEEP)
-    if count := {"list_exactly_100_page1": 100, "list_102_page1": 102}.get(name):
+    count = {"list_exactly_100_page1": 100, "list_102_page1": 102}.get(name)
+    if count:
         for n in range(count):
             fake.add(f"p{n:03}.service", SLEEP)
     fake.available = name != "err_unavailable"
@@ -29,10 +30,13 @@ def between(fake, name):
 
 @pytest.mark.skipif(not RECORDING.is_file(), reason="FLEET_EXCHANGES does not name a recording of a real fleet")
 def test_the_fake_answers_as_the_real_fleet_did():
-    fake, exchanges = FakeFleet(prompt=False), json.loads(RECORDING.read_text())["exchanges"]
+    fake = FakeFleet(prompt=False)
+    exchanges = json.loads(RECORDING.read_text())["exchanges"]
     assert len(exchanges) > 100
     for exchange in exchanges:
-        name, asked, real = exchange["name"], exchange["request"], exchange["response"]
+        name = exchange["name"]
+        asked = exchange["request"]
+        real = exchange["response"]
         between(fake, name)
         headers = {key.lower(): value for key, value in asked["headers"].items()}
         body = json.dumps(asked["json"]) if "json" in asked else asked.get("text", "")

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.lab import fleet as fake
+from tests.lab.fleet import FakeFleet
 from tunnelkit import SettingsError
 from tunnelkit.fleet import parse_unit
 from tunnelkit.fleet.unit_file import unit_text
@@ -76,5 +76,10 @@ def test_the_longest_line_is_accepted():
 def test_whatever_is_accepted_comes_back_the_same_from_fleet(pieces):
     with contextlib.suppress(SettingsError):
         options = parse_unit("[S]\nA=" + "".join(pieces))
-        assert [option._asdict() for option in options] == fake._parse(unit_text(options))
+        fake = FakeFleet()
+        fake.add("a.service", unit_text(options))
+        status, unit = fake.answer("GET", "/fleet/v1/units/a.service", {}, b"")
+        assert status == 200
+        # fleet leaves an empty value out of its reply.
+        assert [{"value": ""} | option for option in unit["options"]] == [option._asdict() for option in options]
         assert parse_unit(unit_text(options)) == options

@@ -13,7 +13,7 @@ import pytest
 import tunnelkit
 from tests.lab.target import deaf, dial, echo, endless, exchange, read_all, reset
 from tests.lab.waiting import free_port, until
-from tunnelkit import offload
+from tunnelkit.runtime import loops
 
 MIB = 1 << 20
 OWN_LISTENER = ["tcp", "tcp-asyncio", "unix-listener", "unix-target", "socks"]
@@ -55,7 +55,7 @@ def through(kind, sshd, link, make_target, stack, home, monkeypatch):
     def make(handler=echo, **settings):
         target = make_target(handler, path=home / "target.sock" if kind == "unix-target" else None)
         if kind == "tcp-asyncio":  # the loop that `async with` usually gets; tunnelkit's own are uvloop's
-            monkeypatch.setattr(offload, "new_loop", asyncio.new_event_loop)
+            monkeypatch.setattr(loops, "new_loop", asyncio.new_event_loop)
         targets = {"unix-listener": [f"{home}/in.sock:{target.address}"], "socks": [], "reverse": []}
         settings |= {"socks": {"socks": 0}, "reverse": {"reverse": f"{free_port()}:{target.address}"}}.get(kind, {})
         opening = tunnelkit.open(link.address, *targets.get(kind, [target.address]), **sshd.settings, **settings)

@@ -11,7 +11,7 @@ import tunnelkit
 from tests.lab.command import Running
 from tests.lab.target import dial, exchange, is_reset
 from tests.lab.waiting import free_port, until
-from tunnelkit.forward import listener
+from tunnelkit.forward import binding
 
 
 def has_ipv6():
@@ -70,12 +70,12 @@ def test_localhost_binds_both_families_on_one_port(sshd, echo):
 
 
 def test_localhost_does_without_a_missing_family(sshd, echo, monkeypatch):
-    def without_ipv6(host, port, bind=listener._tcp_socket):
+    def without_ipv6(host, port, bind=binding.tcp_socket):
         if ":" in host:
             raise OSError(errno.EAFNOSUPPORT, "not supported")
         return bind(host, port)
 
-    monkeypatch.setattr(listener, "_tcp_socket", without_ipv6)
+    monkeypatch.setattr(binding, "tcp_socket", without_ipv6)
     with tunnelkit.open(sshd.address, echo.address, bind="localhost", **sshd.settings) as tunnel:
         assert exchange(tunnel.address) == b"ping"
 
@@ -117,3 +117,19 @@ def test_accept_pauses_and_resumes_when_descriptors_run_out(sshd, link, echo):
                 served += client.recv(1) == b"a"
         assert served >= 100 - 48
         assert exchange(port) == b"ping"
+
+
+def test_clients_that_arrive_in_an_outage_leave_descriptors_for_the_next_link(sshd, link, echo, stack):
+    process = stack.enter_context(Running("open", link.address, echo.address, "--json", *sshd.flags))
+    port = process.ready()["forwards"][0]["port"]
+    resource.prlimit(process.pid, resource.RLIMIT_NOFILE, (256, 256))
+    link.take_down()
+    process.wait_for_log("Reconnecting")
+    clients = [stack.enter_context(dial(port)) for _ in range(300)]
+    process.wait_for_log("They wait")
+    link.restore()
+    for client in clients:
+        with client:
+            client.sendall(b"a")
+            assert client.recv(1) == b"a"
+    assert "Check the path" not in process.log and "just now" not in process.log

@@ -1,11 +1,14 @@
 import asyncio
+import contextlib
 import socket
 
 import pytest
 
 import tunnelkit
+from tests.lab.engine import started
 from tests.lab.target import dial, exchange
 from tests.lab.waiting import eventually, free_port, until
+from tunnelkit.model.addresses import parse_forward
 
 
 def test_it_comes_back_after_a_cut_link_on_the_port_that_the_gateway_first_picked(sshd, link, echo):
@@ -53,14 +56,47 @@ def test_added_and_removed_live(sshd, echo):
         assert tunnel.status().ready and not tunnel.forwards
 
 
-async def test_its_port_is_free_again_after_a_cancelled_add_or_a_close(sshd, link, echo):
-    spec = f"{free_port()}:{echo.address}"
-    async with tunnelkit.open(link.address, **sshd.settings) as tunnel:
+@pytest.mark.parametrize("turns", [None, *range(8)])
+async def test_its_port_is_free_again_however_late_an_add_is_cancelled(sshd, link, echo, turns):
+    """`turns` of the loop after the gateway's answer has been read; or, with None, before it."""
+    port = free_port()
+    spec = parse_forward(f"{port}:{echo.address}", "reverse")
+    async with started(link.address, **sshd.settings) as engine:
+        (ssh,) = engine.pool.links
+        await ssh.ping()
         link.freeze()
-        with pytest.raises(TimeoutError):
-            await asyncio.wait_for(tunnel.forward(spec, kind="reverse"), 0.05)
+        adding, heard = asyncio.create_task(engine.add(spec)), ssh.wire.received
+        await eventually(lambda: any(end.queued for end in list(link.ends)))
+        if turns is None:
+            adding.cancel()
         link.restore()
-        await eventually(lambda: len(tunnel._hub.tasks) == 1)
-        await tunnel._supervisor.link.ping()
-        for _ in range(2):
-            await (await tunnel.forward(spec, kind="reverse")).aclose()
+        while ssh.wire.received == heard:
+            await asyncio.sleep(0)
+        for _ in range(turns or 0):
+            await asyncio.sleep(0)
+        adding.cancel()
+        await asyncio.wait([adding])
+        if not adding.cancelled():
+            await engine.remove(adding.result())
+        assert engine.status().forwards == []
+        await eventually(lambda: not is_listening(port))
+        await engine.remove(await engine.add(spec))
+
+
+def is_listening(port):
+    with contextlib.suppress(ConnectionError), dial(port):
+        return True
+    return False
+
+
+def test_the_limit_holds_for_clients_that_come_at_once_and_each_that_is_dropped_is_counted(sshd, link, echo, stack):
+    settings = sshd.settings | {"reverse": f"back={echo.address}", "max_connections": 2}
+    tunnel = stack.enter_context(tunnelkit.open(link.address, **settings))
+    link.freeze()
+    for _ in range(40):
+        stack.enter_context(dial(tunnel.port))
+    link.restore()
+    until(lambda: tunnel.status().errors == {"limit": 38} and echo.open == 2)
+    assert (tunnel.status().connections, echo.total) == (2, 2)
+    tunnel["back"].close()
+    assert tunnel.status().errors == {"limit": 38, "closed": 2}

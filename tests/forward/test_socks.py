@@ -10,8 +10,8 @@ import tunnelkit
 from tests.lab.programs import need
 from tests.lab.target import dial, is_reset, read_all, web
 from tests.lab.waiting import free_port
-from tunnelkit.config.addresses import Endpoint, is_host
-from tunnelkit.forward import socks
+from tunnelkit.forward import socks, targets
+from tunnelkit.model.addresses import Endpoint, is_host
 
 HELLO = b"\5\1\0"
 
@@ -33,7 +33,7 @@ def parse(data):
     async def write(reply):
         pass
 
-    return asyncio.run(socks.read_request(read, write)), data
+    return asyncio.run(socks.read_request(read, write)).target, data
 
 
 def test_curl_goes_through_with_the_name_left_to_the_gateway(sshd, make_target):
@@ -66,7 +66,7 @@ def test_each_failure_has_its_own_reply(make_sshd, make_link):
 
 
 def test_a_client_that_never_finishes_its_handshake_is_dropped(sshd, monkeypatch):
-    monkeypatch.setattr(socks, "HANDSHAKE_TIMEOUT", 0.05)
+    monkeypatch.setattr(targets, "HANDSHAKE_TIMEOUT", 0.05)
     with tunnelkit.open(sshd.address, socks=0, **sshd.settings) as tunnel:
         assert is_reset(tunnel.address)
 

@@ -14,11 +14,12 @@ from pathlib import Path
 import atheris
 
 with atheris.instrument_imports(include=["tunnelkit", "tomllib", "ipaddress"]):
-    from tunnelkit.config import addresses
     from tunnelkit.config.file import read_file
-    from tunnelkit.config.request import Request, make_request
+    from tunnelkit.config.plan import Plan
     from tunnelkit.config.settings import SETTINGS
+    from tunnelkit.config.sources import make_plan
     from tunnelkit.errors import SettingsError
+    from tunnelkit.model import addresses
 
 PIN = "SHA256:" + "a" * 43
 ADDRESSES = ["ssh://me%40x@gw:22", "db=[::1]:0:[fe80::5%eth0]:85", "./a.sock:/run/b.sock", "*:1:10.0.0.1:2", "~/s:a:1"]
@@ -52,8 +53,8 @@ def fuzz_file(data, folder):
     path.write_bytes(data)
     try:
         for name in read_file(str(path)):
-            request = make_request(f"@{name}", file=str(path))
-            assert Request.from_json(json.loads(json.dumps(request.to_json()))) == request
+            request = make_plan(f"@{name}", file=str(path))
+            assert Plan.from_json(json.loads(json.dumps(request.to_json()))) == request
     except SettingsError as error:
         assert str(error).isprintable()
 

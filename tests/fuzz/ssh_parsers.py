@@ -17,8 +17,10 @@ import atheris
 with atheris.instrument_imports(include=["tunnelkit", "asyncssh.public_key", "asyncssh.packet", "asyncssh.asn1"]):
     from tunnelkit.config.values import fingerprint
     from tunnelkit.errors import SettingsError
-    from tunnelkit.ssh import agent, keyring, keytext, known_hosts
+    from tunnelkit.ssh import agent_filter as agent
+    from tunnelkit.ssh.login import keyring, keytext
     from tunnelkit.ssh.ssh_config import keywords, resolve_text
+    from tunnelkit.ssh.trust import known_hosts
 
 import asyncssh
 from asyncssh.packet import String, UInt32
@@ -44,7 +46,7 @@ def key_text(data):
         pem = keytext.normalise(data)
         assert pem.isascii() and keytext.normalise(pem) == pem
         keytext.public_half(pem)
-        asyncssh.load_keypairs([keyring._import(pem, None)])
+        asyncssh.load_keypairs([keyring.import_key(pem, None)])
 
 
 def agent_message(data):

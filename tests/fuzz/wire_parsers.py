@@ -42,7 +42,7 @@ def check_socks(data):
     try:
         socks.read_request(read, write).send(None)
     except StopIteration as done:
-        target = done.value
+        target = done.value.target
         assert 0 < target.port < 65536 and not target.path
         assert 0 < len(target.host) < 256 and target.host.isascii() and target.host.isprintable(), target
         assert " " not in target.host, target

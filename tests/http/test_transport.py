@@ -94,7 +94,8 @@ async def test_an_upload_streams(tunnel, make_target):
 
 
 async def test_a_read_is_sent_again_after_a_lost_link(tunnel, link, make_target):
-    target = make_target(silent_once(seen := []))
+    seen = []
+    target = make_target(silent_once(seen))
     async with client_for(tunnel) as client:
         getting = asyncio.create_task(client.get(f"http://{target.address}"))
         await eventually(lambda: seen)
@@ -104,13 +105,15 @@ async def test_a_read_is_sent_again_after_a_lost_link(tunnel, link, make_target)
 
 @pytest.mark.parametrize("method", ["POST", "PUT", "DELETE"])
 async def test_a_write_is_not_sent_again_and_its_outcome_is_unknown(tunnel, link, make_target, method):
-    target = make_target(silent_once(seen := []))
+    seen = []
+    target = make_target(silent_once(seen))
     async with client_for(tunnel) as client:
         writing = asyncio.create_task(client.request(method, f"http://{target.address}", content=b"x"))
         await eventually(lambda: seen)
         link.cut()
-        with pytest.raises(httpx2.ReadError, match="outcome is unknown"):
+        with pytest.raises(httpx2.ReadError, match="outcome is unknown") as caught:
             await writing
+    assert "open it again" not in str(caught.value)
     assert len(seen) == 1
 
 
@@ -162,7 +165,8 @@ async def test_a_redirect_is_not_followed(tunnel, make_target, echo):
 
 
 async def test_tls_checks_the_authority_the_name_and_the_client(tunnel, make_target, tmp_path):
-    authority, stranger = Authority(tmp_path / "ours"), Authority(tmp_path / "theirs")
+    authority = Authority(tmp_path / "ours")
+    stranger = Authority(tmp_path / "theirs")
     target = make_target(over_tls(mirror, authority.server_context("web.internal")))
     cert_file, key_file = authority.issue("client")
     good = {"ca_file": authority.file, "cert_file": cert_file, "key_file": key_file}

@@ -1,23 +1,20 @@
 """An event loop in a thread, so that the lab's servers serve blocking tests, async tests and subprocesses alike."""
 
 import asyncio
-import threading
 
-from tunnelkit import offload
+from tunnelkit.runtime.loops import LoopThread
 
 
 class Background:
     def __enter__(self):
-        self.loop, self._stop = offload.new_loop(), asyncio.Event()
-        self._thread = threading.Thread(target=offload.run, args=(self._stop.wait(), self.loop), daemon=True)
-        self._thread.start()
+        self._thread = LoopThread()
+        self.loop = self._thread.loop
         self.run(self.start())
         return self
 
     def __exit__(self, *error):
         self.run(self.stop())
-        self.loop.call_soon_threadsafe(self._stop.set)
-        self._thread.join()
+        self._thread.stop()
 
     def run(self, coroutine):
         return asyncio.run_coroutine_threadsafe(coroutine, self.loop).result(30)

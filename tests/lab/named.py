@@ -13,7 +13,7 @@ from dataclasses import replace
 import pytest
 
 from tests.lab.processes import started_with
-from tunnelkit.config.request import make_request
+from tunnelkit.config.sources import make_plan
 from tunnelkit.service import signals
 from tunnelkit.service.detach import detach
 from tunnelkit_cli.main import main
@@ -58,7 +58,7 @@ def background(sshd, echo):
     """What `open --detach --name NAME` does, without the cost of starting the command. Await it."""
 
     def start(name="db", *targets, gateway=None, **settings):
-        request = make_request(gateway or sshd.address, targets or [f"db={echo.address}"], sshd.settings | settings)
+        request = make_plan(gateway or sshd.address, targets or [f"db={echo.address}"], sshd.settings | settings)
         return detach(replace(request, name=name), None)
 
     return start

@@ -1,8 +1,5 @@
 """A gateway that asks for passwords and codes, which sshd could do only with a real account."""
 
-import tunnelkit.ssh  # noqa: F401  (it must come before asyncssh)
-
-# isort: split
 import asyncssh
 
 from tests.lab.background import Background
@@ -33,6 +30,9 @@ class Quiz(Background):
 
     def cut(self):
         self.call(self._cut)
+
+    def connection_requested(self, host, port):
+        return False
 
     async def start(self):
         self.server = await asyncssh.listen(
@@ -69,6 +69,9 @@ class _Server(asyncssh.SSHServer):
 
     def connection_lost(self, exc):
         self.quiz.links.discard(self.link)
+
+    def connection_requested(self, dest_host, dest_port, orig_host, orig_port):
+        return self.quiz.connection_requested(dest_host, dest_port)
 
     def public_key_auth_supported(self):
         return self.wants_key

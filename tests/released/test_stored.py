@@ -8,7 +8,9 @@ import pytest
 from tests.lab.processes import command_line, state
 from tests.lab.target import exchange
 from tests.lab.waiting import PATIENCE, free_port, until
-from tunnelkit.config.request import make_request
+from tunnelkit import SettingsError, Status
+from tunnelkit.config.sources import make_plan
+from tunnelkit.service.borrowing import SameAs
 from tunnelkit.service.detach import derived_name
 from tunnelkit_cli import terraform
 
@@ -40,8 +42,8 @@ EVERY_SETTING = {
 )
 def test_derived_names_never_change(gateway, targets, settings, detached, of_terraform):
     """The name leads to the remembered ports."""
-    assert derived_name(make_request(gateway, targets, settings | {"password": "never part of it"})) == detached
-    assert derived_name(terraform._request({"gateway": gateway, "target": targets[0], **settings})) == of_terraform
+    assert derived_name(make_plan(gateway, targets, settings | {"password": "never part of it"})) == detached
+    assert derived_name(terraform.plan_for({"gateway": gateway, "target": targets[0], **settings})) == of_terraform
 
 
 def test_a_record_is_read_and_written_as_released(sshd, echo, cli, state_folder):
@@ -112,3 +114,11 @@ def test_a_tunnel_that_cannot_say_where_it_is_from_is_borrowed_with_a_warning(
     done = cli("run", "@db", "--", "echo", "ran")
     assert (done.returncode, done.stdout) == (0, "ran\n")
     assert "warning" in done.stderr and "needs the variable DB" in done.stderr
+
+
+def test_a_setting_that_the_running_release_does_not_know_is_a_difference():
+    status = Status("db", "gw", 1, "up", [], True, None, 0, 0, 0, 0, 0, {})
+    older = {"file": None, "settings": ["drain"]}
+    assert SameAs(make_plan("gw", (), {"drain": 1})).terms(status, older).plan
+    with pytest.raises(SettingsError, match="other settings: hold"):
+        SameAs(make_plan("gw", (), {"drain": 1, "hold": 30})).terms(status, older)

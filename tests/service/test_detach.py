@@ -21,11 +21,12 @@ from tests.lab.programs import need
 from tests.lab.sshd import make_key
 from tests.lab.target import dial, exchange
 from tests.lab.waiting import eventually, free_port, until
-from tunnelkit.config.request import make_request
+from tunnelkit.config.sources import make_plan
 from tunnelkit.errors import AuthError, GatewayError, ListenError, SettingsError, TargetError
-from tunnelkit.service import control
+from tunnelkit.service import running
+from tunnelkit.service.borrowing import AnyTunnel, borrow_or_claim
 from tunnelkit.service.detach import derived_name
-from tunnelkit.service.slot import Slot
+from tunnelkit.service.state import StateFiles
 
 
 @pytest.fixture
@@ -46,7 +47,7 @@ async def test_a_client_that_connects_the_instant_it_returns_is_served(batch, ba
         else:
             port = json.loads(tunnelkit(*opening, "--name", "db").stdout)["forwards"][0]["port"]
         assert exchange(port) == b"ping"
-        await control.close("db")
+        await running.close("db")
 
 
 def test_ten_racing_starts_give_one_process_and_one_login(sshd, link, echo, home, stack):
@@ -117,7 +118,7 @@ def test_prompts_come_before_detaching(sshd, echo, home):
         terminal.type("yes\n")
         assert terminal.wait() == 0
         assert "hunter2" not in terminal.screen
-    [port] = Slot("db").read().ports.values()
+    [port] = StateFiles("db").read().ports.values()
     assert exchange(port) == b"ping"  # with the terminal gone
 
 
@@ -132,8 +133,8 @@ async def test_a_tunnel_can_be_closed_while_it_connects(background, link):
     link.freeze()
     start = asyncio.create_task(background(gateway=link.address))
     await eventually(lambda: link.accepted)
-    assert (await control.status("db")).state == "connecting"
-    await control.close("db")
+    assert (await running.status("db")).state == "connecting"
+    await running.close("db")
     with pytest.raises(GatewayError, match="closed before it was ready"):
         await start
 
@@ -149,12 +150,12 @@ async def test_the_same_name_with_other_settings_is_an_error(background):
 async def test_ports_are_remembered_and_one_that_is_taken_is_replaced(background, echo, caplog):
     # Ports from below the kernel's range, so that no other test's client takes one in between.
     wanted = {"a": free_port(), "b": free_port()}
-    with open(Slot("db").lock()), Slot("db").changing() as record:
+    with StateFiles("db").claim() as claim, claim.changing() as record:
         record.ports = dict(wanted)
 
     async def ports():
         status = await background("db", f"a={echo.address}", f"b={echo.address}")
-        await control.close("db")
+        await running.close("db")
         return {forward.name: forward.port for forward in status.forwards}
 
     assert await ports() == await ports() == wanted
@@ -162,12 +163,12 @@ async def test_ports_are_remembered_and_one_that_is_taken_is_replaced(background
         moved = await ports()
     assert (moved["a"], moved["b"] != wanted["b"]) == (wanted["a"], True)
     assert f"Port {wanted['b']}, which b had last time, is taken" in caplog.text
-    assert Slot("db").read().ports == moved
+    assert StateFiles("db").read().ports == moved
 
 
 async def test_a_typed_port_is_not_remembered(background, echo):
     await background("db", f"a={free_port()}:{echo.address}", f"b={echo.address}")
-    assert list(Slot("db").read().ports) == ["b"]
+    assert list(StateFiles("db").read().ports) == ["b"]
 
 
 async def test_an_idle_tunnel_closes_itself_but_not_under_a_client_or_a_borrower(background, state_folder):
@@ -175,14 +176,14 @@ async def test_an_idle_tunnel_closes_itself_but_not_under_a_client_or_a_borrower
         used = await background("used", idle_timeout=2)
         client = held.enter_context(dial(used.forwards[0].port))
         lent = await background("lent", idle_timeout=2)
-        await control.borrow_or_lock(held, Slot("lent"), None)
+        await borrow_or_claim(held, "lent", AnyTunnel())
         idle = await background("idle", idle_timeout=2)  # the last to start, and the first to go
         await eventually(lambda: not state(idle.pid))
         client.sendall(b"x")
-        assert (client.recv(1), (await control.status("lent")).state) == (b"x", "up")
+        assert (client.recv(1), (await running.status("lent")).state) == (b"x", "up")
     await eventually(lambda: not state(used.pid) and not state(lent.pid))
     assert "nothing has used the tunnel" in (state_folder / "idle.log").read_text()
-    assert Slot("idle").read().pid is None
+    assert StateFiles("idle").read().pid is None
 
 
 async def test_it_reconnects_by_itself_and_ends_cleanly_on_sigterm(background, link, state_folder):
@@ -192,7 +193,7 @@ async def test_it_reconnects_by_itself_and_ends_cleanly_on_sigterm(background, l
     assert exchange(status.forwards[0].port) == b"ping"
     os.kill(status.pid, signal.SIGTERM)
     await eventually(lambda: not state(status.pid))
-    assert (Slot("db").read().pid, (state_folder / "db.sock").exists()) == (None, False)
+    assert (StateFiles("db").read().pid, (state_folder / "db.sock").exists()) == (None, False)
 
 
 async def test_a_borrower_is_told_of_an_outage_and_the_log_of_a_failure(background, make_sshd, home, state_folder):
@@ -212,16 +213,27 @@ async def test_a_borrower_is_told_of_an_outage_and_the_log_of_a_failure(backgrou
 async def test_a_state_folder_may_be_too_deep_for_a_socket_address(background, home, monkeypatch):
     monkeypatch.setenv("XDG_STATE_HOME", str(home / ("deep" * 40)))
     status = await background("n" * 48)
-    assert [found.pid for found in await control.running()] == [status.pid]
-    await control.close("n" * 48)
-    assert not list(Path(Slot("n").folder).glob("*.sock"))
+    assert [found.pid for found in await running.statuses()] == [status.pid]
+    await running.close("n" * 48)
+    assert not list(Path(StateFiles("n").folder).glob("*.sock"))
 
 
 def test_a_derived_name_follows_the_request_but_no_secret():
     def name(*targets, **settings):
-        return derived_name(make_request("me@Jump.example:22", targets, settings))
+        return derived_name(make_plan("me@Jump.example:22", targets, settings))
 
     assert name("db:1") == name("db:1", password="hunter2")
     assert len({name("db:1"), name("db:2"), name("db:1", hold=1), name("db:1", key="/id")}) == 4
     assert name().startswith("jump-example-")
-    assert Slot(derived_name(replace(make_request("gw"), gateway="[::]"))).name.startswith("tunnel-")
+    assert StateFiles(derived_name(replace(make_plan("gw"), gateway="[::]"))).name.startswith("tunnel-")
+
+
+async def test_a_process_whose_folder_was_deleted_leaves_its_successors_files_alone(background, state_folder):
+    old = await background()
+    shutil.rmtree(state_folder)
+    new = await background()
+    before = {path.name: path.is_socket() or path.read_bytes() for path in state_folder.iterdir()}
+    os.kill(old.pid, signal.SIGTERM)
+    await eventually(lambda: not state(old.pid))
+    assert {path.name: path.is_socket() or path.read_bytes() for path in state_folder.iterdir()} == before
+    assert (await running.status("db")).pid == StateFiles("db").read().pid == new.pid

@@ -16,11 +16,11 @@ from tests.lab.probe import get
 from tests.lab.target import Target, dial, exchange, is_reset, read_all, reset
 from tests.lab.waiting import free_port, until
 from tunnelkit import ListenError
-from tunnelkit.config.addresses import Endpoint
-from tunnelkit.config.request import make_request
+from tunnelkit.config.sources import make_plan
+from tunnelkit.engine.engine import Engine
+from tunnelkit.model.addresses import Endpoint
+from tunnelkit.model.status import Status
 from tunnelkit.service import health, metrics
-from tunnelkit.status import Status
-from tunnelkit.tunnel import Tunnel
 
 READY = Status(None, "jump", 1, "up", [], True, None, 0, 0, 0, 0, 0, {})
 DOWN = replace(READY, name="db", state="reconnecting", ready=False, reason="It is down.")
@@ -37,9 +37,9 @@ class Server(Background):
     async def start(self):
         self.loop.set_exception_handler(lambda _, fault: self.faults.append(fault))
         if self.request:
-            self.tunnel = Tunnel(self.request)
-            self.stack.push_async_callback(self.tunnel.aclose)
-            await self.tunnel._start()
+            self.tunnel = Engine(self.request)
+            self.stack.push_async_callback(self.tunnel.close)
+            await self.tunnel.start()
             self.ports = {forward.name: forward.port for forward in self.tunnel.status().forwards}
         serving = health.health_server(
             Endpoint(port=self.port), lambda: [self.tunnel.status() if self.request else READY]
@@ -60,7 +60,7 @@ def server():
 @pytest.fixture
 def watch(stack, sshd, link):
     def start(*targets, **more):
-        return stack.enter_context(Server(make_request(link.address, targets, sshd.settings | more)))
+        return stack.enter_context(Server(make_plan(link.address, targets, sshd.settings | more)))
 
     return start
 
@@ -147,9 +147,10 @@ def test_a_slow_client_is_dropped(server, monkeypatch):
         assert sock.recv(1) == b""
 
 
-def test_idle_clients_cannot_shut_out_a_probe(server, stack, monkeypatch):
+def test_idle_clients_cannot_shut_out_a_probe(stack, monkeypatch):
     monkeypatch.setattr(health, "TIME_LIMIT", 600)
     monkeypatch.setattr(health, "MAX_CLIENTS", 8)
+    server = stack.enter_context(Server())
     idle = [stack.enter_context(dial(server.port)) for _ in range(20)]
     assert get(server.port) == (200, "ready\n")
     assert [sock.recv(1) for sock in idle[:13]] == [b""] * 13

@@ -15,8 +15,8 @@ from tests.lab.processes import state
 from tests.lab.target import dial, exchange
 from tests.lab.waiting import eventually, until
 from tunnelkit.errors import SettingsError, TunnelError
-from tunnelkit.service import control, logs
-from tunnelkit.service.slot import NoStateFolder, Record, Slot, known_names
+from tunnelkit.service import logs, running
+from tunnelkit.service.state import NoStateFolder, Record, StateFiles, known_names
 
 
 async def test_ls_status_logs_and_close(background, sshd, echo, cli):
@@ -36,10 +36,10 @@ async def test_ls_status_logs_and_close(background, sshd, echo, cli):
     assert cli("close", "db").returncode == 0
     with pytest.raises(ConnectionRefusedError):
         dial(address)
-    assert [found.name for found in await control.running()] == ["web"]
+    assert [found.name for found in await running.statuses()] == ["web"]
     assert len(cli("logs", "db", "-n", "1").stdout.splitlines()) == 1
     assert json.loads(cli("close", "--all", "--json").stdout) == ["web"]
-    assert await control.running() == []
+    assert await running.statuses() == []
 
 
 @pytest.mark.parametrize(
@@ -74,41 +74,42 @@ async def test_watch_shows_connections_and_rates_as_they_change(background, link
 
 async def test_a_named_tunnel_in_the_foreground_is_managed_alike(sshd, echo):
     arguments = ["open", sshd.address, echo.address, *sshd.flags, "--name", "db", "--json"]
-    with Running(*arguments) as running:
-        assert running.ready()["pid"] == (await control.status("db")).pid
+    with Running(*arguments) as process:
+        assert process.ready()["pid"] == (await running.status("db")).pid
         second = tunnelkit(*arguments)
         assert (second.returncode, "already running" in second.stderr) == (2, True)
-        await control.close("db")
-        assert running.wait() == 0
+        await running.close("db")
+        assert process.wait() == 0
 
 
 async def test_close_lets_an_open_connection_finish(background, echo, state_folder):
     status = await background(drain=60)
     with dial(status.forwards[0].port) as client:
         await eventually(lambda: echo.open)
-        closing = asyncio.create_task(control.close("db"))
-        while (await control.status("db")).ready:
+        closing = asyncio.create_task(running.close("db"))
+        while (await running.status("db")).ready:
             pass
         client.sendall(b"x")
         assert (client.recv(1), closing.done()) == (b"x", False)
     await closing
-    os.close(Slot("db").lock())
+    os.close(StateFiles("db").claim().descriptor)
 
 
 async def test_after_kill_9_the_record_is_noticed_once_and_the_name_is_free(background, caplog):
     first = await background()
     os.kill(first.pid, signal.SIGKILL)
     await eventually(lambda: not os.path.exists(f"/proc/{first.pid}"))
-    assert await control.running() == await control.running() == []
+    assert await running.statuses() == await running.statuses() == []
     assert caplog.text.count("it was killed") == 1
-    assert Slot("db").read() == Record(first.gateway, None, {"db": first.forwards[0].port})
+    assert StateFiles("db").read() == Record(first.gateway, None, {"db": first.forwards[0].port})
     assert exchange((await background()).forwards[0].port) == b"ping"
 
 
 async def test_a_recycled_pid_is_never_signalled(background, stack, cli):
     stranger = stack.enter_context(subprocess.Popen(["cat"], stdin=subprocess.PIPE))
     write_record("db", pid=stranger.pid)
-    Slot("db").listen().close()  # as a reboot leaves it
+    with StateFiles("db").claim() as claim:
+        claim.listen().close()  # as a reboot leaves it
     done = cli("close", "db")
     assert (done.returncode, "machine restarted" in done.stderr) == (0, True)
     write_record("db", pid=stranger.pid)
@@ -119,22 +120,22 @@ async def test_a_recycled_pid_is_never_signalled(background, stack, cli):
 async def test_a_stopped_tunnel_does_not_hang_the_others_and_garbage_does_not_harm_one(background, monkeypatch):
     status = await background()
     for garbage in (b"GET / HTTP/1.0\r\n\r\n", b"\0\0\0\2[]", b'\0\0\0\x0b{"call": 1}', b"\0\0\0\1\xff"):
-        with Slot("db").dial() as sock:
+        with StateFiles("db").dial() as sock:
             sock.settimeout(30)
             sock.sendall(garbage)
             assert sock.recv(1) == b""
-    assert (await control.status("db")).ready
+    assert (await running.status("db")).ready
 
     os.kill(status.pid, signal.SIGSTOP)
     until(lambda: state(status.pid) == "T")
-    monkeypatch.setattr(control, "ANSWER_TIMEOUT", 0.1)
-    assert await control.running() == []
+    monkeypatch.setattr(running, "ANSWER_TIMEOUT", 0.1)
+    assert await running.statuses() == []
     with pytest.raises(TunnelError, match=f"does not answer.*{status.pid}"):
-        await control.close("db")
+        await running.close("db")
 
 
 def write_record(name, pid=None):
-    with open(Slot(name).lock()), Slot(name).changing() as record:
+    with StateFiles(name).claim() as claim, claim.changing() as record:
         record.pid = pid
 
 
@@ -144,7 +145,7 @@ def write_record(name, pid=None):
 def test_a_damaged_record_is_forgotten_with_a_warning(text, state_folder, caplog):
     write_record("db")
     (state_folder / "db.json").write_text(text)
-    assert Slot("db").read() == Record()
+    assert StateFiles("db").read() == Record()
     assert "cannot be read" in caplog.text
 
 
@@ -162,13 +163,13 @@ def test_state_follows_xdg_and_ignores_strange_files(home, state_folder, monkeyp
     (state_folder / "db (copy).json").touch()
     assert known_names() == ["db.eu"]
     monkeypatch.setenv("XDG_STATE_HOME", str(home / "other"))
-    assert (known_names(), Slot("db").path("log")) == ([], str(home / "other/tunnelkit/db.log"))
+    assert (known_names(), StateFiles("db").path("log")) == ([], str(home / "other/tunnelkit/db.log"))
 
 
 def test_another_users_state_folder_is_not_trusted(monkeypatch):
     write_record("db")
     monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
-    for use in (Slot("db").lock, Slot("db").dial):
+    for use in (StateFiles("db").claim, StateFiles("db").dial):
         with pytest.raises(NoStateFolder, match="another user"):
             use()
 
@@ -178,7 +179,7 @@ def test_the_log_is_bounded_and_can_be_followed_across_a_rotation(state_folder, 
     caplog.set_level(logging.INFO, "tunnelkit")
     monkeypatch.setattr(logs, "MAX_FILE", 1000)
     log = logging.getLogger("tunnelkit.test")
-    with logs.to_file(Slot("db")):
+    with StateFiles("db").claim() as claim, logs.to_file(claim):
         log.info("first")
         with Running("logs", "db", "--follow") as following:
             assert following.stdout.readline().endswith(" first\n")

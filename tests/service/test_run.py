@@ -17,8 +17,9 @@ from tests.lab.programs import need
 from tests.lab.sshd import make_key
 from tests.lab.waiting import eventually, free_port, until
 from tunnelkit.errors import SettingsError
-from tunnelkit.service.command import Command, fill_in, variables
-from tunnelkit.status import ForwardStatus, Status
+from tunnelkit.model.status import ForwardStatus, Status
+from tunnelkit.service.local_command import LocalCommand
+from tunnelkit.service.placeholders import fill_in, variables
 
 PYTHON = [sys.executable, "-IS", "-c"]
 
@@ -129,7 +130,7 @@ def test_streams_other_descriptors_and_the_status_pass_through_with_a_10_mb_line
     ],
 )
 async def test_the_status_is_as_in_a_shell(words, code):
-    assert await Command().run(words, os.environ) == code
+    assert await LocalCommand().run(words, os.environ) == code
 
 
 @pytest.mark.parametrize(
@@ -176,15 +177,15 @@ def test_each_signal_arrives_once_with_the_tunnel_up_and_no_process_is_left(run,
 
 
 async def test_a_signal_to_the_group_is_not_repeated_however_late_the_witness_dies(monkeypatch):
-    command, sent = Command(), []
+    command, sent = LocalCommand(), []
     task = asyncio.create_task(command.run(["sleep", "60"], os.environ))
     await eventually(lambda: command.process)
     with monkeypatch.context() as patch:
-        witness = command._witness
+        witness = command.witness
         witness.terminate()
         patch.setattr(os, "kill", lambda pid, number: sent.append(number))
-        command._pending = {signal.SIGTERM}
-        command._pass_on()  # at once, before the witness has had a turn
+        command.signal(signal.SIGTERM)
+        command.pass_on()  # at once, before the witness has had a turn
     assert (sent, witness.returncode) == ([], -signal.SIGTERM)
     command.signal(signal.SIGTERM)
     assert await task == 143
@@ -266,6 +267,15 @@ async def test_two_commands_borrow_one_login_and_leave_it_running(sshd, link, ec
     assert (other.returncode, "not with the gateway and targets" in other.stderr) == (125, True)
     assert cli("run", "--name", "db", *show).stdout == expected
     assert (link.accepted, bool(state(first.pid))) == (1, True)
+
+
+def test_another_projects_entry_must_also_take_the_same_way_to_its_gateway(echo, write_file, cli, home):
+    write_file(db={"targets": [f"db={echo.address}"]})
+    assert cli("up", "--detach").returncode == 0
+    (home / "b.toml").write_text((home / "tunnelkit.toml").read_text() + "hold = 1\n")
+    assert cli("run", "@db", "-f", "b.toml", "--", "true").returncode == 0
+    (home / "b.toml").write_text((home / "tunnelkit.toml").read_text() + "port = 1\n")
+    assert "other settings: port" in cli("run", "@db", "-f", "b.toml", "--", "true").stderr
 
 
 def test_a_name_keeps_its_port_from_one_run_to_the_next(run, echo, write_file, cli):

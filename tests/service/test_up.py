@@ -8,8 +8,8 @@ import tunnelkit
 from tests.lab.command import Running
 from tests.lab.target import dial, exchange
 from tests.lab.waiting import free_port
-from tunnelkit.service import control
-from tunnelkit.service.slot import known_names
+from tunnelkit.service import running
+from tunnelkit.service.state import known_names
 
 
 def through_socks(proxy, port):
@@ -40,16 +40,16 @@ async def test_one_failing_tunnel_does_not_stop_the_others(write_file, echo, sta
         all={"targets": [echo.address], "reverse": [f"0:{echo.address}"], "socks": [0]},
         db={"targets": echo.address},
     )
-    with Running("up", "--json") as running:
-        ready = {status["name"]: status for status in (running.ready(), running.ready())}
-        running.wait_for_log("[bad] error:")
+    with Running("up", "--json") as process:
+        ready = {status["name"]: status for status in (process.ready(), process.ready())}
+        process.wait_for_log("[bad] error:")
         check_all_three_kinds(ready["all"], echo)
-        await control.close("all")
+        await running.close("all")
         assert exchange(ready["db"]["forwards"][0]["port"]) == b"ping"
         assert "refused" in (state_folder / "bad.log").read_text()
         assert "refused" not in (state_folder / "db.log").read_text()
-        await control.close("db")
-        assert running.wait() == 10
+        await running.close("db")
+        assert process.wait() == 10
 
 
 async def test_up_detach_starts_those_that_are_named_and_may_be_repeated(write_file, echo, home, cli):
@@ -59,7 +59,7 @@ async def test_up_detach_starts_those_that_are_named_and_may_be_repeated(write_f
     first = cli("up", "bad", "db", "-f", file, "--detach", "--json")
     again = cli("open", "@db", "-f", file, "--detach", "--json")
     assert (first.returncode, again.returncode, first.stdout) == (10, 0, again.stdout)
-    assert [status.name for status in await control.running()] == ["db"]
+    assert [status.name for status in await running.statuses()] == ["db"]
 
 
 def test_an_invalid_file_starts_nothing(write_file, link, echo, cli):

@@ -9,7 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tunnelkit.config.values import is_inline_key
-from tunnelkit.ssh import agent, keytext, known_hosts
+from tunnelkit.ssh import agent_filter as agent
+from tunnelkit.ssh.login import keytext
+from tunnelkit.ssh.trust import known_hosts
 
 MANGLED = {
     "as it is": lambda text: text,

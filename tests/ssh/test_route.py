@@ -9,11 +9,12 @@ import pytest
 
 import tunnelkit
 from tests.lab.command import Running
+from tests.lab.engine import started
 from tests.lab.keys import fingerprint
 from tests.lab.sshd import make_key, public
 from tests.lab.target import deaf, exchange
 from tests.lab.waiting import free_port, until
-from tunnelkit import AuthError, GatewayError, SettingsError, UnknownHostKeyError
+from tunnelkit import AuthError, GatewayError, SettingsError, Tunnel, UnknownHostKeyError
 
 NAMES = ("first", "second", "gateway")
 RELAY = """
@@ -128,9 +129,9 @@ def test_local_forward_is_used_only_without_a_target(sshd, echo):
 
 async def test_algorithms_and_compression_are_honoured(sshd):
     options = ["Ciphers=unheard-of,aes256-ctr", "MACs=hmac-sha2-512", "Compression=yes"]
-    async with tunnelkit.open(sshd.address, ssh_option=options, **sshd.settings) as tunnel:
-        assert (await tunnel.remote("cat", input="text")).stdout == b"text"
-        chosen = map(tunnel._supervisor.link.connection.get_extra_info, ("send_cipher", "send_mac", "send_compression"))
+    async with started(sshd.address, ssh_option=options, **sshd.settings) as engine:
+        assert (await Tunnel(engine).remote("cat", input="text")).stdout == b"text"
+        chosen = map(engine.pool.links[0].connection.get_extra_info, ("send_cipher", "send_mac", "send_compression"))
         assert list(chosen) == ["aes256-ctr", "hmac-sha2-512", "zlib@openssh.com"]
 
 

@@ -8,6 +8,7 @@ import pytest
 
 import tunnelkit
 from tests.lab import command
+from tests.lab.engine import started
 from tests.lab.sshd import make_key
 
 PASSWORD, PASSPHRASE, CODE = "MARKER-password", "MARKER-passphrase", "MARKER-code"
@@ -55,8 +56,9 @@ async def test_the_library_shows_none(sshd, make_quiz, connect, key, caplog):
     quiz.password = PASSWORD
     settings = quiz.settings | {"key": key, "key_passphrase": PASSPHRASE, "password": PASSWORD}
     async with (opening := tunnelkit.open(quiz.address, on_event=seen.append, **settings)) as tunnel:
-        link = tunnel._supervisor.link
-        seen += [tunnel.status(), *(vars(part) for part in (opening, tunnel, link, link._login._keys))]
+        seen += [tunnel.status(), vars(opening), vars(tunnel)]
+    async with started(quiz.address, **settings) as engine:
+        seen += [vars(part) for part in (engine, engine.plan, engine.plan.settings, *engine.pool.links)]
     assert_clean(repr(seen) + caplog.text, key)
 
 

@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import sys
 
 import pytest
 
@@ -94,3 +95,16 @@ def test_a_uid_with_no_passwd_entry(sshd, home, own_home):
     assert "for this process only" in done.stderr
     if own_home == "none":
         assert "user@host" in run(f"127.0.0.1:{sshd.port}").stderr
+
+
+def test_the_library_needs_no_account_and_sets_no_variable(sshd, echo):
+    need_namespaces()
+    code = f"""
+import os, tunnelkit
+before = dict(os.environ)
+with tunnelkit.open({sshd.address!r}, **{sshd.settings!r}) as tunnel:
+    print(tunnel.remote("echo in").stdout, dict(os.environ) == before)
+"""
+    command = [*AS_STRANGER, sys.executable, "-c", code]
+    done = subprocess.run(command, env={"PATH": os.environ["PATH"]}, capture_output=True, text=True, timeout=PATIENCE)
+    assert done.stdout == "b'in\\n' True\n", done.stderr

@@ -1,5 +1,6 @@
 """What `ssh -G` cannot show: expansion, files, refusals, limits and messages."""
 
+import errno
 import os
 import pwd
 import re
@@ -7,8 +8,8 @@ import traceback
 
 import pytest
 
-from tunnelkit.config import account
 from tunnelkit.errors import SettingsError
+from tunnelkit.model import account
 from tunnelkit.ssh.ssh_config import reader, resolve, select_algorithms, syntax, system
 
 
@@ -112,6 +113,57 @@ def test_home_is_expanded(read, home):
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_as_editors_save_it(read, encoding, newline):
     assert read(newline.join(["Host h", "# café", "Port 1"]).encode(encoding)).port == 1
+
+
+def test_damaged_utf16_is_named(read):
+    with pytest.raises(SettingsError, match="config: the file is damaged"):
+        read("Port 1".encode("utf-16")[:-1])
+
+
+def fail_on(monkeypatch, function, path, number):
+    """Make one function of the standard library fail for one path."""
+    module, name = function.split(".")
+    real = getattr(__import__(module), name)
+
+    def failing(given, *arguments, **keywords):
+        if given == path:
+            raise OSError(number, os.strerror(number))
+        return real(given, *arguments, **keywords)
+
+    monkeypatch.setattr(function, failing)
+
+
+@pytest.mark.parametrize("number", [errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EIO, errno.ESTALE])
+@pytest.mark.parametrize(
+    ("function", "name"),
+    [
+        ("builtins.open", ".ssh/config"),
+        ("builtins.open", "etc/ssh_config"),
+        ("builtins.open", ".ssh/d/more"),
+        ("os.stat", ".ssh/d/more"),
+        ("os.listdir", ".ssh/d"),
+    ],
+)
+def test_a_file_that_cannot_be_read_just_now_is_named(write, home, monkeypatch, function, name, number):
+    write(".ssh/config", "Include d/*")
+    write(".ssh/d/more", "Port 1")
+    write("etc/ssh_config", "")
+    fail_on(monkeypatch, function, str(home / name), number)
+    with pytest.raises(SettingsError, match=re.escape(f"{home / name} just now")) as caught:
+        resolve("h")
+    assert caught.value.__cause__.errno == number
+
+
+def test_a_default_file_that_is_forbidden_is_empty(write, monkeypatch):
+    fail_on(monkeypatch, "builtins.open", write(".ssh/config", "Port 1"), errno.EACCES)
+    assert resolve("h").port == 22
+
+
+def test_include_matches_folders_and_skips_hidden_files(read, write):
+    write(".ssh/a/.hidden", "Port 1")
+    write(".ssh/b/shown", "Port 2")
+    assert read("Include [ab]/*").port == 2
+    assert read("Include ?/.*").port == 1
 
 
 def test_include_is_sorted_and_expands_tokens_at_the_end(read, write):

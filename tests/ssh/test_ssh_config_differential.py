@@ -8,8 +8,8 @@ import subprocess
 import pytest
 
 from tests.lab.programs import need, need_newest_openssh
-from tunnelkit.config.account import local_user
 from tunnelkit.errors import SettingsError
+from tunnelkit.model.account import local_user
 from tunnelkit.ssh.ssh_config import resolve, select_algorithms
 
 FLAGS = {

@@ -6,8 +6,8 @@ from contextlib import suppress
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from tunnelkit.config.patterns import matches
 from tunnelkit.errors import SettingsError
+from tunnelkit.model.patterns import matches
 from tunnelkit.ssh.ssh_config import keywords, resolve_text, syntax
 
 steady = settings(
@@ -20,7 +20,7 @@ FRAGMENTS = [
 ]
 lines = st.builds(
     lambda keyword, pieces: keyword.encode() + b" " + b"".join(pieces),
-    st.sampled_from([*keywords.HONOURED, *keywords.REFUSED]),
+    st.sampled_from(sorted(keywords.KEYWORDS)),
     st.lists(st.sampled_from(FRAGMENTS), max_size=5),
 )
 

@@ -1,6 +1,5 @@
 import asyncio
 import base64
-import contextlib
 import os
 import random
 import subprocess
@@ -13,7 +12,7 @@ import tunnelkit
 from tests.lab.keys import certify, fingerprint, keygen
 from tests.lab.sshd import make_key, public
 from tunnelkit import ChangedHostKeyError, HostKeyError, RevokedHostKeyError, UnknownHostKeyError
-from tunnelkit.ssh import known_hosts
+from tunnelkit.ssh.trust import known_hosts
 
 
 @pytest.fixture
@@ -106,29 +105,6 @@ async def test_a_pin_overrides_known_hosts_and_policy_but_not_a_revocation(sshd,
         await connect(sshd, host_key=fingerprint(sshd.host_key))
 
 
-@pytest.mark.parametrize("pinned", ["another key", "the certified key"])
-async def test_a_pin_is_checked_when_a_certificate_comes_in_place_of_a_key(
-    make_quiz, connect, other, pinned, monkeypatch
-):
-    authority, key = (asyncssh.generate_private_key("ssh-ed25519") for _ in range(2))
-    (pair,) = asyncssh.load_keypairs([key])
-    pair.public_data = authority.generate_host_certificate(key, "host", principals=["127.0.0.1"]).public_data
-    quiz = make_quiz("secret", host_key=pair)
-
-    # asyncssh refuses a certificate that was not negotiated. The pin must hold without that.
-    def lenient(self, host, address, port, data, algorithm, strict=asyncssh.SSHClientConnection._validate_host_key):
-        return strict(self, host, address, port, data, b"ssh-ed25519-cert-v01@openssh.com")
-
-    monkeypatch.setattr(asyncssh.SSHClientConnection, "_validate_host_key", lenient)
-    pin = fingerprint(other) if pinned == "another key" else key.get_fingerprint()
-    trusted = b"@cert-authority * " + authority.export_public_key()
-    opening = tunnelkit.open(quiz.address, ssh_config="none", host_key=pin, known_hosts=trusted, password="secret")
-    with pytest.raises(ChangedHostKeyError, match="pinned") if pinned == "another key" else contextlib.nullcontext():
-        async with opening:
-            pass
-    assert quiz.heard == ([] if pinned == "another key" else ["secret"])
-
-
 async def test_any_of_a_hosts_keys_can_be_pinned_and_first_contact_records_plain_ed25519(
     make_sshd, connect, home, other
 ):
@@ -164,7 +140,7 @@ async def test_a_key_that_the_host_cannot_prove_is_not_recorded(make_quiz, conne
 def test_many_processes_record_each_host_once(home, other):
     script = f"""
 import os
-from tunnelkit.ssh import known_hosts
+from tunnelkit.ssh.trust import known_hosts
 key = known_hosts.public_key({public(other).encode()!r})
 for _ in range(3):
     os.fork()

@@ -80,9 +80,9 @@ def test_a_named_tunnel_takes_settings_as_strings_and_ends_itself(echo, home):
 
 def test_the_idle_hour_is_only_a_default(monkeypatch):
     query = {"gateway": "jumpbox", "target": "consul:8500"}
-    assert terraform._request(dict(query)).settings.idle_timeout == 3600
+    assert terraform.plan_for(dict(query)).settings.idle_timeout == 3600
     monkeypatch.setenv("TUNNELKIT_IDLE_TIMEOUT", "5m")
-    assert terraform._request(dict(query)).settings.idle_timeout == 300
+    assert terraform.plan_for(dict(query)).settings.idle_timeout == 300
 
 
 def test_bad_queries_are_refused_and_secrets_are_not_repeated(sshd, echo, home):

@@ -1,1 +1,1 @@
-"""Values and their parsing: addresses, settings, the environment and tunnelkit.toml. No sockets."""
+"""Settings and their sources: arguments, the environment and tunnelkit.toml. Together they give a plan."""

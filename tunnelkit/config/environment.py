@@ -1,18 +1,20 @@
-"""Settings from TUNNELKIT_* variables. An empty variable counts as unset."""
+"""TUNNELKIT_* variables. An empty variable counts as unset."""
 
 import os
 import re
+from collections.abc import Iterable
 
-from tunnelkit.config.secrets import SECRET_VARIABLES, printable, shown
-from tunnelkit.config.settings import SETTINGS, Layer, parse_layer, suggestion
+import webencodings
+
 from tunnelkit.errors import SettingsError
+from tunnelkit.model.addresses import Endpoint, parse_listen
+from tunnelkit.model.names import suggestion
+from tunnelkit.model.secrets import SECRET_VARIABLES, printable, shown
 
 PREFIX = "TUNNELKIT_"
 MAX_SECRET_FILE = 64 * 1024
 
-_KNOWN = SECRET_VARIABLES | {
-    PREFIX + name.upper() for name in (*SETTINGS, "gateway", "targets", "health", "log_format")
-}
+_OTHER_VARIABLES = ("gateway", "targets", "health", "log_format")
 # What Kubernetes and Docker links inject for a service called `tunnelkit`, or `tunnelkit-something`.
 _INJECTED = re.compile(r"TUNNELKIT_(\w+_)?(SERVICE_(HOST|PORT\w*)|PORT_\d+_(TCP|UDP|SCTP)\w*|ENV_\w+|NAME)")
 
@@ -24,27 +26,35 @@ def variable(name: str) -> str | None:
     return value if value.strip() and not _is_injected(full_name, value) else None
 
 
-def environment_layer() -> Layer:
-    layer: Layer = {}
-    for name, setting in SETTINGS.items():
-        origin, value = PREFIX + name.upper(), variable(name)
-        path = variable(f"{name}_file") if setting.secret else None
-        if path is not None:
-            if value is not None:
-                raise SettingsError(f"Both {origin} and {origin}_FILE are set. Unset one of them.")
-            origin += "_FILE"
-            # A key stays a path, so that one that is replaced on disk is picked up.
-            value = path if name == "key" else _read_secret(origin, path)
-        layer |= parse_layer({name: value}, {name: origin}.__getitem__)
-    return layer
+def secret_variable(name: str) -> tuple[str | None, str]:
+    """A secret from TUNNELKIT_<NAME>, or from the file that TUNNELKIT_<NAME>_FILE names, and which it was."""
+    full_name = PREFIX + name.upper()
+    value = variable(name)
+    path = variable(f"{name}_file")
+    if path is None:
+        return value, full_name
+    if value is not None:
+        raise SettingsError(f"Both {full_name} and {full_name}_FILE are set. Unset one of them.")
+    full_name += "_FILE"
+    # A key stays a path, so that one that is replaced on disk is picked up.
+    return (path if name == "key" else _read_secret(full_name, path)), full_name
 
 
-def misspelt_variables() -> list[str]:
+def health_address(given: str | None = None) -> Endpoint | None:
+    """Where to serve health: as `given`, or else as TUNNELKIT_HEALTH says. `:9090` is every interface."""
+    text = given or variable("health")
+    if not text:
+        return None
+    return parse_listen("0.0.0.0" + text if text.startswith(":") else text, "health address")
+
+
+def misspelt_variables(settings: Iterable[str]) -> list[str]:
     """A warning for each TUNNELKIT_* variable that nothing reads."""
+    known = SECRET_VARIABLES | {PREFIX + name.upper() for name in (*settings, *_OTHER_VARIABLES)}
     return [
-        f"{printable(name)} is not a setting, and is ignored.{suggestion(name, _KNOWN)}"
+        f"{printable(name)} is not a setting, and is ignored.{suggestion(name, known)}"
         for name, value in sorted(os.environ.items())
-        if name.startswith(PREFIX) and name not in _KNOWN and not _is_injected(name, value)
+        if name.startswith(PREFIX) and name not in known and not _is_injected(name, value)
     ]
 
 
@@ -64,6 +74,6 @@ def _read_secret(origin: str, path: str) -> str:
         problem = f"cannot read the file{which}: {error.strerror}"
     else:
         if len(content) <= MAX_SECRET_FILE:
-            return content.decode("utf-8-sig", "replace").removesuffix("\n").removesuffix("\r")
+            return webencodings.decode(content, "utf-8")[0].removesuffix("\n").removesuffix("\r")
         problem = f"the file is larger than {MAX_SECRET_FILE} bytes"
     raise SettingsError(f"{origin}: {problem}. It must name a file that holds the secret.")

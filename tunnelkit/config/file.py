@@ -6,29 +6,32 @@ import tomllib
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
+import webencodings
+
 from tunnelkit.config import values
-from tunnelkit.config.addresses import ForwardKind, ForwardSpec, local_path, named, parse_forward, parse_gateway
-from tunnelkit.config.encoding import decode
-from tunnelkit.config.secrets import shown
-from tunnelkit.config.settings import SETTINGS, Layer, parse_layer, suggestion
+from tunnelkit.config.layers import Layer, Source, parse_layer
+from tunnelkit.config.settings import SETTINGS
 from tunnelkit.errors import SettingsError
+from tunnelkit.model.addresses import ForwardKind, ForwardSpec, local_path, named, parse_forward, parse_gateway
+from tunnelkit.model.names import check_tunnel_name, suggestion
+from tunnelkit.model.secrets import shown
 
 DEFAULT_FILE = "tunnelkit.toml"
 FORMAT_VERSION = 1
 MAX_FILE = 1024 * 1024
-TUNNEL_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,47}")
 
 _TYPOGRAPHY = re.compile("[\u00a0\u2000-\u200f\u2018-\u201f\u202f\u3000\ufeff]")
 _VARIABLE = re.compile(r"\$\$\{|\$\{(?:([A-Za-z_][A-Za-z0-9_]*)(?::-([^{}]*))?\})?")
 
 
 @dataclass(frozen=True, repr=False)
-class Entry:
+class TunnelTable:
+    """One `[tunnels.NAME]`, with the `[defaults]` of its file."""
+
     gateway: str
     targets: tuple[ForwardSpec, ...]
     settings: Layer
     defaults: Layer
-    folder: str
 
 
 class _Unset(SettingsError):
@@ -44,17 +47,7 @@ def real_path(path: str | None) -> str:
     return os.path.realpath(local_path(path or DEFAULT_FILE))
 
 
-def check_tunnel_name(name: str) -> str:
-    """Tunnel names become file names, so they are kept plain."""
-    if not TUNNEL_NAME.fullmatch(name):
-        raise SettingsError(
-            f"Bad tunnel name {shown(name)}: start with a letter or digit, "
-            "and go on with up to 47 letters, digits, '_', '.' or '-'."
-        )
-    return name
-
-
-def read_file(path: str | None, wanted: Collection[str] = ()) -> dict[str, Entry]:
+def read_file(path: str | None, wanted: Collection[str] = ()) -> dict[str, TunnelTable]:
     """The `wanted` entries, or all. The whole file must be valid, but other entries' variables may be unset."""
     path = path or DEFAULT_FILE
     document = _load(path)
@@ -75,38 +68,40 @@ def read_file(path: str | None, wanted: Collection[str] = ()) -> dict[str, Entry
     where = f"[defaults] of {path}"
     shared = _read_table(document.get("defaults", {}), ("gateway",), where, needed=True)
     shared_gateway = shared.pop("gateway", None)
-    defaults = _layer(shared, where, folder)
+    defaults = _layer(shared, Source.DEFAULTS, where, folder)
     entries = {}
     for name, table in tunnels.items():
         where = f"[tunnels.{check_tunnel_name(name)}] of {path}"
         needed = not wanted or name in wanted
         given = _read_table(table, ("gateway", "targets"), where, needed)
-        gateway, targets = given.pop("gateway", None), given.pop("targets", None)
-        gateway = shared_gateway if gateway is None else gateway  # an empty one must not lead to another host
-        layer = _layer(given, where, folder)
+        targets = given.pop("targets", None)
+        gateway = given.pop("gateway", None)
+        if gateway is None:  # An empty one is an error below: it must not lead to the default host.
+            gateway = shared_gateway
+        layer = _layer(given, Source.ENTRY, where, folder)
         try:
             if gateway is not None:
                 parse_gateway(gateway)  # type: ignore[arg-type]  # it checks the type
             elif needed or "gateway" not in _table(table, where):
                 raise SettingsError('There is no gateway. Add gateway = "user@host".')
             specs = [parse_forward(text, base=folder) for text in _target_texts(targets)]
-            named(specs + extra_forwards(defaults | layer, folder))
+            named(specs + extra_forwards(defaults | layer))
         except SettingsError as problem:
             raise SettingsError(f"In {where}: {problem}") from None
         if needed:
-            entries[name] = Entry(str(gateway), tuple(specs), layer, defaults, folder)
+            entries[name] = TunnelTable(str(gateway), tuple(specs), layer, defaults)
     return entries
 
 
-def extra_forwards(layer: Layer, base: str) -> list[ForwardSpec]:
-    """The forwards that the `reverse` and `socks` settings of one source ask for."""
+def extra_forwards(layer: Layer) -> list[ForwardSpec]:
+    """The forwards that the `reverse` and `socks` settings ask for."""
+    specs = []
     kinds: tuple[ForwardKind, ...] = ("reverse", "socks")
-    return [
-        parse_forward(text, kind, base)
-        for kind in kinds
-        if isinstance(texts := layer.get(kind, ((), ""))[0], tuple)
-        for text in texts
-    ]
+    for kind in kinds:
+        choice = layer.get(kind)
+        if choice is not None and isinstance(choice.value, tuple):
+            specs += [parse_forward(text, kind, choice.folder) for text in choice.value]
+    return specs
 
 
 def _target_texts(targets: object) -> tuple[str, ...]:
@@ -116,8 +111,8 @@ def _target_texts(targets: object) -> tuple[str, ...]:
         raise SettingsError(f'Bad value for targets: {problem}. Write targets = ["host:port"].') from None
 
 
-def _layer(given: Mapping[str, object], where: str, folder: str) -> Layer:
-    return parse_layer(given, lambda key: f"{key} in {where}", folder)
+def _layer(given: Mapping[str, object], source: Source, where: str, folder: str) -> Layer:
+    return parse_layer(given, source, lambda key: f"{key} in {where}", folder)
 
 
 def _load(path: str) -> dict[str, object]:
@@ -132,11 +127,11 @@ def _load(path: str) -> dict[str, object]:
     if len(data) > MAX_FILE:
         raise SettingsError(f"{path} is larger than {MAX_FILE} bytes, so it is not a tunnelkit.toml.")
     try:
-        text = decode(data)
+        text = webencodings.decode(data, "utf-8", "strict")[0]
         text = text.replace("\r\n", "\n").replace("\r", "\n")
         return tomllib.loads(text)
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
+        line = error.object.count(b"\n", 0, error.start) + 1
         problem = f"line {line} is not UTF-8. Save the file as UTF-8"
     except RecursionError:
         problem = "it is nested too deeply"

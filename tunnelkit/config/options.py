@@ -1,4 +1,7 @@
-"""The settings as keyword arguments, so that editors complete them. docs/settings.md describes each."""
+"""What each keyword argument may be, for editors and type checkers. Nothing reads this as the program runs.
+
+TunnelSettings defines the settings. A type checker cannot derive keywords from it, so a test holds the two together.
+"""
 
 import os
 from collections.abc import Sequence
@@ -11,6 +14,8 @@ Strings = str | Sequence[str]
 
 
 class Options(TypedDict, total=False):
+    """docs/settings.md describes each."""
+
     user: str | None
     port: int | None
     jump: Strings | None

@@ -1,177 +1,173 @@
-"""The one table of settings. Arguments, flags, variables and file keys are all derived from it."""
+"""The one definition of the settings. Keywords, flags, variables and file keys all follow from it."""
 
-import difflib
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field, fields
-from typing import Any
+from collections.abc import Mapping
+from typing import Annotated, Literal, get_args
+
+from pydantic import BaseModel, ConfigDict, SecretStr, model_validator
+from pydantic_settings import NoDecode
 
 from tunnelkit.config import values
-from tunnelkit.config.addresses import local_path
-from tunnelkit.config.secrets import shown
+from tunnelkit.config.setting import Setting
 from tunnelkit.errors import SettingsError
+from tunnelkit.model.names import suggestion
+from tunnelkit.model.secrets import shown
 
-
-@dataclass(frozen=True)
-class Setting:
-    """How one setting is read and shown. An empty `metavar` makes its flag a switch."""
-
-    parse: Callable[[object], object]
-    metavar: str
-    help: str
-    short: str = ""
-    many: bool = False
-    secret: bool = False
-    is_path: Callable[[str], bool] | None = None  # which of its values are relative to where they were written
-
-
-def _setting(default: object, parse: Callable[[object], object], metavar: str, help: str, **more: Any) -> Any:
-    setting = Setting(parse, metavar, help, **more)
-    return field(default=default, repr=not setting.secret, metadata={"setting": setting})
-
+HostKeyPolicy = Literal["ask", "strict", "accept-new", "insecure"]
 
 _LINES = r"[,\n]"
+_BEFORE_A_PIN = r"\s+(?=(?:[^\s=]+=)?SHA256:)"
 
 
-@dataclass(frozen=True)
-class Settings:
-    """Parsed settings. None leaves the choice to ssh_config, and then to the default."""
+class TunnelSettings(BaseModel):
+    """A tunnel's settings, checked and frozen. docs/settings.md describes each.
 
-    user: str | None = _setting(None, values.word, "NAME", "Login name on the gateway.", short="-l")
-    port: int | None = _setting(None, values.integer(1, 65535), "PORT", "The gateway's SSH port.", short="-p")
-    jump: str | None = _setting(None, values.jump, "HOSTS", "Jump hosts on the way, with commas.", short="-J")
-    ssh_config: str | None = _setting(
-        None,
-        values.config_file,
-        "FILE",
-        "The ssh_config file to read, or 'none'.",
-        short="-F",
-        is_path=lambda v: v != "none",
+    It reads no environment, so an application can nest it in its own settings. Given to `tunnelkit.open`, only the
+    fields that were set count. None leaves the choice to ssh_config, and then to the default. A bad value raises
+    SettingsError, which never shows a secret.
+    """
+
+    model_config = ConfigDict(frozen=True, extra="forbid", hide_input_in_errors=True)
+
+    # Lists are NoDecode because a variable gives them with commas, where pydantic-settings would expect JSON.
+    user: Annotated[str | None, Setting(values.word, "Login name on the gateway.", "NAME", "-l")] = None
+    port: Annotated[int | None, Setting(values.integer(1, 65535), "The gateway's SSH port.", "PORT", "-p")] = None
+    jump: Annotated[str | None, Setting(values.jump, "Jump hosts on the way, with commas.", "HOSTS", "-J")] = None
+    ssh_config: Annotated[
+        str | None,
+        Setting(
+            values.config_file,
+            "The ssh_config file to read, or 'none'.",
+            "FILE",
+            "-F",
+            is_path=lambda value: value != "none",
+        ),
+    ] = None
+    ssh_option: Annotated[
+        tuple[str, ...],
+        NoDecode,
+        Setting(values.several(values.word, r"\n"), "An ssh_config line.", "KEY=VALUE", "-o", many=True),
+    ] = ()
+    key: Annotated[
+        tuple[SecretStr, ...] | None,
+        NoDecode,
+        Setting(
+            values.several(values.key, _LINES, values.is_inline_key),
+            "A private key. If given, no other is offered.",
+            "FILE",
+            "-i",
+            many=True,
+            secret=True,
+            is_path=lambda value: not values.is_inline_key(value),
+        ),
+    ] = None
+    key_passphrase: Annotated[SecretStr | None, Setting(values.text, "Decrypts the keys.", secret=True)] = None
+    password: Annotated[SecretStr | None, Setting(values.text, "The password on the gateway.", secret=True)] = None
+    known_hosts: Annotated[
+        tuple[str, ...] | None,
+        NoDecode,
+        Setting(
+            values.several(values.text, _LINES, values.is_known_hosts_text),
+            "Trust this known_hosts file, not ssh's.",
+            "FILE",
+            many=True,
+            is_path=lambda value: not values.is_known_hosts_text(value),
+        ),
+    ] = None
+    host_key_policy: Annotated[
+        HostKeyPolicy | None,
+        Setting(
+            values.choice(*get_args(HostKeyPolicy)),
+            "For unknown hosts: ask (default), strict, accept-new or insecure.",
+            "POLICY",
+        ),
+    ] = None
+    host_key: Annotated[
+        tuple[str, ...],
+        NoDecode,
+        Setting(
+            values.several(values.pin, f"{_LINES}|{_BEFORE_A_PIN}"),
+            "Accept only this key: SHA256:… or a public key; HOST=… for a jump host.",
+            "PIN",
+            many=True,
+        ),
+    ] = ()
+    forward_agent: Annotated[
+        bool | None, Setting(values.boolean, "Let remote commands sign with your ssh-agent.", short="-A")
+    ] = None
+    forward_agent_keys: Annotated[
+        tuple[str, ...] | None,
+        NoDecode,
+        Setting(
+            values.several(values.agent_key, _LINES),
+            "Forward only this key: SHA256:… or a .pub file.",
+            "KEY",
+            many=True,
+            is_path=lambda value: not value.startswith("SHA256:"),
+        ),
+    ] = None
+    connect_timeout: Annotated[float | None, Setting(values.timeout, "For each hop, DNS to login (10s).", "TIME")] = (
+        None
     )
-    ssh_option: tuple[str, ...] = _setting(
-        (), values.several(values.word, r"\n"), "KEY=VALUE", "An ssh_config line.", short="-o", many=True
+    connect_retries: Annotated[
+        int, Setting(values.integer(0, 10**9), "More tries at the first connection (0).", "N")
+    ] = 0
+    target_timeout: Annotated[float, Setting(values.timeout, "For the gateway to reach a target (10s).", "TIME")] = 10.0
+    keepalive: Annotated[
+        float | None, Setting(values.duration, "Probe interval; three unanswered end the link (10s).", "TIME")
+    ] = None
+    hold: Annotated[float, Setting(values.duration, "How long a new client waits for a link (30s).", "TIME")] = 30.0
+    drain: Annotated[float, Setting(values.duration, "How long open connections get on SIGTERM (5s).", "TIME")] = 5.0
+    idle_timeout: Annotated[
+        float, Setting(values.duration, "Close after this long with no connection (never).", "TIME")
+    ] = 0.0
+    bind: Annotated[str, Setting(values.bind_address, "The default listen address (127.0.0.1).", "ADDRESS")] = (
+        "127.0.0.1"
     )
-    key: tuple[str, ...] | None = _setting(
-        None,
-        values.several(values.key, _LINES, values.is_inline_key),
-        "FILE",
-        "A private key. If given, no other is offered.",
-        short="-i",
-        many=True,
-        secret=True,
-        is_path=lambda v: not values.is_inline_key(v),
+    allow: Annotated[
+        tuple[str, ...] | None,
+        NoDecode,
+        Setting(values.several(values.network), "Let in only clients from this network.", "NETWORK", many=True),
+    ] = None
+    reverse: Annotated[
+        tuple[str, ...],
+        NoDecode,
+        Setting(
+            values.several(values.address),
+            "Listen on the gateway, and lead to a target on this side.",
+            "[ADDR:]PORT:HOST:PORT",
+            "-R",
+            many=True,
+        ),
+    ] = ()
+    socks: Annotated[
+        tuple[str, ...],
+        NoDecode,
+        Setting(values.several(values.address), "Run a SOCKS5 proxy.", "[ADDR:]PORT", "-D", many=True),
+    ] = ()
+    max_connections: Annotated[int, Setting(values.integer(1, 10**7), "Open at once; more wait (10000).", "N")] = 10_000
+    window_budget: Annotated[int, Setting(values.size, "Memory shared by downloads in flight (64MiB).", "SIZE")] = (
+        64 << 20
     )
-    key_passphrase: str | None = _setting(None, values.text, "", "Decrypts the keys.", secret=True)
-    password: str | None = _setting(None, values.text, "", "The password on the gateway.", secret=True)
-    known_hosts: tuple[str, ...] | None = _setting(
-        None,
-        values.several(values.text, _LINES, values.is_known_hosts_text),
-        "FILE",
-        "Trust this known_hosts file, not ssh's.",
-        many=True,
-        is_path=lambda v: not values.is_known_hosts_text(v),
-    )
-    host_key_policy: str | None = _setting(
-        None,
-        values.choice("ask", "strict", "accept-new", "insecure"),
-        "POLICY",
-        "For unknown hosts: ask (default), strict, accept-new or insecure.",
-    )
-    host_key: tuple[str, ...] = _setting(
-        (),
-        values.several(values.pin, _LINES + r"|\s+(?=(?:[^\s=]+=)?SHA256:)"),
-        "PIN",
-        "Accept only this key: SHA256:… or a public key; HOST=… for a jump host.",
-        many=True,
-    )
-    forward_agent: bool | None = _setting(
-        None, values.boolean, "", "Let remote commands sign with your ssh-agent.", short="-A"
-    )
-    forward_agent_keys: tuple[str, ...] | None = _setting(
-        None,
-        values.several(values.agent_key, _LINES),
-        "KEY",
-        "Forward only this key: SHA256:… or a .pub file.",
-        many=True,
-        is_path=lambda v: not v.startswith("SHA256:"),
-    )
-    connect_timeout: float | None = _setting(None, values.timeout, "TIME", "For each hop, DNS to login (10s).")
-    connect_retries: int = _setting(0, values.integer(0, 10**9), "N", "More tries at the first connection (0).")
-    target_timeout: float = _setting(10.0, values.timeout, "TIME", "For the gateway to reach a target (10s).")
-    keepalive: float | None = _setting(
-        None, values.duration, "TIME", "Probe interval; three unanswered end the link (10s)."
-    )
-    hold: float = _setting(30.0, values.duration, "TIME", "How long a new client waits for a link (30s).")
-    drain: float = _setting(5.0, values.duration, "TIME", "How long open connections get on SIGTERM (5s).")
-    idle_timeout: float = _setting(0.0, values.duration, "TIME", "Close after this long with no connection (never).")
-    bind: str = _setting("127.0.0.1", values.bind_address, "ADDRESS", "The default listen address (127.0.0.1).")
-    allow: tuple[str, ...] | None = _setting(
-        None, values.several(values.network), "NETWORK", "Let in only clients from this network.", many=True
-    )
-    reverse: tuple[str, ...] = _setting(
-        (),
-        values.several(values.address),
-        "[ADDR:]PORT:HOST:PORT",
-        "Listen on the gateway, and lead to a target on this side.",
-        short="-R",
-        many=True,
-    )
-    socks: tuple[str, ...] = _setting(
-        (), values.several(values.address), "[ADDR:]PORT", "Run a SOCKS5 proxy.", short="-D", many=True
-    )
-    max_connections: int = _setting(10_000, values.integer(1, 10**7), "N", "Open at once; more wait (10000).")
-    window_budget: int = _setting(64 << 20, values.size, "SIZE", "Memory shared by downloads in flight (64MiB).")
-    check: bool = _setting(False, values.boolean, "", "Connect to each target once before reporting ready.")
+    check: Annotated[bool, Setting(values.boolean, "Connect to each target once before reporting ready.")] = False
 
-    origins: Mapping[str, str] = field(default_factory=dict, repr=False, compare=False)
-    """Where each setting that was given came from."""
+    @model_validator(mode="before")
+    @classmethod
+    def _leave_out_what_is_unset(cls, given: object) -> dict[str, object]:
+        if not isinstance(given, Mapping):
+            raise SettingsError(f"Settings are names with values, not a {type(given).__name__}.")
+        for name in given:
+            if name not in cls.model_fields:
+                raise SettingsError(f"Unknown setting {shown(name)}.{suggestion(str(name), cls.model_fields)}")
+        return {name: value for name, value in given.items() if not _is_unset(name, value)}
 
 
-SETTINGS: dict[str, Setting] = {f.name: f.metadata["setting"] for f in fields(Settings) if f.metadata}
-
-Layer = dict[str, tuple[object, str]]
-"""The settings from one source: each name's parsed value, and where it was written."""
-
-
-def parse_layer(given: Mapping[str, object], origin: Callable[[str], str], base: str = "") -> Layer:
-    """Parse one source's values. `origin` says where a name was written; paths are relative to `base`."""
-    layer: Layer = {}
-    for name, raw in given.items():
-        if name not in SETTINGS:
-            raise SettingsError(f"Unknown setting {shown(name)}.{suggestion(name, SETTINGS)}")
-        setting = SETTINGS[name]
-        if raw is None or (raw == "" and name in ("password", "key_passphrase")):
-            continue
-        try:
-            value = setting.parse(raw)
-        except ValueError as problem:
-            failure = str(problem)
-        except SettingsError as problem:  # an address within the value
-            raise SettingsError(f"In {origin(name)}: {problem}") from None
-        else:
-            layer[name] = _anchored(setting, value, base), origin(name)
-            continue
-        # Raised out here, so that no exception holding the value is chained to it.
-        given_as = "" if setting.secret else f" {shown(raw)}"
-        raise SettingsError(f"Bad value{given_as} for {origin(name)}: {failure}.")
-    return layer
+def _is_unset(name: str, value: object) -> bool:
+    """An empty password is what a missing CI secret gives. Any other empty value is refused, or trusts nobody."""
+    return value is None or (name in ("password", "key_passphrase") and value in ("", SecretStr("")))
 
 
-def merge(*layers: Layer) -> Settings:
-    """Combine sources, the first to give a setting winning."""
-    chosen = {name: entry for layer in reversed(layers) for name, entry in layer.items()}
-    given: dict[str, Any] = {name: value for name, (value, _) in chosen.items()}
-    return Settings(**given, origins={name: origin for name, (_, origin) in chosen.items()})
-
-
-def suggestion(name: str, known: Iterable[str]) -> str:
-    """A sentence naming the nearest of `known`, or nothing."""
-    nearest = difflib.get_close_matches(name[:100], list(known), 1, 0.5)
-    return f" Did you mean {nearest[0]}?" if nearest else ""
-
-
-def _anchored(setting: Setting, value: object, base: str) -> object:
-    if isinstance(value, tuple):
-        return tuple(_anchored(setting, item, base) for item in value)
-    if isinstance(value, str) and setting.is_path and setting.is_path(value):
-        return local_path(value, base)
-    return value
+SETTINGS: dict[str, Setting] = {
+    name: next(note for note in field.metadata if isinstance(note, Setting))
+    for name, field in TunnelSettings.model_fields.items()
+}
+"""Each field's parser and flag."""

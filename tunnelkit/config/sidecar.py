@@ -5,15 +5,14 @@ from dataclasses import replace
 from itertools import combinations
 
 from tunnelkit.config import values
-from tunnelkit.config.addresses import Endpoint, ForwardSpec, parse_forward, parse_gateway
 from tunnelkit.config.environment import variable
-from tunnelkit.config.request import Request, make_request
+from tunnelkit.config.plan import Plan
+from tunnelkit.config.sources import make_plan
 from tunnelkit.errors import SettingsError
+from tunnelkit.model.addresses import Endpoint, ForwardSpec, parse_forward, parse_gateway
 
 
-def sidecar_request(
-    arguments: Mapping[str, object], origin: Callable[[str], str], health: Endpoint | None = None
-) -> Request:
+def sidecar_plan(arguments: Mapping[str, object], origin: Callable[[str], str], health: Endpoint | None = None) -> Plan:
     """The tunnel of TUNNELKIT_GATEWAY and TUNNELKIT_TARGETS. No forward may take the place of another, or `health`."""
     gateway = variable("gateway")
     if gateway is None:
@@ -22,16 +21,14 @@ def sidecar_request(
             "Name a file with -f, or set TUNNELKIT_GATEWAY and TUNNELKIT_TARGETS."
         )
     parse_gateway(gateway, "TUNNELKIT_GATEWAY")
-    request = make_request(gateway, _targets(), arguments, origin=origin)
-    if not request.forwards:  # most likely an empty CI variable, and "ready" would then mean nothing
+    plan = make_plan(gateway, _targets(), arguments, origin=origin)
+    if not plan.forwards:  # most likely an empty CI variable, and "ready" would then mean nothing
         raise SettingsError("TUNNELKIT_TARGETS is not set. Say what to reach, as in consul:8500,db:5432.")
 
     # Nobody can read a random port here, so one that was not typed is the target's own.
-    specs = [
-        _on_own_port(spec) if spec.kind == "local" and not spec.listen_given else spec for spec in request.forwards
-    ]
+    specs = [_on_own_port(spec) if spec.kind == "local" and not spec.listen_given else spec for spec in plan.forwards]
     places = [
-        (spec, replace(spec.listen, host=spec.listen.host or request.settings.bind))
+        (spec, replace(spec.listen, host=spec.listen.host or plan.settings.bind))
         for spec in specs
         if spec.kind != "reverse"
     ]
@@ -41,7 +38,7 @@ def sidecar_request(
     for spec, place in places:
         if health is not None and _overlap(place, health):
             raise _clash("the health server (TUNNELKIT_HEALTH)", spec)
-    return replace(request, forwards=tuple(specs))
+    return replace(plan, forwards=tuple(specs))
 
 
 def _targets() -> tuple[str, ...]:

@@ -13,8 +13,10 @@ import re
 from collections.abc import Callable
 from datetime import timedelta
 
-from tunnelkit.config.addresses import is_host, parse_gateway
-from tunnelkit.config.secrets import is_key_text
+import webencodings
+
+from tunnelkit.model.addresses import is_host, parse_gateway
+from tunnelkit.model.secrets import is_key_text
 
 MAX_VALUE = 32 * 1024 * 1024  # known_hosts lines are the only long ones
 MAX_ITEMS = 1000
@@ -28,7 +30,7 @@ def text(value: object) -> str:
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
     if isinstance(value, bytes):
-        value = value.decode("utf-8", "replace")
+        value = webencodings.decode(value, "utf-8")[0]
     if not isinstance(value, str):
         raise ValueError(f"expected text in quotes, not {type(value).__name__}")
     if len(value) > MAX_VALUE or "\0" in value:

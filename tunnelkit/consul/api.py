@@ -3,38 +3,63 @@
 import base64
 import logging
 import os
+from http import HTTPStatus
 from typing import TYPE_CHECKING
 
 import httpx2
+import webencodings
 
 from tunnelkit.config import values
-from tunnelkit.config.addresses import local_path
 from tunnelkit.config.options import Path
-from tunnelkit.config.secrets import printable
 from tunnelkit.errors import ConsulError, SettingsError
 from tunnelkit.http import Transport
 from tunnelkit.http.service import Address, Service, check_tls, parse_address, variable
+from tunnelkit.model.addresses import local_path
+from tunnelkit.model.secrets import printable
 
 if TYPE_CHECKING:
-    from tunnelkit import Tunnel
+    from tunnelkit.api.tunnel import Tunnel
 
 log = logging.getLogger("tunnelkit.consul")
 
+DEFAULT_HOST = "127.0.0.1"
+DEFAULT_PORT = 8500
+
 MAX_TOKEN = 8192
-_ADVICE = {
-    403: "Give a token that may do this, in CONSUL_HTTP_TOKEN or CONSUL_HTTP_TOKEN_FILE.",
-    413: "Make the value smaller, or raise the agent's limit.",
-    429: "Everyone behind a gateway shares its address, and so the agent's limits. Try again later.",
+"""Characters. A SecretID has 36, so anything this long is the wrong file."""
+
+_MAX_TOKEN_BYTES = 4 * (MAX_TOKEN + 2)
+"""This much of a file holds a byte order mark and one character too many, at up to four bytes each."""
+
+_TOKEN_HEADER = "X-Consul-Token"
+
+_GO_BOOLEANS = {"t": "1", "f": "0"}
+"""Consul's own client reads its variables with Go's parser, which also takes these letters."""
+
+_ADVICE: dict[int, str] = {
+    HTTPStatus.FORBIDDEN: "Give a token that may do this, in CONSUL_HTTP_TOKEN or CONSUL_HTTP_TOKEN_FILE.",
+    HTTPStatus.REQUEST_ENTITY_TOO_LARGE: "Make the value smaller, or raise the agent's limit.",
+    HTTPStatus.TOO_MANY_REQUESTS: (
+        "Everyone behind a gateway shares its address, and so the agent's limits. Try again later."
+    ),
 }
 
 
 class API(Service):
-    name, prefix, error = "Consul", "/v1", ConsulError
+    """Owns the transport to one Consul agent, and the credentials and scope that go with every request.
+
+    Its arguments are those of `Consul`. Raises SettingsError for one that cannot be used.
+    """
+
+    name = "Consul"
+    prefix = "/v1"
+    error = ConsulError
 
     def __init__(
         self,
         tunnel: "Tunnel",
         address: str | None,
+        *,
         token: str | None,
         token_file: Path | None,
         datacenter: str | None,
@@ -46,17 +71,15 @@ class API(Service):
         timeout: float,
     ) -> None:
         tls_given = bool(ca_file or cert_file or key_file or server_name)
-        place = parse_address(address or variable("CONSUL_HTTP_ADDR") or "127.0.0.1", "Consul address", 8500, tls_given)
-        if _switch("CONSUL_HTTP_SSL", False) and not place.target.startswith("/"):
-            place = Address(place.target, place.url.replace("http://", "https://", 1))
-        check_tls(place, tls_given)
-        if place.url.startswith("https:"):
-            verify = _switch("CONSUL_HTTP_SSL_VERIFY", True) if verify is None else verify
+        agent = _agent_address(address, tls_given)
+        if agent.uses_tls:
+            if verify is None:
+                verify = _boolean_variable("CONSUL_HTTP_SSL_VERIFY", default=True)
             if not verify:
-                log.warning("The certificate of Consul at %s is not checked.", place.target)
+                log.warning("The certificate of Consul at %s is not checked.", agent.target)
             transport = Transport(
                 tunnel,
-                place.target,
+                agent.target,
                 ca_file=ca_file or variable("CONSUL_CACERT") or variable("CONSUL_CAPATH"),
                 cert_file=cert_file or variable("CONSUL_CLIENT_CERT"),
                 key_file=key_file or variable("CONSUL_CLIENT_KEY"),
@@ -64,15 +87,16 @@ class API(Service):
                 verify=verify,
             )
         else:
-            transport = Transport(tunnel, place.target)
-        super().__init__(transport, place, timeout)
+            transport = Transport(tunnel, agent.target)
+        super().__init__(transport, agent, timeout)
         self.tunnel = tunnel
 
-        if token := _token(token, token_file):
-            self.headers["X-Consul-Token"] = token
-        if login := variable("CONSUL_HTTP_AUTH"):
-            pair = os.fsencode(login if ":" in login else login + ":")
-            self.headers["Authorization"] = "Basic " + base64.b64encode(pair).decode()
+        token = _choose_token(token, token_file)
+        if token:
+            self.headers[_TOKEN_HEADER] = token
+        login = variable("CONSUL_HTTP_AUTH")
+        if login:
+            self.headers["Authorization"] = _basic_authorization(login)
         scope = {
             "dc": datacenter or variable("CONSUL_DATACENTER"),
             "ns": variable("CONSUL_NAMESPACE"),
@@ -82,40 +106,73 @@ class API(Service):
 
     def explain(self, reply: httpx2.Response) -> str:
         said = " ".join(printable(reply.text).split()).rstrip(".")
-        if token := self.headers.get("X-Consul-Token"):
+        token = self.headers.get(_TOKEN_HEADER)
+        if token:
             said = said.replace(token, "***")
-        return f"{said + '.' if said else ''} {_ADVICE.get(reply.status_code, '')}".strip()
+        if said:
+            said += "."
+        advice = _ADVICE.get(reply.status_code, "")
+        return f"{said} {advice}".strip()
 
     def succeeded(self, reply: httpx2.Response) -> bool:
-        """A write's answer. A failed compare-and-set is 200 too."""
+        """Whether a write took effect. Only the body tells, as a failed compare-and-set has the status 200 too."""
         with self.reading(reply) as answer:
             if not isinstance(answer, bool):
                 raise TypeError
             return answer
 
 
-def _switch(name: str, default: bool) -> bool:
+def _agent_address(given: str | None, tls_given: bool) -> Address:
+    text = given or variable("CONSUL_HTTP_ADDR") or DEFAULT_HOST
+    address = parse_address(text, "Consul address", DEFAULT_PORT, tls_given)
+    if _boolean_variable("CONSUL_HTTP_SSL", default=False) and not address.is_socket:
+        address = Address(address.target, address.url.replace("http://", "https://", 1))
+    check_tls(address, tls_given)
+    return address
+
+
+def _boolean_variable(name: str, *, default: bool) -> bool:
     given = variable(name)
+    if given is None:
+        return default
     try:
-        return default if given is None else values.boolean({"t": "1", "f": "0"}.get(given.lower(), given))
+        return values.boolean(_GO_BOOLEANS.get(given.lower(), given))
     except ValueError:
         raise SettingsError(f"{name} must be true or false.") from None
 
 
-def _token(token: str | None, file: Path | None) -> str:
+def _basic_authorization(login: str) -> str:
+    """The header's value for `user` or `user:password`."""
+    if ":" not in login:
+        login += ":"
+    return "Basic " + base64.b64encode(os.fsencode(login)).decode()
+
+
+def _choose_token(token: str | None, file: Path | None) -> str:
+    """The token from the arguments or else the variables, fit to be a header. It is empty if there is none."""
     if token and file:
         raise SettingsError("Both a Consul token and a token file were given. Give one.")
-    if not token and not file:  # as in Consul's own client, the file wins
-        token, file = variable("CONSUL_HTTP_TOKEN"), variable("CONSUL_HTTP_TOKEN_FILE")
+    if not token and not file:
+        token = variable("CONSUL_HTTP_TOKEN")
+        file = variable("CONSUL_HTTP_TOKEN_FILE")
     if file:
-        try:
-            with open(local_path(os.fspath(file)), encoding="utf-8-sig", errors="replace") as opened:
-                token = opened.read(MAX_TOKEN + 1).strip() or token
-        except OSError as error:  # the path is not shown: it may be the token, in the wrong place
-            raise SettingsError(
-                f"Cannot read the Consul token file: {error.strerror}. Check --token-file or CONSUL_HTTP_TOKEN_FILE."
-            ) from None
+        # If both variables are set, a file that is not empty wins, as it does in Consul's own client.
+        token = _read_token_file(file) or token
     token = (token or "").strip()
     if len(token) > MAX_TOKEN or not (token.isascii() and token.isprintable()):
         raise SettingsError("The Consul token must be one line of ASCII: the SecretID, and nothing else.")
     return token
+
+
+def _read_token_file(file: Path) -> str:
+    """The file's text, stripped. It is cut one character past MAX_TOKEN, so that the caller sees if it is too long."""
+    try:
+        with open(local_path(os.fspath(file)), "rb") as opened:
+            data = opened.read(_MAX_TOKEN_BYTES)
+    except OSError as error:
+        # The path is not shown, because it may be the token itself, given in the wrong place.
+        raise SettingsError(
+            f"Cannot read the Consul token file: {error.strerror}. Check --token-file or CONSUL_HTTP_TOKEN_FILE."
+        ) from None
+    text = webencodings.decode(data, "utf-8", "replace")[0]
+    return text[: MAX_TOKEN + 1].strip()

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING
 
 import httpx2
 
@@ -11,14 +11,16 @@ from tunnelkit.consul.api import API
 from tunnelkit.consul.config import Config
 from tunnelkit.consul.keys import in_url
 from tunnelkit.consul.kv import KV
-from tunnelkit.http.service import DEFAULT_TIMEOUT, Params
+from tunnelkit.http.service import DEFAULT_TIMEOUT, Client, Params, UncheckedJSON
 
 if TYPE_CHECKING:
-    from tunnelkit import Tunnel
+    from tunnelkit.api.tunnel import Tunnel
 
 
 @dataclass(frozen=True)
 class Instance:
+    """One registration of a service, on one node."""
+
     id: str
     service: str
     node: str
@@ -29,9 +31,10 @@ class Instance:
     meta: Mapping[str, str]
 
 
-class Consul:
+class Consul(Client):
     """A Consul agent, at an address as the gateway sees it: `host:port`, or an http, https or unix URL.
 
+    It owns its connections to the agent, which `kv` and `config` share, but not the tunnel.
     What is not given comes from the CONSUL_* variables. `timeout` is how long the agent may stay silent.
     Calls raise ConsulError, the tunnel's own errors, or SettingsError for input that is refused before it is sent.
     """
@@ -52,46 +55,51 @@ class Consul:
         timeout: float = DEFAULT_TIMEOUT,
     ) -> None:
         self._api = API(
-            tunnel, address, token, token_file, datacenter, ca_file, cert_file, key_file, server_name, verify, timeout
+            tunnel,
+            address,
+            token=token,
+            token_file=token_file,
+            datacenter=datacenter,
+            ca_file=ca_file,
+            cert_file=cert_file,
+            key_file=key_file,
+            server_name=server_name,
+            verify=verify,
+            timeout=timeout,
         )
-        self.kv, self.config = KV(self._api), Config(self._api)
+        super().__init__(self._api)
+        self.kv = KV(self._api)
+        self.config = Config(self._api)
 
     def __repr__(self) -> str:
         return f"<Consul {self._api.address.target}>"
 
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *error: object) -> None:
-        await self.aclose()
-
-    async def aclose(self) -> None:
-        """Close the connections. The tunnel stays open."""
-        await self._api.aclose()
-
     async def instances(self, service: str, *, tags: Sequence[str] = ()) -> list[Instance]:
         """The instances whose checks all pass, and that have all of `tags`. An unknown service has none."""
-        reply = await self._api.request(
-            "GET",
-            f"/v1/health/service/{in_url(service, 'service name')}",
-            params={"passing": "true", "tag": [tags] if isinstance(tags, str) else list(tags)},
-        )
-        with self._api.reading(reply) as found:
-            return [
-                Instance(
-                    own["ID"],
-                    own["Service"],
-                    node["Node"],
-                    own.get("Address") or node["Address"],
-                    own.get("Port", 0),
-                    own.get("Tags") or [],
-                    own.get("Meta") or {},
-                )
-                for own, node in ((item["Service"], item["Node"]) for item in found)
-            ]
+        path = f"/v1/health/service/{in_url(service, 'service name')}"
+        if isinstance(tags, str):
+            # A string is a sequence too, and would be taken for one tag a letter.
+            tags = [tags]
+        reply = await self._api.request("GET", path, params={"passing": "true", "tag": list(tags)})
+        with self._api.reading(reply) as items:
+            return [_instance_from_json(item) for item in items]
 
     async def request(
         self, method: str, path: str, *, params: Params | None = None, json: object = None, content: bytes | None = None
     ) -> httpx2.Response:
         """Any other call, such as `GET /v1/catalog/nodes`. A status other than 2xx raises ConsulError."""
         return await self._api.request(method, path, params=params, json=json, content=content)
+
+
+def _instance_from_json(item: UncheckedJSON) -> Instance:
+    service = item["Service"]
+    node = item["Node"]
+    return Instance(
+        id=service["ID"],
+        service=service["Service"],
+        node=node["Node"],
+        address=service.get("Address") or node["Address"],
+        port=service.get("Port", 0),
+        tags=service.get("Tags") or [],
+        meta=service.get("Meta") or {},
+    )

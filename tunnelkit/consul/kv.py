@@ -5,6 +5,7 @@ import builtins
 import logging
 import time
 from collections.abc import AsyncGenerator, Mapping
+from http import HTTPStatus
 from typing import Literal, overload
 from urllib.parse import quote
 
@@ -19,40 +20,64 @@ from tunnelkit.http.service import Params
 log = logging.getLogger("tunnelkit.consul")
 
 _WAIT = 60
+"""Seconds for which the agent may hold a watch's query. It bounds how long a silent agent goes unnoticed."""
+
+_LONGEST_WAIT = _WAIT + _WAIT / 16
+"""The agent adds up to a sixteenth to the wait, at random."""
+
 _PACE = 0.1
+"""Seconds between a watch's queries in the long run, so that a key that never rests does not flood the agent."""
+
 _BURST = 5
+"""How many queries a quiet watch may save up, so that a few changes in a row are reported without delay."""
+
 _MAX_BACKOFF = 5.0
+"""The longest pause after a failed query, in seconds, and so how late a watch can be in noticing a recovery."""
+
+_UINT64_LIMIT = 2**64
+"""Consul keeps indexes and flags as unsigned 64-bit numbers."""
+
+_INDEX_HEADER = "X-Consul-Index"
 
 
 class KV:
-    """`Consul.kv`. A prefix is always a folder: `a` means `a/`, and never matches `ab/`."""
+    """`Consul.kv`. It borrows the client's connections, and keeps nothing between calls.
+
+    A prefix is always a folder: `a` means `a/`, and never matches `ab/`.
+    """
 
     def __init__(self, api: API) -> None:
         self._api = api
 
     async def get(self, key: str) -> Entry | None:
-        return next(iter(self._entries(await self._read(keys.checked(key), {}))), None)
+        """The key's entry, or None if there is no such key."""
+        reply = await self._read(keys.checked(key), {})
+        return _first(self._entries(reply))
 
     async def put(self, key: str, value: bytes | str, *, cas: int | None = None, flags: int = 0) -> bool:
         """Returns False, having written nothing, if `cas` is not the key's modify_index. 0 means that it is new."""
-        path, params = f"/v1/kv/{keys.in_url(key)}", _numbers(cas=cas, flags=flags or None)
+        path = f"/v1/kv/{keys.in_url(key)}"
+        params = _number_params(cas=cas, flags=flags or None)
         reply = await self._api.request("PUT", path, params=params, content=keys.as_bytes(key, value))
         return self._api.succeeded(reply)
 
     async def delete(self, key: str, *, cas: int | None = None, recurse: bool = False) -> bool:
         """Delete a key or, with `recurse`, a prefix. A missing one is no error. Returns False only if `cas` fails."""
-        params: Params = _numbers(cas=cas)
+        params: Params = _number_params(cas=cas)
         if recurse:
-            key, params = keys.folder(key), {"recurse": ""}
+            key = keys.folder(key)
+            params = {"recurse": ""}
             if not key:
                 raise SettingsError("Refusing to delete the root, which is every key in Consul. Name a prefix.")
             if cas is not None:
                 raise SettingsError("cas is for one key, so it cannot go with recurse.")
-        return self._api.succeeded(await self._api.request("DELETE", f"/v1/kv/{keys.in_url(key)}", params=params))
+        reply = await self._api.request("DELETE", f"/v1/kv/{keys.in_url(key)}", params=params)
+        return self._api.succeeded(reply)
 
     async def list(self, prefix: str = "") -> builtins.list[Entry]:
         """Every entry under a prefix, at any depth, in the order of their keys."""
-        return self._entries(await self._read(keys.folder(prefix), {"recurse": ""}))
+        reply = await self._read(keys.folder(prefix), {"recurse": ""})
+        return self._entries(reply)
 
     async def sync(
         self, prefix: str, mapping: Mapping[str, bytes | str], *, allow_empty: bool = False, dry_run: bool = False
@@ -69,11 +94,12 @@ class KV:
             raise ConsulError(f"The token may not read all of {prefix}, so cannot make it match. Nothing was changed.")
         live = {entry.key: entry for entry in self._entries(reply)}
         if not live and not wanted:
-            await self.get(prefix)  # a prefix that the token may not read looks empty; this says so
-        changes = sync.plan(live, wanted)
+            # A prefix that the token may not read is listed as empty. Reading it as one key raises the refusal.
+            await self.get(prefix)
+        steps = sync.plan(live, wanted)
         if not dry_run:
-            await sync.carry_out(self._api, prefix, changes)
-        return changes
+            await sync.carry_out(self._api, prefix, steps)
+        return sync.summarise(steps)
 
     @overload
     def watch(self, key: str, *, recurse: Literal[False] = False) -> AsyncGenerator[Entry | None, None]: ...
@@ -85,48 +111,109 @@ class KV:
 
         After the first answer it outlasts any outage of the link or the agent, and then gives the latest state.
         """
-        key, params = (keys.folder(key), {"recurse": ""}) if recurse else (keys.checked(key), {})
-        last, index, backoff, due = None, 0, 0.0, 0.0
+        if recurse:
+            key = keys.folder(key)
+            params = {"recurse": ""}
+        else:
+            key = keys.checked(key)
+            params = {}
+        reported = None
+        index = 0
+        pacer = _Pacer()
         while True:
-            due = max(due + _PACE, time.monotonic() - _BURST * _PACE)
-            await asyncio.sleep(max(backoff, due - time.monotonic()))
+            await pacer.wait()
             try:
-                reply = await self._read(key, {**params, "index": index, "wait": f"{_WAIT}s"}, _WAIT * 17 / 16)
+                reply = await self._read(key, {**params, "index": index, "wait": f"{_WAIT}s"}, _LONGEST_WAIT)
             except (GatewayError, TargetError, ConsulError) as error:
-                if last is None or not self._may_pass(error):
+                if reported is None or not self._is_temporary(error):
                     raise
-                if not backoff:
+                if not pacer.backing_off:
                     log.warning("%s Still watching.", error)
+                pacer.failed()
                 # A restarted agent may count from the start, and would sit on an index that is ahead of its own.
-                index, backoff = 0, min(2 * backoff or _PACE, _MAX_BACKOFF)
+                index = 0
                 continue
-            entries, latest = self._entries(reply), int(reply.headers["X-Consul-Index"])
-            index, backoff = 0 if latest < index else max(latest, 1), 0.0
-            if entries != last:
-                last = entries
-                yield [*entries] if recurse else next(iter(entries), None)
+            pacer.succeeded()
+            entries = self._entries(reply)
+            index = _next_index(index, int(reply.headers[_INDEX_HEADER]))
+            if entries == reported:
+                continue
+            reported = entries
+            if recurse:
+                # The caller gets a copy, so that changing it cannot affect the next comparison.
+                yield entries.copy()
+            else:
+                yield _first(entries)
 
-    def _may_pass(self, error: Exception) -> bool:
+    def _is_temporary(self, error: Exception) -> bool:
+        """Whether the query that failed with this error may yet succeed if it is repeated."""
         if self._api.closed or self._api.tunnel.status().state in ("closed", "failed"):
             return False
-        status = getattr(error, "status", None)
-        return status is None or status == 429 or status >= 500
+        if not isinstance(error, ConsulError) or error.status is None:
+            return True
+        return error.status == HTTPStatus.TOO_MANY_REQUESTS or error.status >= HTTPStatus.INTERNAL_SERVER_ERROR
 
     async def _read(self, key: str, params: Params, wait: float = 0) -> httpx2.Response:
-        reply = await self._api.request("GET", f"/v1/kv/{quote(key)}", params=params, allow=[404], wait=wait)
-        if not reply.headers.get("X-Consul-Index", "").isdecimal():  # any other server's 404 would mean "no keys"
+        """Consul's reply for a key or prefix that has been checked. It has an index, even if its status is 404."""
+        path = f"/v1/kv/{quote(key)}"
+        reply = await self._api.request("GET", path, params=params, allow=[HTTPStatus.NOT_FOUND], wait=wait)
+        # Only Consul sends this header. Without the check, any other server's 404 would be taken for "no keys".
+        if not reply.headers.get(_INDEX_HEADER, "").isdecimal():
             raise self._api.foreign(reply)
         return reply
 
     def _entries(self, reply: httpx2.Response) -> builtins.list[Entry]:
-        if reply.status_code == 404:
+        if reply.status_code == HTTPStatus.NOT_FOUND:
             return []
         with self._api.reading(reply) as items:
-            return [Entry._from_json(item) for item in items]
+            return [keys.entry_from_json(item) for item in items]
 
 
-def _numbers(**given: int | None) -> dict[str, int]:
+class _Pacer:
+    """Owns the time of a watch's next query: a steady pace that allows a burst, and a backoff after failures."""
+
+    def __init__(self) -> None:
+        self._due = 0.0
+        self._backoff = 0.0
+
+    @property
+    def backing_off(self) -> bool:
+        return self._backoff > 0
+
+    async def wait(self) -> None:
+        """Wait until the next query may be sent."""
+        now = time.monotonic()
+        self._due = max(self._due + _PACE, now - _BURST * _PACE)
+        await asyncio.sleep(max(self._backoff, self._due - now))
+
+    def failed(self) -> None:
+        doubled = max(2 * self._backoff, _PACE)
+        self._backoff = min(doubled, _MAX_BACKOFF)
+
+    def succeeded(self) -> None:
+        self._backoff = 0.0
+
+
+def _next_index(sent: int, received: int) -> int:
+    """The index for a watch's next query, by Consul's rules for blocking queries."""
+    if received < sent:
+        # The agent's index has gone back, so the watch starts again.
+        return 0
+    # A query with the index 0 is answered at once, so keeping that index would make the watch spin.
+    return max(received, 1)
+
+
+def _first(entries: list[Entry]) -> Entry | None:
+    return next(iter(entries), None)
+
+
+def _number_params(**given: int | None) -> dict[str, int]:
+    """The arguments that are not None. Raises SettingsError for one that Consul cannot hold."""
+    params = {}
     for name, number in given.items():
-        if number is not None and not (type(number) is int and 0 <= number < 2**64):
+        if number is None:
+            continue
+        if type(number) is not int or not 0 <= number < _UINT64_LIMIT:
             raise SettingsError(f"{name} must be a whole number from 0 to 2**64 - 1.")
-    return {name: number for name, number in given.items() if number is not None}
+        params[name] = number
+    return params

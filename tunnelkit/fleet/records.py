@@ -3,26 +3,27 @@
 import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, Self
+from typing import Literal
 
 from tunnelkit.fleet.unit_file import Option, unit_text
+from tunnelkit.http.service import UncheckedJSON
 
 State = Literal["inactive", "loaded", "launched"]
 
 
 @dataclass(frozen=True)
 class Machine:
+    """A member of the cluster, with the metadata that units are scheduled by."""
+
     id: str
     primary_ip: str | None
     metadata: Mapping[str, str]
 
-    @classmethod
-    def _from_json(cls, item: Mapping[str, Any]) -> Self:
-        return cls(item["id"], item.get("primaryIP"), item.get("metadata") or {})
-
 
 @dataclass(frozen=True)
 class Unit:
+    """A unit as the cluster holds it: its content, the state that it should be in, and where it has got to."""
+
     name: str
     desired_state: State
     current_state: State | None
@@ -40,12 +41,6 @@ class Unit:
         """The `hash` of a UnitState once its machine has this content."""
         return hashlib.sha1(self.text.encode(errors="replace"), usedforsecurity=False).hexdigest()
 
-    @classmethod
-    def _from_json(cls, item: Mapping[str, Any]) -> Self:
-        options = [Option(*(each.get(key, "") for key in Option._fields)) for each in item.get("options") or ()]
-        desired = item.get("desiredState", "inactive")
-        return cls(item["name"], desired, item.get("currentState"), item.get("machineID"), options)
-
 
 @dataclass(frozen=True)
 class UnitState:
@@ -58,11 +53,6 @@ class UnitState:
     active_state: str
     sub_state: str
 
-    @classmethod
-    def _from_json(cls, item: Mapping[str, Any]) -> Self:
-        keys = ("machineID", "hash", "systemdLoadState", "systemdActiveState", "systemdSubState")
-        return cls(item["name"], *(item.get(key, "") for key in keys))
-
 
 @dataclass(frozen=True)
 class Applied:
@@ -73,3 +63,32 @@ class Applied:
     state: State
     diff: str = field(repr=False)
     """A unified diff of the content, or nothing."""
+
+
+def machine_from_json(item: UncheckedJSON) -> Machine:
+    return Machine(id=item["id"], primary_ip=item.get("primaryIP"), metadata=item.get("metadata") or {})
+
+
+def unit_from_json(item: UncheckedJSON) -> Unit:
+    return Unit(
+        name=item["name"],
+        desired_state=item.get("desiredState", "inactive"),
+        current_state=item.get("currentState"),
+        machine_id=item.get("machineID"),
+        options=[_option_from_json(option) for option in item.get("options") or ()],
+    )
+
+
+def unit_state_from_json(item: UncheckedJSON) -> UnitState:
+    return UnitState(
+        name=item["name"],
+        machine_id=item.get("machineID", ""),
+        hash=item.get("hash", ""),
+        load_state=item.get("systemdLoadState", ""),
+        active_state=item.get("systemdActiveState", ""),
+        sub_state=item.get("systemdSubState", ""),
+    )
+
+
+def _option_from_json(item: UncheckedJSON) -> Option:
+    return Option(section=item.get("section", ""), name=item.get("name", ""), value=item.get("value", ""))

@@ -13,17 +13,27 @@ from tunnelkit.fleet.unit_file import Option
 STATES = ("inactive", "loaded", "launched")
 TEMPLATE_TYPES = ("service", "socket", "target", "timer", "path")
 TYPES = (*TEMPLATE_TYPES, "automount", "busname", "device", "mount", "scope", "slice", "snapshot", "swap")
+
 MAX_NAME = 256
+"""fleet's own limit on a unit's name."""
+
+_SHOWN = 80
+"""Characters of a bad name or state that a message quotes, which is enough to recognise it."""
+
+_TRUE = ("true", "yes", "1", "on", "t")
 
 _EXCLUSIVE = {
     "MachineID": ("MachineOf", "Conflicts", "Global", "Replaces"),
     "Global": ("MachineOf", "Replaces"),
     "Conflicts": ("Replaces",),
 }
+"""Each option of [X-Fleet], with those that cannot go with it."""
 
 
 def check_name(name: str) -> str:
-    stem, dot, suffix = name.rpartition(".") if isinstance(name, str) else ("", "", "")
+    """Return the name if fleet would take it. Otherwise raise SettingsError."""
+    text = name if isinstance(name, str) else ""
+    stem, dot, suffix = text.rpartition(".")
     types = TEMPLATE_TYPES if "@" in stem else TYPES
     if not dot or suffix not in types:
         problem = f"it must end in one of .{', .'.join(types)}"
@@ -33,30 +43,33 @@ def check_name(name: str) -> str:
         problem = f"it is longer than {MAX_NAME} characters"
     else:
         return name
-    raise SettingsError(f"Bad unit name {str(name)[:80]!r}: {problem}.")
+    raise SettingsError(f"Bad unit name {str(name)[:_SHOWN]!r}: {problem}.")
 
 
 def is_template(name: str) -> bool:
-    return name.rpartition(".")[0].partition("@")[1:] == ("@", "")
+    """Whether the name is like www@.service, with nothing between its first @ and its suffix."""
+    stem = name.rpartition(".")[0]
+    _, at, instance = stem.partition("@")
+    return bool(at) and not instance
 
 
 def check_state(name: str, state: str) -> None:
+    """Raise SettingsError unless this is a state that a unit of this name can be in."""
     if state not in STATES:
-        raise SettingsError(f"Bad state {str(state)[:80]!r}: a unit is inactive, loaded or launched.")
+        raise SettingsError(f"Bad state {str(state)[:_SHOWN]!r}: a unit is inactive, loaded or launched.")
     if is_template(name) and state != "inactive":
         raise SettingsError(f"{name} is a template, so cannot be {state}. Use an instance: {name.replace('@', '@1')}.")
 
 
 def is_global(options: Iterable[Option]) -> bool:
+    """Whether the unit runs on every machine. If Global is given more than once, the last one counts."""
     given = [value for section, name, value in options if (section, name) == ("X-Fleet", "Global")]
-    return bool(given) and given[-1].strip('"').lower() in ("true", "yes", "1", "on", "t")
+    return bool(given) and given[-1].strip('"').lower() in _TRUE
 
 
 def check_options(name: str, options: list[Option]) -> None:
-    given: dict[str, list[str]] = {}
-    for section, key, value in options:
-        if section == "X-Fleet" and value and (key != "Global" or is_global(options)):
-            given.setdefault(key, []).extend(word.strip('"') for word in value.split())
+    """Raise SettingsError if the options in [X-Fleet] contradict each other."""
+    given = _requirements(options)
     for key, others in _EXCLUSIVE.items():
         for other in others:
             if key in given and other in given:
@@ -65,3 +78,15 @@ def check_options(name: str, options: list[Option]) -> None:
         for peer in given.get("MachineOf", ()):
             if any(fnmatchcase(peer, pattern) for pattern in given.get(key, ())):
                 raise SettingsError(f"In [X-Fleet] of {name}, {key} rules out MachineOf={peer}. Change one.")
+
+
+def _requirements(options: list[Option]) -> dict[str, list[str]]:
+    """The words of each option in [X-Fleet]. An empty option asks for nothing, nor does a Global that is false."""
+    requirements: dict[str, list[str]] = {}
+    for section, key, value in options:
+        if section == "X-Fleet" and value:
+            words = [word.strip('"') for word in value.split()]
+            requirements.setdefault(key, []).extend(words)
+    if not is_global(options):
+        requirements.pop("Global", None)
+    return requirements

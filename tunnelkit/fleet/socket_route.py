@@ -1,4 +1,4 @@
-"""The two ways to fleet's socket on the gateway: socket forwarding or, failing that, `fleetctl fd-forward`."""
+"""The two routes to fleet's socket on the gateway: socket forwarding or, failing that, `fleetctl fd-forward`."""
 
 import asyncio
 import logging
@@ -6,26 +6,32 @@ from typing import TYPE_CHECKING
 
 import httpx2
 
-from tunnelkit.config.secrets import printable
 from tunnelkit.errors import TargetError
 from tunnelkit.http import Transport
 from tunnelkit.http.network import Connection
-from tunnelkit.http.transport import UNKNOWN_OUTCOME
+from tunnelkit.http.transport import PooledTransport
+from tunnelkit.model.secrets import printable
+from tunnelkit.runtime.tasks import Job, TaskScope
 
 if TYPE_CHECKING:
-    from tunnelkit import RemoteStream, Tunnel
+    from tunnelkit.api.tunnel import Tunnel
+    from tunnelkit.relay.remote import RemoteStream
 
 log = logging.getLogger("tunnelkit.fleet")
 
 IDLE_SESSION = 1.0
 """How long an unused session is kept. Sessions are few (MaxSessions), and others may be waiting for one."""
 
+_CANNOT_RUN = (126, 127)
+"""A shell exits with these for a command that is not executable, and for one that it cannot find."""
+
 
 class SocketRoute(httpx2.AsyncBaseTransport):
-    """Once the command has worked, it is used from then on."""
+    """Owns a transport for each route, and the choice between them. Once the command has worked, it is always used."""
 
     def __init__(self, tunnel: "Tunnel", path: str) -> None:
-        self._forwarded, self._command = Transport(tunnel, path), _CommandTransport(tunnel, path, max_connections=1)
+        self._forwarded = Transport(tunnel, path)
+        self._command = _CommandTransport(tunnel, path)
         self._by_command = False
 
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
@@ -33,9 +39,19 @@ class SocketRoute(httpx2.AsyncBaseTransport):
             return await self._command.handle_async_request(request)
         try:
             return await self._forwarded.handle_async_request(request)
-        except httpx2.ConnectError as error:  # nothing was sent, so even a write may take the other way
-            if not isinstance(refusal := error.__cause__, TargetError):
+        except httpx2.ConnectError as error:
+            refusal = error.__cause__
+            if not isinstance(refusal, TargetError):
                 raise
+        # Nothing was sent, so even a write may take the other route.
+        return await self._fall_back(request, refusal)
+
+    async def aclose(self) -> None:
+        await self._forwarded.aclose()
+        await self._command.aclose()
+
+    async def _fall_back(self, request: httpx2.Request, refusal: TargetError) -> httpx2.Response:
+        """Try the command after the socket was refused. If the command cannot serve either, give both causes."""
         log.debug("%s Trying fleetctl fd-forward.", refusal)
         try:
             reply = await self._command.handle_async_request(request)
@@ -52,41 +68,45 @@ class SocketRoute(httpx2.AsyncBaseTransport):
         self._by_command = True
         return reply
 
-    async def aclose(self) -> None:
-        await self._forwarded.aclose()
-        await self._command.aclose()
 
+class _CommandTransport(PooledTransport):
+    """Owns one session of `fleetctl fd-forward`, and the task that closes it when it is idle.
 
-class _CommandTransport(Transport):
-    """One session, which requests take in turn. With more, idle ones would hold the places that others wait for."""
+    Requests take the session in turn. With more sessions, idle ones would hold the places that others wait for.
+    """
 
-    _closer: asyncio.Task[None] | None = None
-
-    async def _connect(self, origin: str) -> Connection:
-        stream = await self._tunnel.open_remote(["fleetctl", "fd-forward", str(self._target)], forward_agent=False)
-        return _CommandConnection(stream)
+    def __init__(self, tunnel: "Tunnel", path: str) -> None:
+        super().__init__(self._start_command, max_connections=1)
+        self._tunnel = tunnel
+        self._path = path
+        self._tasks = TaskScope()
+        self._closer: Job | None = None
 
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
         try:
             return await super().handle_async_request(request)
         except httpx2.TransportError as error:
             if isinstance(error.__cause__, _NeverConnected):
-                raise httpx2.ConnectError(str(error).replace(UNKNOWN_OUTCOME, "").strip()) from error.__cause__
+                # The pool saw a read fail, which leaves a write in doubt. We know that fleet never got the request.
+                raise httpx2.ConnectError(str(error.__cause__)) from error.__cause__
             raise
         finally:
             if self._closer is not None:
                 self._closer.cancel()
-            self._closer = asyncio.create_task(self._close_when_idle())
+            self._closer = self._tasks.spawn(self._close_when_idle)
 
     async def aclose(self) -> None:
-        if self._closer is not None:
-            self._closer.cancel()
+        self._tasks.cancel()
         await super().aclose()
 
+    async def _start_command(self, origin: str) -> Connection:
+        stream = await self._tunnel.open_remote(["fleetctl", "fd-forward", self._path], forward_agent=False)
+        return _CommandConnection(stream)
+
     async def _close_when_idle(self) -> None:
-        while any(not connection.is_closed() for connection in self._pool.connections):
+        while any(not connection.is_closed() for connection in self.pool.connections):
             await asyncio.sleep(IDLE_SESSION)
-            for connection in self._pool.connections:
+            for connection in self.pool.connections:
                 if connection.is_idle():
                     await connection.aclose()
 
@@ -96,18 +116,22 @@ class _NeverConnected(TargetError):
 
 
 class _CommandConnection(Connection):
+    """Owns one run of the command, whose stdin and stdout stand in for the socket."""
+
     def __init__(self, stream: "RemoteStream") -> None:
         super().__init__(stream)
         self._remote = stream
 
-    async def _at_end(self) -> bytes:
-        status, said = await self._remote.wait(), printable(self._remote.stderr.decode(errors="replace"))
-        if status in (126, 127):
+    async def check_end(self) -> None:
+        """Wait for the command to exit, and raise TargetError if it failed."""
+        status = await self._remote.wait()
+        said = printable(self._remote.stderr.decode(errors="replace"))
+        if status in _CANNOT_RUN:
             raise _NeverConnected(
                 f"`fleetctl fd-forward` cannot run there: {said}. Put fleetctl on the gateway's PATH."
             )
-        if "Failed dialing" in said:  # and yet it exits with 0
+        # fleetctl exits with 0 when it cannot reach the socket, so only its words tell.
+        if "Failed dialing" in said:
             raise _NeverConnected(f"`fleetctl fd-forward` says: {said}. Check the endpoint, and that fleet is running.")
         if status:
             raise TargetError(f"`fleetctl fd-forward` exited with {status}: {said or 'it gave no reason'}.")
-        return b""

@@ -11,12 +11,19 @@ from typing import NamedTuple, NoReturn
 from tunnelkit.errors import SettingsError
 
 MAX_UNIT = 1024 * 1024
+"""Characters. Real unit files have a few thousand, so anything this long is the wrong file."""
+
 MAX_LINE = 2047
+"""The longest line that fleet's parser takes, in bytes."""
 
 _NOT_TEXT = re.compile("[\0-\x08\x0b-\x1f\x7f\ud800-\udfff\ufeff]")
+_SECTION_HEADER = re.compile(r"\[([^][\s](?:[^][\n]*[^][\s])?)\]")
+"""A name in brackets, on one line, with no bracket inside it and no space at either end."""
 
 
 class Option(NamedTuple):
+    """One Name=Value of a unit file, with its section. A continued value keeps its backslashes and line breaks."""
+
     section: str
     name: str
     value: str
@@ -27,30 +34,19 @@ def parse_unit(text: str) -> list[Option]:
     if not isinstance(text, str) or len(text) > MAX_UNIT:
         raise SettingsError(f"A unit file is text, of at most {MAX_UNIT} characters.")
     text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
-    if bad := _NOT_TEXT.search(text):
-        _refuse(text.count("\n", 0, bad.start()) + 1, f"holds the character {bad[0]!a}. Save the file as plain UTF-8")
-    options, section = [], None
+    bad = _NOT_TEXT.search(text)
+    if bad:
+        number = text.count("\n", 0, bad.start()) + 1
+        _refuse(number, f"holds the character {bad[0]!a}. Save the file as plain UTF-8")
+
+    options = []
+    section = None
     for number, raw in _logical_lines(text):
         line = raw.strip()
         if line.startswith("["):
-            header = re.fullmatch(r"\[([^][\s](?:[^][\n]*[^][\s])?)\]", line)
-            if not header:
-                _refuse(number, "is not a section header. Write [Name], alone on its line")
-            section = header[1]
-            _check_length(number, line)
+            section = _parse_header(number, line)
         elif line and not line.startswith(("#", ";")):
-            name, equals, value = (part.strip() for part in line.partition("="))
-            if not equals or not re.fullmatch(r"\S+", name):
-                _refuse(number, "is not Name=Value. If it continues the line above, end that one with a backslash")
-            if section is None:
-                _refuse(number, "comes before any section, so fleet would drop it. Put it under one, such as [Unit]")
-            if value.endswith("\\"):
-                if not raw.endswith("\\"):
-                    last = number + raw.count("\n")
-                    _refuse(last, "has a space after its backslash, which fleet misreads. Remove the space")
-                value += "\n"  # continued into a blank line
-            _check_length(number, f"{name}={value}")
-            options.append(Option(section, name, value))
+            options.append(_parse_option(number, raw, section))
     if not options:
         raise SettingsError(
             "The unit file has no options. It needs a section, such as [Service], and Name=Value lines."
@@ -60,15 +56,48 @@ def parse_unit(text: str) -> list[Option]:
 
 def unit_text(options: Iterable[Option]) -> str:
     """The text that fleet stores. Its SHA-1 is the unit's hash."""
-    return "\n".join(
-        f"[{section}]\n" + "".join(f"{option.name}={option.value}\n" for option in group)
-        for section, group in _grouped(options).items()
-    )
+    sections = []
+    for section, group in _grouped(options).items():
+        lines = "".join(f"{option.name}={option.value}\n" for option in group)
+        sections.append(f"[{section}]\n{lines}")
+    return "\n".join(sections)
+
+
+def _parse_header(number: int, line: str) -> str:
+    """The name of the section that this line opens."""
+    header = _SECTION_HEADER.fullmatch(line)
+    if not header:
+        _refuse(number, "is not a section header. Write [Name], alone on its line")
+    _check_length(number, line)
+    return header[1]
+
+
+def _parse_option(number: int, raw: str, section: str | None) -> Option:
+    """The option on a logical line. `raw` is not stripped, because a space after a last backslash matters."""
+    name, equals, value = raw.partition("=")
+    name = name.strip()
+    value = value.strip()
+    if not equals or not re.fullmatch(r"\S+", name):
+        _refuse(number, "is not Name=Value. If it continues the line above, end that one with a backslash")
+    if section is None:
+        _refuse(number, "comes before any section, so fleet would drop it. Put it under one, such as [Unit]")
+    if value.endswith("\\"):
+        if not raw.endswith("\\"):
+            last = number + raw.count("\n")
+            _refuse(last, "has a space after its backslash, which fleet misreads. Remove the space")
+        # The value continues into a blank line. That line is kept, or fleet would join the next option to this one.
+        value += "\n"
+    _check_length(number, f"{name}={value}")
+    return Option(section, name, value)
 
 
 def _logical_lines(text: str) -> Iterator[tuple[int, str]]:
-    """Lines with their continuations, up to any blank one. Backslashes and line breaks stay. Comments continue too."""
+    """Each line's number, and its text with its continuations, up to any blank line.
+
+    Backslashes and line breaks stay in the text. Comments continue too.
+    """
     pending: list[str] = []
+    # The added blank line ends a continuation that the file leaves open.
     for number, line in enumerate([*text.split("\n"), ""], 1):
         start = number - len(pending)
         if line.strip():

@@ -1,3 +1,1 @@
-"""What travels over a link: listeners, relays, streams, remote commands, and the windows that bound them."""
-
-import tunnelkit.ssh  # noqa: F401  (it must come before asyncssh)
+"""Forwards: their listeners, proxy handshakes and target sources, and the limits on their clients."""

@@ -1,60 +1,85 @@
-"""Reverse forwards: the gateway listens, and the target is on this side. They are set up anew on every link."""
+"""Reverse forwards: the gateway listens, and the target is on this side."""
 
 import asyncio
-import contextlib
-import os
 import socket
 from dataclasses import replace
-from typing import Any
+from typing import cast
 
+import anyio
 import asyncssh
 
-from tunnelkit.config.addresses import Endpoint
-from tunnelkit.errors import ListenError
-from tunnelkit.forward import sockets
-from tunnelkit.forward.channel import Channel
-from tunnelkit.forward.forwards import Forward
-from tunnelkit.forward.hub import FLUSH_PATIENCE
-from tunnelkit.forward.relay import Relay
-from tunnelkit.forward.window import FLOOR
-from tunnelkit.ssh.carrier import connect_to_any, look_up
+from tunnelkit.errors import ListenError, TargetError, TargetReason, TunnelError
+from tunnelkit.forward.admission import Shortage
+from tunnelkit.forward.base import Forward, Resources
+from tunnelkit.model.addresses import Endpoint, ForwardSpec
+from tunnelkit.relay.budget import FLOOR
+from tunnelkit.relay.channel import Channel
+from tunnelkit.relay.opener import TARGET_CAUSES, LinkDied
+from tunnelkit.runtime import network, sockets
 from tunnelkit.ssh.link import Link
 
-_CAUSES: dict[type, str] = {ConnectionRefusedError: "refused", TimeoutError: "timeout"}
+_RELEASE_PATIENCE = 1.5
 
 
 class ReverseForward(Forward):
-    _server: asyncssh.SSHListener | None = None
-    _stopped = False
+    """Owns a listener on the gateway, which goes with its link and is asked for again on the next."""
 
-    async def aclose(self) -> None:
-        server = self._server if self._settled_on and not self._settled_on.is_dead else None
-        await super().aclose()
-        if server is not None:  # so that the port is free when this returns
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(server.wait_closed(), FLUSH_PATIENCE)
+    def __init__(self, spec: ForwardSpec, resources: Resources) -> None:
+        super().__init__(spec, resources)
+        self._server: asyncssh.SSHListener | None = None
+        self._is_stopped = False
+
+    @property
+    def needs_set_up(self) -> bool:
+        return True
+
+    async def bind(self, remembered_port: int) -> None:
+        """It has nothing on this machine."""
+
+    def stop_listening(self, serve_waiting: bool = False) -> None:
+        if self._server is not None and not self._is_stopped:
+            self._server.close()
+        self._is_stopped = True
+
+    async def wait_until_free(self) -> None:
+        if self._server is not None:
+            with anyio.move_on_after(_RELEASE_PATIENCE):
+                await self._server.wait_closed()
 
     async def _set_up_on(self, link: Link) -> None:
-        # A cancelled request would still get the gateway listening, with nobody left to stop it.
-        await asyncio.shield(self._hub.spawn(self._listen_on(link)))
+        # The request has a task of its own. Cancelled, it would leave the gateway listening, with nobody to stop it.
+        answered = asyncio.Event()
+        failures: list[TunnelError] = []
+
+        async def request() -> None:
+            try:
+                await self._listen_on(link)
+            except TunnelError as error:
+                failures.append(error)
+            answered.set()
+
+        self._resources.tasks.spawn(request)
+        await answered.wait()
+        if failures:
+            raise failures.pop()
 
     async def _listen_on(self, link: Link) -> None:
         # A free port that the gateway picked on the first link is asked for by number on later ones.
-        where = replace(self._spec.listen, port=self._listen.port)
-        sizes = self._hub.opening_sizes(FLOOR)
+        where = replace(self.spec.listen, port=self.listening_on.port)
+        sizes = self._resources.opener.sizes(FLOOR)
 
-        def accept(*origin: object) -> Any:
-            return self._accept(link)
+        def accept(*origin: object) -> asyncssh.SSHTCPSession[bytes]:
+            return cast(asyncssh.SSHTCPSession[bytes], self._accept(link))  # asyncssh awaits it.
 
         try:
             if where.path:
-                server = await link.connection.create_unix_server(accept, where.path, **sizes)
+                server = await link.connection.create_unix_server(accept, where.path, **sizes)  # type: ignore[arg-type]
             else:
                 server = await link.connection.create_server(accept, where.host or "localhost", where.port, **sizes)
-                self._listen = Endpoint(where.host, server.get_port()).diallable
+                self.listening_on = Endpoint(where.host, server.get_port()).diallable
         except asyncssh.ChannelListenError as error:
             if link.is_dead:
-                return
+                raise LinkDied(str(link.error)) from None
             shown = where if where.host or where.path else f"port {where.port}"
             stale = "StreamLocalBindUnlink" if where.path else "ClientAliveInterval"
             raise ListenError(
@@ -62,50 +87,66 @@ class ReverseForward(Forward):
                 f"({stale} in sshd_config frees it), or prohibited (AllowTcpForwarding, PermitListen)."
             ) from error
         self._server = server
-        if self._stopped:
+        if self._is_stopped:
             server.close()
 
-    def _stop_listening(self, serve_waiting: bool = False) -> None:
-        self._stopped = True
-        if self._server is not None and self._settled_on is not None and not self._settled_on.is_dead:
-            self._server.close()
-        self._server = None
-
     async def _accept(self, link: Link) -> Channel:
-        """Reach the target first, so that the gateway's client is refused if that fails."""
-        hub, target = self._hub, self._spec.target
-        assert target is not None
-        if len(hub.relays) >= hub.settings.max_connections:  # the backlog is the gateway's, so it cannot wait there
-            hub.report(self._counters, "limit", f"{self.name} turned a client away: max_connections are open.", None)
-            raise asyncssh.ChannelOpenError(asyncssh.OPEN_RESOURCE_SHORTAGE, "Too many connections")
-        dialling = hub.spawn(_connect(target, hub.settings.target_timeout))
-        await asyncio.wait([dialling])
-        error = ConnectionAbortedError() if dialling.cancelled() else dialling.exception()
-        if error is not None:
-            cause = _CAUSES.get(type(error), "unreachable")
-            number = getattr(error, "errno", None) or 0
-            why = os.strerror(number) if number > 0 else str(error) or "timed out"
-            hub.report(self._counters, f"target_{cause}", f"Cannot reach {target}, the target of {self.name}: {why}.")
-            raise asyncssh.ChannelOpenError(asyncssh.OPEN_CONNECT_FAILED, why)
-
-        sockets.limit_unsent(dialling.result())
-        channel = Channel(link, hub.budget, self._counters, hub.channels)
+        """Runs in a task of asyncssh's. The target is reached first, so that the client is refused if that fails."""
+        resources = self._resources
+        self._admit()
+        try:
+            target = await self._reach_target()
+            if self._is_stopped or link.is_dead:
+                target.close()
+                self.counters.failed("closed" if self._is_stopped else "link_lost")
+                raise asyncssh.ChannelOpenError(asyncssh.OPEN_CONNECT_FAILED, "The forward has closed")
+        except BaseException:
+            resources.admission.release()
+            raise
+        channel = Channel(link, resources.opener.budget, self.counters, resources.opener.channels)
         channel.first_window = FLOOR
 
-        async def opened(relay: Relay) -> Channel:
-            # asyncssh confirms the channel as soon as we return, so before this task first runs.
-            if channel.ssh is None or link.is_dead:
-                raise link.error
-            return channel
+        async def hand_over(_: socket.socket) -> Channel:
+            return channel  # asyncssh confirms the channel as soon as `_accept` returns, so before this runs.
 
-        relay = hub.serve(dialling.result(), self._counters, opened)
-        assert relay.opening is not None
-        relay.opening.add_done_callback(lambda _: None if relay.is_joined else channel.discard())
+        self._serve(target, hand_over)
         return channel
 
+    def _admit(self) -> None:
+        """The backlog is the gateway's, so a client cannot wait there for a slot."""
+        admission = self._resources.admission
+        shortage = admission.shortage()
+        if shortage is None:
+            return admission.take()
+        if shortage is Shortage.CONNECTIONS:
+            self.counters.failed("limit", f"{self.name} turned a client away: max_connections are open.")
+        else:
+            self.counters.failed("descriptors", f"{self.name} turned a client away: raise `ulimit -n`.")
+        raise asyncssh.ChannelOpenError(asyncssh.OPEN_RESOURCE_SHORTAGE, "Too many connections")
 
-async def _connect(target: Endpoint, timeout: float) -> socket.socket:
-    async with asyncio.timeout(timeout):
-        if target.path:
-            return await connect_to_any([(socket.AF_UNIX, socket.SOCK_STREAM, 0, "", target.path)], timeout)
-        return await connect_to_any(await look_up(target.host, target.port), timeout)
+    async def _reach_target(self) -> socket.socket:
+        assert self.spec.target is not None
+        try:
+            return await connect_here(self.spec.target, self._resources.settings.target_timeout)
+        except TargetError as error:
+            message = f"Cannot reach {self.spec.target}, the target of {self.name}: {error}."
+            self.counters.failed(TARGET_CAUSES[error.reason], message)
+            raise asyncssh.ChannelOpenError(asyncssh.OPEN_CONNECT_FAILED, str(error)) from None
+
+
+async def connect_here(target: Endpoint, timeout: float) -> socket.socket:
+    """A socket to a target on this side. Raises TargetError, whose text is only the cause."""
+    reason: TargetReason
+    try:
+        with anyio.fail_after(timeout):
+            if target.path:
+                sock = await network.connect([network.Address(socket.AF_UNIX, target.path)])
+            else:
+                sock = await network.connect(await network.look_up(target.host, target.port))
+    except TimeoutError:
+        raise TargetError("timed out", "timeout") from None
+    except OSError as error:
+        reason = "refused" if isinstance(error, ConnectionRefusedError) else "unreachable"
+        raise TargetError(error.strerror or str(error), reason) from None
+    sockets.limit_unsent(sock)
+    return sock

@@ -8,46 +8,77 @@ import contextlib
 import os
 import ssl
 from collections.abc import Awaitable, Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Protocol, cast
 
 import anyio
 import anyio.abc
 import httpcore2
 from anyio.streams.tls import TLSAttribute, TLSStream
 
-from tunnelkit.config.addresses import Endpoint, local_path
 from tunnelkit.config.options import Path
-from tunnelkit.config.secrets import shown
 from tunnelkit.errors import GatewayError, SettingsError, TunnelError
-
-if TYPE_CHECKING:
-    from tunnelkit import Stream
+from tunnelkit.model.addresses import Endpoint, local_path
+from tunnelkit.model.secrets import shown
 
 HANDSHAKE_TIMEOUT = 30.0
-"""For TLS, where the request has no connect timeout."""
+"""Seconds for a TLS handshake where the request has no connect timeout, so that a silent server cannot hang it."""
+
+_WRITE_SIZE = 64 * 1024
+"""A body is written in pieces of this size, each with its own timeout, so that a slow upload is not a stalled one."""
+
+
+class PollableByteStream(Protocol):
+    """An anyio ByteStream that can also tell whether it has something to read."""
+
+    @property
+    def readable(self) -> bool:
+        """Whether `receive` would return or raise without waiting. The pool drops an idle connection that would."""
+
+    async def receive(self, max_bytes: int = ..., /) -> bytes: ...
+
+    async def send(self, item: bytes, /) -> None: ...
+
+    async def aclose(self) -> None: ...
+
+
+class Connector(Protocol):
+    """Anything that opens byte streams, as a tunnel does."""
+
+    async def connect(self, target: str, /) -> PollableByteStream:
+        """Open a stream to `host:port` or a socket's path, or raise TunnelError. The caller closes it."""
+
 
 Connect = Callable[[str], Awaitable["Connection"]]
+"""Opens a connection for the `host:port` of a URL."""
 
 
 class Connection(httpcore2.AsyncNetworkStream):
-    def __init__(self, stream: "Stream") -> None:
+    """Owns one byte stream of the pool and, after `start_tls`, the TLS session on it. It raises httpcore's errors."""
+
+    def __init__(self, stream: PollableByteStream) -> None:
         self._plain = stream
-        self._stream: anyio.abc.ByteStream = stream
+        self._tls: TLSStream | None = None
 
     async def read(self, max_bytes: int, timeout: float | None = None) -> bytes:
+        stream = self._tls or self._plain
         with _translated(httpcore2.ReadError, httpcore2.ReadTimeout, timeout):
             async with asyncio.timeout(timeout):
                 try:
-                    return await self._stream.receive(max_bytes)
+                    return await stream.receive(max_bytes)
                 except anyio.EndOfStream:
-                    return await self._at_end()
+                    await self.check_end()
+                    return b""
+
+    async def check_end(self) -> None:
+        """Called at the end of the stream. A subclass raises TunnelError here if that end means a failure."""
 
     async def write(self, buffer: bytes, timeout: float | None = None) -> None:
-        view, step = memoryview(buffer), 64 * 1024  # the timeout is for a stall, not for a whole upload
+        stream = self._tls or self._plain
+        view = memoryview(buffer)
         with _translated(httpcore2.WriteError, httpcore2.WriteTimeout, timeout):
-            for start in range(0, len(view), step):
+            for start in range(0, len(view), _WRITE_SIZE):
                 async with asyncio.timeout(timeout):
-                    await self._stream.send(bytes(view[start : start + step]))
+                    await stream.send(bytes(view[start : start + _WRITE_SIZE]))
 
     async def aclose(self) -> None:
         await self._plain.aclose()
@@ -55,28 +86,32 @@ class Connection(httpcore2.AsyncNetworkStream):
     async def start_tls(
         self, ssl_context: ssl.SSLContext, server_hostname: str | None = None, timeout: float | None = None
     ) -> "Connection":
+        """Shake hands and return this same connection. If that fails or is cancelled, the stream is closed."""
         timeout = timeout or HANDSHAKE_TIMEOUT
+        # A protocol cannot inherit from anyio's abstract class, so the type checker has to be told.
+        plain = cast(anyio.abc.ByteStream, self._plain)
         try:
             with _translated(httpcore2.ConnectError, httpcore2.ConnectTimeout, timeout):
                 async with asyncio.timeout(timeout):
-                    self._stream = await TLSStream.wrap(
-                        self._plain, hostname=server_hostname, ssl_context=ssl_context, standard_compatible=False
+                    self._tls = await TLSStream.wrap(
+                        plain, hostname=server_hostname, ssl_context=ssl_context, standard_compatible=False
                     )
         except BaseException:
             await self.aclose()
             raise
         return self
 
-    def get_extra_info(self, info: str) -> Any:
-        if info == "ssl_object":
-            return self._stream.extra(TLSAttribute.ssl_object, None)
-        return self._plain.readable if info == "is_readable" else None
-
-    async def _at_end(self) -> bytes:
-        return b""
+    def get_extra_info(self, info: str) -> object:
+        if info == "ssl_object" and self._tls is not None:
+            return self._tls.extra(TLSAttribute.ssl_object, None)
+        if info == "is_readable":
+            return self._plain.readable
+        return None
 
 
 class Network(httpcore2.AsyncNetworkBackend):
+    """Owns the function that the pool calls where it would open a TCP connection."""
+
     def __init__(self, connect: Connect) -> None:
         self._connect = connect
 
@@ -94,29 +129,29 @@ class Network(httpcore2.AsyncNetworkBackend):
 
 
 def tls_context(ca_file: Path | None, cert_file: Path | None, key_file: Path | None, verify: bool) -> ssl.SSLContext:
-    """Raises SettingsError naming the file that cannot be used."""
-    # Not create_default_context: from Python 3.13 it rejects private authorities that curl and Go accept.
+    """A client context that trusts `ca_file` (a file or a folder), or else the system's authorities.
+
+    Raises SettingsError, naming the file that cannot be used.
+    """
+    # We avoid create_default_context, because from Python 3.13 it rejects private authorities that curl and Go accept.
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
     if not verify:
-        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+        context.check_hostname = False
+        context.verify_mode = ssl.CERT_NONE
     if key_file and not cert_file:
         raise SettingsError("A TLS client key was given without its certificate. Give both files.")
-    authorities, certificate, key = (_existing(path) for path in (ca_file, cert_file, key_file))
+    authorities = _readable_path(ca_file)
+    certificate = _readable_path(cert_file)
+    key = _readable_path(key_file)
     try:
-        if authorities is None:
-            context.load_default_certs()
-        elif os.path.isdir(authorities):  # as Consul reads CONSUL_CAPATH: OpenSSL would want hashed names
-            for entry in os.scandir(authorities):
-                if entry.is_file():
-                    context.load_verify_locations(entry.path)
-        else:
-            context.load_verify_locations(authorities)
+        _load_authorities(context, authorities)
     except OSError:
         raise SettingsError(f"Cannot use {shown(ca_file)} as a CA: it must hold only PEM certificates.") from None
     try:
         if certificate:
-            context.load_cert_chain(certificate, key, password=b"")  # with None, OpenSSL would prompt
+            # The empty password makes an encrypted key fail. With None, OpenSSL would prompt for one.
+            context.load_cert_chain(certificate, key, password=b"")
     except OSError:
         raise SettingsError(
             f"Cannot use {shown(cert_file)} as a client certificate. "
@@ -125,7 +160,20 @@ def tls_context(ca_file: Path | None, cert_file: Path | None, key_file: Path | N
     return context
 
 
-def _existing(given: Path | None) -> str | None:
+def _load_authorities(context: ssl.SSLContext, path: str | None) -> None:
+    if path is None:
+        context.load_default_certs()
+    elif os.path.isdir(path):
+        # Every file is loaded, as Consul does with CONSUL_CAPATH. OpenSSL itself would find only hashed names.
+        for entry in os.scandir(path):
+            if entry.is_file():
+                context.load_verify_locations(entry.path)
+    else:
+        context.load_verify_locations(path)
+
+
+def _readable_path(given: Path | None) -> str | None:
+    """The path to open, or None if none was given. Raises SettingsError if it cannot be read."""
     if not given:
         return None
     path = local_path(os.fspath(given))
@@ -136,6 +184,7 @@ def _existing(given: Path | None) -> str | None:
 
 @contextlib.contextmanager
 def _translated(failed: type[Exception], timed_out: type[Exception], timeout: float | None) -> Iterator[None]:
+    """Raise the block's timeout as `timed_out`, and a failure of the tunnel, the stream or TLS as `failed`."""
     try:
         yield
     except TimeoutError:

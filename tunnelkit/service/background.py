@@ -1,50 +1,58 @@
 """The process behind `--detach`. It is a worker that, once ready, outlives its parent."""
 
-import asyncio
-import contextlib
 import os
 import sys
-from typing import Any
+from collections.abc import Sequence
 
-from tunnelkit import offload
-from tunnelkit.errors import TunnelError
+from tunnelkit.control import commands
+from tunnelkit.control.child import Child
+from tunnelkit.engine.engine import Engine
+from tunnelkit.errors import TunnelError, our_bug
+from tunnelkit.model.status import Status
+from tunnelkit.runtime import loops
+from tunnelkit.runtime.tasks import Changes, TaskScope
 from tunnelkit.service import signals
 from tunnelkit.service.foreground import Stopper
 from tunnelkit.service.named import keep_named
-from tunnelkit.service.slot import Slot
-from tunnelkit.status import Status
-from tunnelkit.worker.child import Child
+from tunnelkit.service.state import Claim, StateFiles
 
 
 class Background(Child):
+    """Keeps its tunnel as a named one. `lock` is the descriptor that holds the name, which the parent took."""
+
     def __init__(self, lock: int) -> None:
         super().__init__()
         self._lock = lock
-        self._ready: asyncio.Future[Status] = asyncio.get_running_loop().create_future()
-        self._keeping: asyncio.Task[None] | None = None
+        self._keeping = TaskScope(on_crash=lambda error: self._started(our_bug(error)))
+        self._outcome: Status | TunnelError | None = None
+        self._changes = Changes()
 
-    async def answer(self, name: str, *args: Any) -> Any:
-        if name != "start":
-            return await super().answer(name, *args)
-        self._keeping = asyncio.create_task(self._keep())
-        outcomes: list[asyncio.Future[Any]] = [self._keeping, self._ready]
-        await asyncio.wait(outcomes, return_when=asyncio.FIRST_COMPLETED)
-        if not self._ready.done():
-            self._keeping.result()
-        return self._ready.result()
+    async def answer(self, name: str, arguments: Sequence[object]) -> object:
+        if name != commands.start.name or self.engine is None:
+            return await super().answer(name, arguments)
+        self._keeping.spawn(self._keep, self.engine)
+        await self._changes.until(lambda: self._outcome)
+        if isinstance(self._outcome, TunnelError):
+            raise self._outcome
+        return self._outcome
 
     async def run(self) -> None:
         await self.serve()
-        if self._keeping is not None:
-            if not self._ready.done():  # the parent gave up, or was killed
-                self._keeping.cancel()
-            with contextlib.suppress(TunnelError, asyncio.CancelledError):
-                await self._keeping
+        if self._outcome is None and self.engine is not None:  # The parent gave up, or was killed.
+            await self.engine.close()
+        await self._keeping.wait()
 
-    async def _keep(self) -> None:
-        assert self.tunnel is not None
-        with signals.handling(signals.STOP_SIGNALS, Stopper([self.tunnel])):
-            await keep_named(self.tunnel, Slot(self.tunnel._request.name or ""), self._lock, self._ready.set_result)
+    async def _keep(self, engine: Engine) -> None:
+        claim = Claim(StateFiles(engine.plan.name or ""), self._lock)
+        try:
+            with signals.handling(signals.STOP_SIGNALS, Stopper([engine])):
+                await keep_named(engine, claim, self._started)
+        except TunnelError as error:
+            self._started(error)
+
+    def _started(self, outcome: Status | TunnelError) -> None:
+        self._outcome = self._outcome or outcome
+        self._changes.notify()
 
 
 async def _main(lock: int) -> None:
@@ -53,5 +61,5 @@ async def _main(lock: int) -> None:
 
 
 if __name__ == "__main__":
-    offload.run(_main(int(sys.argv[1])))
-    os._exit(0)  # `close` has returned by now, and the interpreter's own clean-up would outlast it
+    loops.run(_main(int(sys.argv[1])))
+    os._exit(0)  # `close` has returned by now, and the interpreter's own clean-up would outlast it.

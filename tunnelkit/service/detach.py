@@ -3,49 +3,55 @@
 import contextlib
 import hashlib
 import json
-import os
 import re
 from dataclasses import replace
 
-from tunnelkit.config.addresses import parse_gateway
-from tunnelkit.config.request import Request
+from tunnelkit.config.plan import Plan
 from tunnelkit.config.settings import SETTINGS
 from tunnelkit.config.values import is_inline_key
-from tunnelkit.events import PromptHandler
-from tunnelkit.service import control
-from tunnelkit.service.slot import Slot
-from tunnelkit.status import Status
-from tunnelkit.worker.parent import Worker
+from tunnelkit.control import commands
+from tunnelkit.control.worker import Worker
+from tunnelkit.model.addresses import parse_gateway
+from tunnelkit.model.events import PromptHandler
+from tunnelkit.model.status import Status
+from tunnelkit.service.borrowing import SameAs, borrow_or_claim
+
+_HOST_LENGTH = 24
+_DIGEST_LENGTH = 8
 
 
-async def detach(request: Request, on_prompt: PromptHandler | None) -> Status:
-    """Return once a background tunnel for this request is ready, or raise why it is not."""
-    name = request.name or derived_name(request)
-    request, slot = replace(request, name=name), Slot(name)
+async def detach(plan: Plan, on_prompt: PromptHandler | None) -> Status:
+    """Return once a background tunnel for this plan is ready, or raise why it is not."""
+    name = plan.name or derived_name(plan)
+    plan = replace(plan, name=name)
     async with contextlib.AsyncExitStack() as held:
-        lock = await control.borrow_or_lock(held, slot, request)
-    if isinstance(lock, Status):
-        return lock
+        found = await borrow_or_claim(held, name, SameAs(plan))
+    if isinstance(found, Status):
+        return found
 
     # The lock is handed to the new process, so there is no moment at which a racing start could take it.
     worker = Worker(None, on_prompt)
-    try:
-        await worker.spawn("tunnelkit.service.background", request, keep=[lock], detached=True)
-        started: Status = await worker.call("start")
-    except BaseException:
-        await worker.stop()
-        raise
-    finally:
-        os.close(lock)
+    with found as claim:
+        try:
+            await worker.spawn("tunnelkit.service.background", plan, keep=[claim.descriptor], detached=True)
+            started = await worker.call(commands.start)
+        except BaseException:
+            await worker.stop()
+            raise
     worker.let_go()
     return started
 
 
-def derived_name(request: Request) -> str:
-    """The same for the same request. It becomes a file name, so no secret goes into it."""
-    data = request.to_json()
-    given = {name: data["settings"][name] for name in request.settings.origins if not SETTINGS[name].secret}
-    paths = [key for key in request.settings.key or () if not is_inline_key(key)]
-    digest = hashlib.sha256(json.dumps([request.gateway, data["forwards"], given, paths], sort_keys=True).encode())
-    host = re.sub(r"[^a-z0-9]+", "-", parse_gateway(request.gateway).host.lower())[:24].strip("-")
-    return f"{host or 'tunnel'}-{digest.hexdigest()[:8]}"
+def derived_name(plan: Plan) -> str:
+    """The same for the same plan, in every release, as remembered ports are found by it.
+
+    Only settings that were given go into it, so a new one changes no name. It is a file name, so no secret does.
+    """
+    data = plan.to_json()
+    given = {name: data["settings"][name] for name in plan.origins if not SETTINGS[name].secret}
+    keys = [key.get_secret_value() for key in plan.settings.key or ()]
+    key_paths = [key for key in keys if not is_inline_key(key)]
+    text = json.dumps([plan.gateway, data["forwards"], given, key_paths], sort_keys=True)
+    digest = hashlib.sha256(text.encode()).hexdigest()[:_DIGEST_LENGTH]
+    host = re.sub(r"[^a-z0-9]+", "-", parse_gateway(plan.gateway).host.lower())[:_HOST_LENGTH].strip("-")
+    return f"{host or 'tunnel'}-{digest}"

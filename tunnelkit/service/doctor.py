@@ -2,17 +2,18 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from tunnelkit.config import values
-from tunnelkit.config.addresses import ForwardSpec
-from tunnelkit.config.request import Request
+from tunnelkit.config.plan import Plan
+from tunnelkit.config.setting import revealed
 from tunnelkit.config.settings import SETTINGS
+from tunnelkit.engine.engine import Engine
 from tunnelkit.errors import AuthError, HostKeyError, SettingsError, TargetError, TunnelError
-from tunnelkit.events import PromptHandler
-from tunnelkit.offload import in_thread
+from tunnelkit.model.addresses import ForwardSpec
+from tunnelkit.model.events import PromptHandler
+from tunnelkit.runtime.threads import in_thread
 from tunnelkit.ssh.route import Hop, configured_forwards, plan_route
-from tunnelkit.tunnel import Tunnel
 
 _STEP_OF = {SettingsError: "config", HostKeyError: "host key", AuthError: "login"}
 _SHOWN_KEYWORDS = {
@@ -43,6 +44,8 @@ class Choice:
 
 @dataclass(frozen=True)
 class Step:
+    """One step on the way, and how it went."""
+
     step: str
     """config, dns, tcp, host key, login, listen, forwarding or target."""
     hop: str | None
@@ -54,24 +57,30 @@ class Step:
 
 
 class Doctor:
-    def __init__(self, request: Request, on_step: Callable[[Step], None], on_prompt: PromptHandler | None) -> None:
-        self._request, self._on_step, self._on_prompt = request, on_step, on_prompt
+    """Owns one examination: the steps that are still ahead, and the time since the last."""
+
+    def __init__(self, plan: Plan, on_step: Callable[[Step], None], on_prompt: PromptHandler | None) -> None:
+        self._plan = plan
+        self._on_step = on_step
+        self._on_prompt = on_prompt
         self._since = time.monotonic()
         self._ahead: list[tuple[Hop | None, str]] = [(None, "config")]
 
     async def examine(self) -> TunnelError | None:
         """Report each step as it ends, and return the first failure."""
-        settings = replace(self._request.settings, connect_retries=0, check=False)
-        tunnel = Tunnel(replace(self._request, settings=settings).without_forwards(), on_prompt=self._on_prompt)
+        plan = self._plan
+        engine = Engine(
+            plan.with_settings(connect_retries=0, check=False).without_forwards(), on_prompt=self._on_prompt
+        )
         try:
-            route = await in_thread(plan_route, self._request.gateway, settings)
-            specs = self._request.forwards or configured_forwards(route[-1])
+            route = await in_thread(plan_route, plan)
+            specs = plan.forwards or configured_forwards(route[-1])
             for hop in route:
-                self._passed(hop, "config", f"{hop.config.user}@{hop.address}", tuple(_choices(hop)))
+                self._passed(hop, "config", f"{hop.config.user}@{hop.address}", tuple(_choices(hop, plan)))
             self._ahead = [(hop, step) for hop in route for step in _steps(hop, hop is route[0])]
-            await tunnel._start(trace=self._traced)
+            await engine.start(trace=self._traced)
             for number, spec in enumerate(specs):
-                await self._examine_forward(tunnel, route[-1], spec, first=not number)
+                await self._examine_forward(engine, route[-1], spec, first=not number)
         except TunnelError as error:
             # A key is loaded before dialling, and a host key is judged before its step is reported.
             wanted = next((step for kind, step in _STEP_OF.items() if isinstance(error, kind)), None)
@@ -79,31 +88,29 @@ class Doctor:
             self._on_step(Step(step, str(where) if where else None, False, self._lap(), str(error)))
             return error
         finally:
-            await tunnel.aclose()
+            await engine.close()
         return None
 
-    async def _examine_forward(self, tunnel: Tunnel, gateway: Hop, spec: ForwardSpec, first: bool) -> None:
+    async def _examine_forward(self, engine: Engine, gateway: Hop, spec: ForwardSpec, first: bool) -> None:
         self._ahead = [(gateway, "listen")]
-        forward = await tunnel._add(spec)
-        await forward._settle(link := await tunnel._supervisor.wait_for_link(tunnel._hub.hold_deadline()))
-        self._passed(gateway, "listen", f"{spec.name} can have {forward.address}")
-        if spec.kind == "local" and spec.target is not None:
-            self._ahead, failure = [(gateway, "forwarding")], None
-            try:
-                channel = await tunnel._hub.connect_on(link, spec.target, forward._counters)
-                if channel is None:
-                    raise link.error
-                channel.discard()
-            except TargetError as error:
-                if error.reason == "prohibited":
-                    raise
-                failure = error
-            if first:
-                self._on_step(Step("forwarding", str(gateway), True, 0.0, "allowed"))
-            self._ahead = [(gateway, "target")]
-            if failure is not None:
-                raise failure
-            self._passed(gateway, "target", f"{spec.target} takes connections")
+        forward = await engine.add(spec)
+        self._passed(gateway, "listen", f"{spec.name} can have {forward.listening_on}")
+        if spec.kind != "local" or spec.target is None:
+            return
+        self._ahead = [(gateway, "forwarding")]
+        failure = None
+        try:
+            await engine.probe(spec.target)
+        except TargetError as error:
+            if error.reason == "prohibited":
+                raise
+            failure = error
+        if first:
+            self._on_step(Step("forwarding", str(gateway), True, 0.0, "allowed"))
+        self._ahead = [(gateway, "target")]
+        if failure is not None:
+            raise failure
+        self._passed(gateway, "target", f"{spec.target} takes connections")
 
     def _traced(self, hop: Hop, step: str, detail: str) -> None:
         if (hop, step) in self._ahead:  # a hop is dialled again while its host key is being settled
@@ -114,37 +121,39 @@ class Doctor:
         self._on_step(Step(step, str(hop), True, self._lap(), detail, settings))
 
     def _lap(self) -> float:
-        before, self._since = self._since, time.monotonic()
+        before = self._since
+        self._since = time.monotonic()
         return round(self._since - before, 4)
 
 
 def _steps(hop: Hop, is_first: bool) -> list[str]:
-    return ["dns"] * (is_first and hop.config.proxy_command is None) + ["tcp", "host key", "login"]
+    is_direct = is_first and hop.config.proxy_command is None
+    return ["dns", "tcp", "host key", "login"] if is_direct else ["tcp", "host key", "login"]
 
 
-def _choices(hop: Hop) -> list[Choice]:
-    config, given = hop.config, hop.settings.origins if hop.is_gateway else {}
+def _choices(hop: Hop, plan: Plan) -> list[Choice]:
+    config = hop.config
+    given = {name: origin.text for name, origin in plan.origins.items()} if hop.is_gateway else {}
     typed = {"hostname": True, "user": "@" in hop.typed, "port": hop.typed.endswith(f":{config.port}")}
-    choices = [
-        Choice(name, str(getattr(config, name)), given.get(name) or config.origins.get(name) or fallback)
-        for name in typed
-        for fallback in ["as typed" if typed[name] else "the default"]
-    ]
-    for name, origin in given.items():
-        value = getattr(hop.settings, name)
-        if name == "key":
-            value = tuple("(text)" if values.is_inline_key(key) else key for key in value)
-        elif name == "known_hosts":
-            value = tuple("(lines)" if values.is_known_hosts_text(source) else source for source in value)
-        elif SETTINGS[name].secret:
-            value = "(secret)"
-        if name not in typed:
-            choices.append(Choice(name, _text(value), origin))
+    choices = []
+    for name, was_typed in typed.items():
+        origin = given.get(name) or config.origins.get(name) or ("as typed" if was_typed else "the default")
+        choices.append(Choice(name, str(getattr(config, name)), origin))
+    choices += [Choice(name, _shown_setting(plan, name), origin) for name, origin in given.items() if name not in typed]
     return choices + [
         Choice(keyword, _text(getattr(config, member)), config.origins[keyword])
         for keyword, member in _SHOWN_KEYWORDS.items()
         if keyword in config.origins
     ]
+
+
+def _shown_setting(plan: Plan, name: str) -> str:
+    value = revealed(getattr(plan.settings, name))
+    if name == "key" and isinstance(value, tuple):
+        return ", ".join("(text)" if values.is_inline_key(key) else key for key in value)
+    if name == "known_hosts" and isinstance(value, tuple):
+        return ", ".join("(lines)" if values.is_known_hosts_text(source) else source for source in value)
+    return "(secret)" if SETTINGS[name].secret else _text(value)
 
 
 def _text(value: object) -> str:

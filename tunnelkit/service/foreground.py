@@ -1,44 +1,48 @@
 """Tunnels that run in this process until they end or a signal stops them: `open`, `up` and the sidecar."""
 
-import asyncio
 import contextlib
 import logging
 import signal
 from collections.abc import Callable, Sequence
+from functools import partial
 
-from tunnelkit.config.addresses import Endpoint
-from tunnelkit.config.request import Request
+import anyio
+
+from tunnelkit.config.plan import Plan
+from tunnelkit.engine.engine import Engine
 from tunnelkit.errors import TunnelError
-from tunnelkit.events import PromptHandler
+from tunnelkit.model.addresses import Endpoint
+from tunnelkit.model.events import PromptHandler
+from tunnelkit.model.status import Status
+from tunnelkit.runtime.limits import raise_descriptor_limit
+from tunnelkit.runtime.tasks import TaskScope
 from tunnelkit.service import logs, signals
-from tunnelkit.status import Status
-from tunnelkit.tunnel import Tunnel
-from tunnelkit.worker.limits import raise_descriptor_limit
 
 log = logging.getLogger(__name__)
 
 
 class Stopper:
-    """The first signal closes the tunnels, draining them unless it is Ctrl-C. A second ends them at once."""
+    """A signal handler. The first signal closes the tunnels, draining them unless it is Ctrl-C. A second ends them."""
 
-    def __init__(self, tunnels: Sequence[Tunnel]) -> None:
-        self._tunnels = tunnels
-        self._closing: list[asyncio.Task[None]] = []
+    def __init__(self, engines: Sequence[Engine]) -> None:
+        self._engines = engines
+        self._closing = TaskScope()
         self.signal: int | None = None
 
     def __call__(self, number: int) -> None:
-        if self.signal is None:
-            self.signal, drain = number, number != signal.SIGINT
-            if drain and (count := sum(tunnel.status().connections for tunnel in self._tunnels)):
-                log.info("Draining %d open connection(s). Another signal ends them at once.", count)
-            self._closing = [asyncio.create_task(tunnel.aclose(drain=drain)) for tunnel in self._tunnels]
-        else:
-            for task in self._closing:  # a turn later, so that each has begun and will release what it holds
-                asyncio.get_running_loop().call_soon(task.cancel)
+        if self.signal is not None:
+            return self._closing.cancel()
+        self.signal = number
+        drain = number != signal.SIGINT
+        count = sum(engine.status().connections for engine in self._engines)
+        if drain and count:
+            log.info("Draining %d open connection(s). Another signal ends them at once.", count)
+        for engine in self._engines:
+            self._closing.spawn(partial(engine.close, drain=drain))
 
 
 async def serve(
-    requests: Sequence[Request],
+    plans: Sequence[Plan],
     on_ready: Callable[[Status], None],
     on_prompt: PromptHandler | None,
     health: Endpoint | None = None,
@@ -49,47 +53,52 @@ async def serve(
     A service waits unready for a target or a reverse port that is not there yet, and does without a state folder.
     """
     raise_descriptor_limit()
-    tunnels = [Tunnel(request, on_prompt=on_prompt) for request in requests]
-    stopper, codes = Stopper(tunnels), []
+    engines = [Engine(plan, on_prompt=on_prompt, patient=is_service) for plan in plans]
+    stopper = Stopper(engines)
+    codes: list[int] = []
 
-    async def keep(tunnel: Tunnel) -> None:
-        logs.current_tunnel.set(tunnel._request.name)
-        tunnel._patient = is_service
+    async def keep(engine: Engine) -> None:
+        logs.current_tunnel.set(engine.plan.name)
         try:
-            await _keep(tunnel, on_ready, is_service)
+            await _keep(engine, on_ready, is_service)
         except TunnelError as error:
-            tunnel._supervisor.fail(error)
-            if stopper.signal is None and (tunnel._failure or not tunnel._closing):
+            engine.fail(error)
+            if stopper.signal is None and engine.lifecycle.failure is not None:  # Otherwise it was closed on purpose.
                 codes.append(error.exit_code)
                 log.error("%s", error, exc_info=log.isEnabledFor(logs.TRACE))
         finally:
-            await tunnel.aclose()
+            await engine.close()
 
     async with contextlib.AsyncExitStack() as stack:
         stack.enter_context(signals.handling(signals.STOP_SIGNALS, stopper))
         if health is not None:
             from tunnelkit.service.health import health_server
 
-            await stack.enter_async_context(health_server(health, lambda: [tunnel.status() for tunnel in tunnels]))
-        await asyncio.gather(*map(keep, tunnels))
+            await stack.enter_async_context(health_server(health, lambda: [engine.status() for engine in engines]))
+        try:
+            async with anyio.create_task_group() as group:
+                for engine in engines:
+                    group.start_soon(keep, engine)
+        except ExceptionGroup as errors:  # The command knows some of them, such as a closed stdout.
+            raise errors.exceptions[0] from None
     if stopper.signal is not None:
-        return 130 if stopper.signal == signal.SIGINT else 0
+        return signals.exit_code(signal.SIGINT) if stopper.signal == signal.SIGINT else 0
     return codes[0] if codes else 0
 
 
-async def _keep(tunnel: Tunnel, on_ready: Callable[[Status], None], is_service: bool) -> None:
-    if (name := tunnel._request.name) is not None:
-        from tunnelkit.service.named import claim, keep_named
-        from tunnelkit.service.slot import NoStateFolder, Slot
+async def _keep(engine: Engine, on_ready: Callable[[Status], None], is_service: bool) -> None:
+    if engine.plan.name is not None:
+        from tunnelkit.service.named import claim_name, keep_named
+        from tunnelkit.service.state import NoStateFolder
 
         try:
-            lock = claim(slot := Slot(name))
+            claim = await claim_name(engine.plan.name)
         except NoStateFolder as error:
             if not is_service:
                 raise
             log.info("%s Until then, `ls` and `close` do not see this tunnel.", error)
         else:
-            return await keep_named(tunnel, slot, lock, on_ready)
-    await tunnel._start()
-    on_ready(tunnel.status())
-    await tunnel.wait()
+            return await keep_named(engine, claim, on_ready)
+    await engine.start()
+    on_ready(engine.status())
+    await engine.wait()

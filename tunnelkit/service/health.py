@@ -9,20 +9,24 @@ import json
 import logging
 import os
 from collections.abc import AsyncIterator, Callable, Sequence
+from functools import partial
 from http import HTTPStatus
 
+import anyio
 import h11
 
-from tunnelkit.config.addresses import Endpoint
 from tunnelkit.errors import ListenError
+from tunnelkit.model.addresses import Endpoint
+from tunnelkit.model.status import Status
+from tunnelkit.runtime.tasks import ClientSet
 from tunnelkit.service import metrics
-from tunnelkit.status import Status
 
 log = logging.getLogger(__name__)
 
 MAX_REQUEST = 8192
 MAX_CLIENTS = 128
 TIME_LIMIT = 5.0
+_MAX_LATE_READS = 128
 _TEXT = "text/plain; charset=utf-8"
 
 Snapshot = Callable[[], Sequence[Status]]
@@ -45,37 +49,11 @@ def respond(received: bytes, snapshot: Snapshot) -> bytes | None:
 
 @contextlib.asynccontextmanager
 async def health_server(where: Endpoint, snapshot: Snapshot) -> AsyncIterator[None]:
-    clients: dict[asyncio.Task[None], None] = {}
-
-    async def serve(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        with contextlib.suppress(OSError):
-            async with asyncio.timeout(TIME_LIMIT):
-                received, response = b"", None
-                while response is None:
-                    if not (chunk := await reader.read(MAX_REQUEST)):
-                        return
-                    received += chunk
-                    response = respond(received, snapshot)
-                with contextlib.suppress(RuntimeError):  # uvloop's, if the client has been reset meanwhile
-                    writer.write(response)
-                    writer.write_eof()
-                for _ in range(128):  # closing with input unread would reset the response away
-                    if not await reader.read(MAX_REQUEST):
-                        break
-                writer.close()
-                await writer.wait_closed()
-
-    def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        if len(clients) >= MAX_CLIENTS:  # the oldest goes, so that slow clients cannot shut out a probe
-            del clients[oldest := next(iter(clients))]
-            oldest.cancel()
-        clients[client := asyncio.create_task(serve(reader, writer))] = None
-        client.add_done_callback(lambda _: clients.pop(client, None))
-        client.add_done_callback(lambda _: writer.transport.abort())
-
+    # The oldest client is the one to go, so that slow ones cannot shut out a probe.
+    clients = ClientSet(partial(_serve, snapshot), MAX_CLIENTS, evict=True)
     where = Endpoint(where.host or "127.0.0.1", where.port)
     try:
-        server = await asyncio.start_server(accept, where.host, where.port, limit=MAX_REQUEST)
+        server = await asyncio.start_server(clients.accept, where.host, where.port, limit=MAX_REQUEST)
     except (OSError, UnicodeError) as error:
         number = getattr(error, "errno", None) or 0  # a failed look-up has none, or a negative one
         why = os.strerror(number).lower() if number > 0 else "the name is not known"
@@ -87,8 +65,28 @@ async def health_server(where: Endpoint, snapshot: Snapshot) -> AsyncIterator[No
         yield
     finally:
         server.close()
-        for client in clients:
-            client.cancel()
+        clients.close()
+
+
+async def _serve(snapshot: Snapshot, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    try:
+        with anyio.move_on_after(TIME_LIMIT):
+            received = b""
+            while (response := respond(received, snapshot) if received else None) is None:
+                chunk = await reader.read(MAX_REQUEST)
+                if not chunk:
+                    return
+                received += chunk
+            with contextlib.suppress(RuntimeError):  # uvloop raises it if the client has been reset meanwhile.
+                writer.write(response)
+                writer.write_eof()
+            for _ in range(_MAX_LATE_READS):  # Closing with input unread would reset the response away.
+                if not await reader.read(MAX_REQUEST):
+                    break
+            writer.close()
+            await writer.wait_closed()
+    finally:
+        writer.transport.abort()
 
 
 def _route(path: bytes, snapshot: Snapshot) -> tuple[int, str, bytes]:

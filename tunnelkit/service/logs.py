@@ -6,10 +6,8 @@ import json
 import logging
 import time
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from tunnelkit.service.slot import Slot
+from tunnelkit.service.state import Claim
 
 MAX_FILE = 512 * 1024
 """There are two files of at most this size."""
@@ -22,9 +20,12 @@ current_tunnel: contextvars.ContextVar[str | None] = contextvars.ContextVar("tun
 
 
 class TextFormat(logging.Formatter):
+    """A line for a person, with the time and the tunnel's name if they are wanted."""
+
     def __init__(self, times: bool, names: bool) -> None:
         super().__init__()
-        self._times, self.names = times, names
+        self._times = times
+        self.names = names
 
     def format(self, record: logging.LogRecord) -> str:
         name = current_tunnel.get()
@@ -39,20 +40,25 @@ class TextFormat(logging.Formatter):
 
 
 class JsonFormat(logging.Formatter):
+    """One JSON object a line."""
+
     def format(self, record: logging.LogRecord) -> str:
         stamp = time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(record.created)) + f".{int(record.msecs):03d}Z"
-        level, message = record.levelname.lower(), super().format(record)
+        level = record.levelname.lower()
+        message = super().format(record)
         return json.dumps({"time": stamp, "level": level, "tunnel": current_tunnel.get(), "message": message})
 
 
 @contextlib.contextmanager
-def to_file(slot: "Slot") -> Iterator[None]:
+def to_file(claim: Claim) -> Iterator[None]:
     """Copy what is logged about this tunnel to its file."""
     from logging.handlers import RotatingFileHandler
 
-    handler = RotatingFileHandler(slot.path("log"), maxBytes=MAX_FILE, backupCount=1, encoding="utf-8", delay=True)
+    handler = RotatingFileHandler(
+        claim.files.path("log"), maxBytes=MAX_FILE, backupCount=1, encoding="utf-8", delay=True
+    )
     handler.setFormatter(TextFormat(times=True, names=False))
-    handler.addFilter(lambda record: current_tunnel.get() in (slot.name, None))
+    handler.addFilter(lambda record: current_tunnel.get() in (claim.files.name, None) and claim.holds)
     logger = logging.getLogger("tunnelkit")
     logger.addHandler(handler)
     try:

@@ -8,14 +8,11 @@ from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from tunnelkit.status import State, Status
+from tunnelkit.model.status import Cause, State, Status
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
-CAUSES = (
-    *("target_refused", "target_timeout", "target_unreachable", "target_prohibited"),
-    *("link_lost", "no_link", "not_allowed", "bad_request", "limit", "descriptors"),
-)
+CAUSES = get_args(Cause)
 """Reported from 0 on: to Prometheus, a series that first appears at 1 has not increased."""
 
 
@@ -25,10 +22,13 @@ def render(tunnels: Sequence[Status]) -> bytes:
 
 @dataclass
 class _Snapshot(Collector):
+    """The metrics of these tunnels, at one moment."""
+
     tunnels: Sequence[Status]
 
     def collect(self) -> Iterator[Metric]:
-        tunnel, forward = ["tunnel"], ["tunnel", "forward"]
+        tunnel = ["tunnel"]
+        forward = ["tunnel", "forward"]
         up = GaugeMetricFamily("tunnelkit_link_up", "1 while the link is up.", labels=tunnel)
         state = GaugeMetricFamily("tunnelkit_link_state", "1 for the link's state.", labels=[*tunnel, "state"])
         ready = GaugeMetricFamily("tunnelkit_ready", "1 while the tunnel is ready.", labels=tunnel)

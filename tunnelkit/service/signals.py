@@ -11,6 +11,11 @@ STOP_SIGNALS = ("SIGTERM", "SIGINT", "SIGHUP")
 _SENT_BY_KERNEL = 0x80
 
 
+def exit_code(number: int) -> int:
+    """What a shell reports for a process that this signal ended."""
+    return 128 + number
+
+
 @contextlib.contextmanager
 def handling(names: Iterable[str], handler: Callable[[int], None]) -> Iterator[None]:
     """Call `handler` on the loop for each of these signals. One that nohup made us ignore stays ignored."""
@@ -56,4 +61,6 @@ def leave_pid_1_to_an_init() -> None:
         while (reaped := os.waitpid(-1, os.WNOHANG))[0]:
             if reaped[0] == worker:
                 code = os.waitstatus_to_exitcode(reaped[1])
-                os._exit(code if code >= 0 else 0 if code == -signal.SIGTERM else 128 - code)  # it had no handler yet
+                if code == -signal.SIGTERM:  # It was stopped before it had a handler.
+                    code = 0
+                os._exit(code if code >= 0 else exit_code(-code))

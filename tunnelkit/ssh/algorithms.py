@@ -56,7 +56,7 @@ _SIGNATURES = (
 
 
 def transport_options(hop: Hop) -> dict[str, list[str]]:
-    """The algorithm arguments of `asyncssh.connect`, but for host keys."""
+    """The algorithm arguments of `asyncssh.connect`, except that for host keys."""
     config = hop.config
     signatures = _with_certificates(hop, "PubkeyAcceptedAlgorithms", config.pubkey_accepted_algorithms)
     return {

@@ -1,105 +1,150 @@
 """One live SSH connection to a hop, with the jump hosts' links that carry it."""
 
-import asyncio
+import logging
 import time
 
+import anyio
 import asyncssh
+from asyncssh.packet import PacketDecodeError
 
-from tunnelkit.config.secrets import printable
-from tunnelkit.errors import GatewayError
-from tunnelkit.ssh import internals
+from tunnelkit.errors import GatewayError, TunnelError
+from tunnelkit.model.secrets import printable
+from tunnelkit.runtime import sockets
+from tunnelkit.ssh import asyncssh_compat
 from tunnelkit.ssh.algorithms import transport_options
-from tunnelkit.ssh.login import Login
+from tunnelkit.ssh.client import Client
 from tunnelkit.ssh.proxy import Proxy
 from tunnelkit.ssh.route import Hop
 from tunnelkit.ssh.wire import Wire
 
+log = logging.getLogger(__name__)
+
 DEFAULT_KEEPALIVE_COUNT = 3
+
+_UNMEASURED_TRIP = 1.0
+_LISTEN_INTERVAL = 0.1
+_CLOSE_PATIENCE = 1.5
+
+NETWORK_ERRORS = (asyncssh.Error, PacketDecodeError, OSError)
+"""What a network or a server can cause. Any other exception, but for our own errors, is a bug of ours."""
 
 
 class Link:
+    """Owns a connection that has logged in, and all beneath it. Once dead it stays dead."""
+
     def __init__(
         self,
         hop: Hop,
         connection: asyncssh.SSHClientConnection,
+        client: Client,
         wire: Wire,
-        login: Login,
-        carrier: "Link | Proxy | None",
+        beneath: "Link | Proxy | None",
     ) -> None:
-        self.hop, self.connection, self.wire = hop, connection, wire
-        self.round_trip = 1.0
+        self.hop = hop
+        self.connection = connection
+        self.wire = wire
+        self.round_trip = _UNMEASURED_TRIP
         """The shortest seen, in seconds: that of the path itself, without the queues that our own traffic builds."""
         self.writes = 0
         """How often any channel has written. Windows tell from it whether they have the link to themselves."""
-        self._login, self._carrier = login, carrier
-        self._cause = ""
-        internals.streamline(connection, any("cbc" in name for name in transport_options(hop)["encryption_algs"]))
+        self.channels = 0
+        """How many are open, or opening."""
+        self.fell_silent = False
+        """Whether it was given up because its keepalives went unanswered."""
+        self._client = client
+        self._beneath = beneath
+        self._patience = hop.config.server_alive_count_max or DEFAULT_KEEPALIVE_COUNT
+        may_use_cbc = any("cbc" in name for name in transport_options(hop)["encryption_algs"])
+        asyncssh_compat.streamline(connection, may_use_cbc)
 
     @property
     def is_dead(self) -> bool:
         return self.wire.closed
 
     @property
+    def was_lost(self) -> bool:
+        """Whether it ended without our closing it."""
+        return self._client.lost is not None
+
+    @property
     def error(self) -> GatewayError:
         """Why a dead link died, naming the first hop that was lost."""
-        if isinstance(self._carrier, Link) and self._carrier._login.lost and not self._cause:
-            return self._carrier.error
-        lost = self._login.lost
-        said = "" if isinstance(lost, asyncssh.ConnectionLost) else getattr(lost, "strerror", None) or str(lost or "")
-        cause = self._cause or printable(said) or "the other side closed the connection"
-        return GatewayError(f"The link to {self.hop} was lost: {cause[:1].lower()}{cause[1:]}.")
+        lost = self._client.lost
+        if self.fell_silent:
+            cause = f"it did not answer {self._patience} keepalives, sent {self.hop.keepalive:g} s apart"
+        elif isinstance(self._beneath, Link) and self._beneath.was_lost:
+            return self._beneath.error
+        elif self._bug is not None:
+            cause = f"a bug in tunnelkit closed it ({type(lost).__name__}). Please report this"
+        elif lost is None or isinstance(lost, asyncssh.ConnectionLost):
+            cause = "the other side closed the connection"
+        else:
+            said = printable(getattr(lost, "strerror", None) or str(lost))
+            cause = said[:1].lower() + said[1:]
+        return GatewayError(f"The link to {self.hop} was lost: {cause}.")
+
+    @property
+    def unsent(self) -> int:
+        """How many bytes wait to leave this machine, here and in the kernel."""
+        sock = None if self.is_dead else self.wire.get_extra_info("socket")
+        return self.wire.get_write_buffer_size() + sockets.unsent(sock) if sock else 0
 
     def note_round_trip(self, seconds: float) -> None:
         self.round_trip = min(self.round_trip, seconds)
 
     async def ping(self) -> None:
         """Return once the gateway has shown that it is answering, or the link is dead."""
-        started, heard = time.monotonic(), self.wire.received
-        if internals.can_ping(self.connection):
-            await internals.ping(self.connection)
+        started = time.monotonic()
+        if asyncssh_compat.can_ping(self.connection):
+            await asyncssh_compat.ping(self.connection)
             self.note_round_trip(time.monotonic() - started)
-        else:
-            while self.wire.received == heard and not self.is_dead:
-                await asyncio.sleep(0.1)
+            # sshd leaves Nagle's algorithm on, so it holds back what comes next until its answer is acknowledged.
+            if not self.is_dead and (sock := self.wire.get_extra_info("socket")):
+                sockets.acknowledge_now(sock)
+            return
+        heard = self.wire.received
+        while self.wire.received == heard and not self.is_dead:
+            await anyio.sleep(_LISTEN_INTERVAL)
 
     async def keep_alive(self) -> None:
         """Return when the link is dead, which it also is once too many keepalives go unanswered."""
-        interval, limit = self.hop.keepalive, self.hop.config.server_alive_count_max or DEFAULT_KEEPALIVE_COUNT
-        if not internals.can_ping(self.connection):
-            self.connection.set_keepalive(interval, limit)
-            interval = 0
-        pings = {asyncio.create_task(self.ping())}  # the first measures the round trip
-        unanswered = 0
-        try:
-            while not self.is_dead:
-                heard = self.wire.received
-                try:
-                    async with asyncio.timeout(interval or None):
-                        await self.wire.ended.wait()
-                except TimeoutError:
-                    # Counted, not timed, so that a suspended laptop or a blocked loop does not look like silence.
-                    unanswered = 0 if self.wire.received != heard else unanswered + 1
-                    if unanswered >= limit:
-                        self._cause = f"it did not answer {limit} keepalives, sent {interval:g} s apart"
-                        self.connection.abort()
-                        break
-                    pings = {ping for ping in pings if not ping.done()}
-                    if len(pings) < limit:
-                        pings.add(asyncio.create_task(self.ping()))
-            await self.wire.ended.wait()
-        finally:
-            for ping in pings:
-                ping.cancel()
+        if asyncssh_compat.can_ping(self.connection):
+            await self._send_keepalives()
+        else:
+            self.connection.set_keepalive(self.hop.keepalive, self._patience)
+        await self.wire.ended.wait()
+        if self._bug is not None:
+            log.error("A bug in tunnelkit closed the link: please report it.", exc_info=self._bug)
+
+    def close(self) -> None:
+        """Hang up, on the jump hosts too. It never waits for the other side."""
+        self.connection.close()
+        if isinstance(self._beneath, Link):
+            self._beneath.close()
 
     async def aclose(self) -> None:
-        """Close this link and all beneath it. It never waits for the other side."""
-        link: Link | Proxy | None = self
-        wires = []
-        while isinstance(link, Link):  # all at once, so that a cancelled close still releases
-            link.connection.close()
-            wires.append(link.wire)
-            link = link._carrier
-        if link is not None:
-            await link.aclose()
-        for wire in wires:
-            await wire.ended.wait()
+        """Hang up, and wait until all that the link held is released."""
+        self.close()
+        with anyio.move_on_after(_CLOSE_PATIENCE, shield=True):
+            if self._beneath is not None:
+                await self._beneath.aclose()
+            await self.wire.ended.wait()
+
+    @property
+    def _bug(self) -> Exception | None:
+        lost = self._client.lost
+        return None if isinstance(lost, (TunnelError, *NETWORK_ERRORS)) else lost
+
+    async def _send_keepalives(self) -> None:
+        unanswered = 0
+        while not self.is_dead:
+            heard = self.wire.received
+            with anyio.move_on_after(self.hop.keepalive or None):
+                await self.ping()  # The first one also measures the round trip.
+                await self.wire.ended.wait()
+            # Silence is counted, not timed, so that a suspended laptop or a blocked loop does not look like it.
+            unanswered = unanswered + 1 if self.wire.received == heard else 0
+            if unanswered >= self._patience and not self.is_dead:
+                self.fell_silent = True
+                self.connection.abort()
+                return

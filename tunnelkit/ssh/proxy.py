@@ -9,8 +9,9 @@ import subprocess
 import sys
 import threading
 
-from tunnelkit.config.secrets import printable, public_environ
-from tunnelkit.offload import in_thread
+from tunnelkit.model.secrets import printable, public_environ
+from tunnelkit.runtime.fork import Owner, keep_from_forks
+from tunnelkit.runtime.threads import in_thread
 
 log = logging.getLogger(__name__)
 
@@ -18,9 +19,13 @@ _KEPT_STDERR = 2048
 
 
 class Proxy:
+    """Owns the process, and all that it starts."""
+
     def __init__(self, command: str) -> None:
         """Start the command. Whoever takes `socket` closes it. Raises OSError."""
         self.socket, theirs = socket.socketpair()
+        keep_from_forks(self.socket)
+        self._owner = Owner()
         self._stderr = b""
         with theirs:
             try:
@@ -52,7 +57,8 @@ class Proxy:
 
     async def aclose(self) -> None:
         """End the command with all that it started, and reap it, even if this call is cancelled."""
-        await in_thread(self._stop)
+        if not self._owner.was_forked:
+            await in_thread(self._stop)
 
     def _stop(self) -> None:
         if self._process.returncode is not None:

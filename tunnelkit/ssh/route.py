@@ -4,16 +4,24 @@ import shlex
 from dataclasses import dataclass, field
 
 from tunnelkit.config import values
-from tunnelkit.config.addresses import Endpoint, ForwardKind, ForwardSpec, named, parse_forward, parse_gateway
-from tunnelkit.config.settings import Settings
+from tunnelkit.config.layers import Source
+from tunnelkit.config.plan import NO_FORWARDS, Plan
+from tunnelkit.config.settings import HostKeyPolicy, TunnelSettings
 from tunnelkit.errors import SettingsError
+from tunnelkit.model.addresses import Endpoint, ForwardKind, ForwardSpec, named, parse_forward, parse_gateway
 from tunnelkit.ssh.ssh_config import HostConfig, resolve
 
 MAX_HOPS = 16
 DEFAULT_CONNECT_TIMEOUT = 10.0
 DEFAULT_KEEPALIVE = 10.0
 
-_POLICIES = {None: "ask", "ask": "ask", "yes": "strict", "accept-new": "accept-new", "no": "accept-new"}
+_POLICIES: dict[str | None, HostKeyPolicy] = {
+    None: "ask",
+    "ask": "ask",
+    "yes": "strict",
+    "accept-new": "accept-new",
+    "no": "accept-new",
+}
 
 
 @dataclass(frozen=True)
@@ -22,7 +30,7 @@ class Hop:
 
     typed: str
     config: HostConfig = field(compare=False)
-    settings: Settings = field(compare=False)
+    settings: TunnelSettings = field(compare=False)
     is_gateway: bool
     jump: str | None
     """The jump hosts before it, if they were given and are not those of its own ssh_config."""
@@ -40,7 +48,7 @@ class Hop:
         return Endpoint(self.config.hostname, self.config.port)
 
     @property
-    def policy(self) -> str:
+    def policy(self) -> HostKeyPolicy:
         return self.settings.host_key_policy or _POLICIES[self.config.strict_host_key_checking]
 
     @property
@@ -51,6 +59,20 @@ class Hop:
     def keepalive(self) -> float:
         given = self.settings.keepalive
         return given if given is not None else self.config.server_alive_interval or DEFAULT_KEEPALIVE
+
+    @property
+    def keys(self) -> list[str] | None:
+        """The `key` setting: paths, or the text of keys."""
+        return None if self.settings.key is None else [key.get_secret_value() for key in self.settings.key]
+
+    @property
+    def key_passphrase(self) -> str | None:
+        return self.settings.key_passphrase.get_secret_value() if self.settings.key_passphrase else None
+
+    @property
+    def password(self) -> str | None:
+        """The `password` setting is the gateway's, and never goes to a jump host."""
+        return self.settings.password.get_secret_value() if self.settings.password and self.is_gateway else None
 
     @property
     def pins(self) -> list[str]:
@@ -66,21 +88,24 @@ class Hop:
 
     def trust_command(self, fingerprint: str) -> str:
         """The command that records this hop's key where this tunnel would look for it."""
-        settings, words = self.settings, ["tunnelkit", "trust", self.typed]
+        settings = self.settings
+        words = ["tunnelkit", "trust", self.typed]
         flags: list[tuple[str, object]] = [("-F", settings.ssh_config), ("-J", self.jump)]
         if self.is_gateway:
-            flags += [("-o", option) for option in settings.ssh_option if option != "ClearAllForwardings=yes"]
+            flags += [("-o", option) for option in settings.ssh_option if option != NO_FORWARDS]
             flags += [("-p", settings.port if settings.port != parse_gateway(self.typed).port else None)]
         if self.config.proxy_jump:  # the way there takes a login
-            flags += [("-i", key) for key in settings.key or () if not values.is_inline_key(key)]
+            flags += [("-i", key) for key in self.keys or () if not values.is_inline_key(key)]
             flags += [("--host-key", pin) for pin in settings.host_key if "=" in pin]
         flags += [("--known-hosts", v) for v in settings.known_hosts or () if not values.is_known_hosts_text(v)]
         flags += [("--host-key", fingerprint)]
         return shlex.join(words + [str(word) for flag in flags if flag[1] is not None for word in flag])
 
 
-def plan_route(gateway: str, settings: Settings) -> list[Hop]:
+def plan_route(plan: Plan) -> list[Hop]:
     """The hops in the order that they are dialled; the last is the gateway. Blocks: it reads ssh_config."""
+    gateway = plan.gateway
+    settings = plan.settings
     config = resolve(
         parse_gateway(gateway).host,
         file=settings.ssh_config,
@@ -98,11 +123,13 @@ def plan_route(gateway: str, settings: Settings) -> list[Hop]:
             )
         # As in ssh, the last jump host is reached through those before it, and the first by its own config.
         *before, typed = hops[0].config.proxy_jump
-        address, jump = parse_gateway(typed, "jump host"), ",".join(before) or None
+        address = parse_gateway(typed, "jump host")
+        jump = ",".join(before) or None
         config = resolve(address.host, file=settings.ssh_config, user=address.user, port=address.port, jump=jump)
         hops.insert(0, Hop(typed, config, settings, False, jump))
 
-    shared = "[defaults]" in settings.origins.get("host_key", "")  # there, pins serve several routes
+    # Pins under [defaults] serve several routes, so there one that matches no hop is no mistake.
+    shared = "host_key" in plan.origins and plan.origins["host_key"].source is Source.DEFAULTS
     for pin in settings.host_key:
         if not shared and not any(hop.is_meant_by(pin) for hop in hops):
             raise SettingsError(

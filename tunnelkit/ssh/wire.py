@@ -6,19 +6,27 @@ backpressure. The wire batches its writes, feeds it in slices, and passes backpr
 
 import asyncio
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
-_FEED = 66 * 1024  # two of the packets that sshd usually sends
+import asyncssh
+
+_FEED = 66 * 1024
+"""Two of the packets that sshd usually sends."""
 _READ = 512 * 1024
 _BATCH = 256 * 1024
+"""Output is written at the end of the loop's turn, or sooner once there is this much."""
 _HIGH_WATER = 256 * 1024
+"""With more than this unsent, channels stop reading from their clients."""
 
 
 class Wire(asyncio.BufferedProtocol):
     """A protocol to the carrier, and a transport to asyncssh. It never looks inside the bytes."""
 
+    ssh: asyncssh.SSHClientConnection
+    """Set just before the carrier is connected."""
+    _carrier: asyncio.Transport
+
     def __init__(self) -> None:
-        self.ssh: Any = None
         self.closed = False
         self.ended = asyncio.Event()
         """Set once asyncssh has been told, and has told every channel, that the connection is gone."""
@@ -27,19 +35,18 @@ class Wire(asyncio.BufferedProtocol):
         self.waiting: dict[Callable[[], None], None] = {}
         """Called, in order and once, when the wire is no longer congested."""
         self._loop = asyncio.get_running_loop()
-        self._carrier: Any = None
         self._batch: list[bytes] = []
         self._batched = 0
         self._buffer = memoryview(bytearray(_READ))
         self._after_read: dict[Callable[[], None], None] | None = None
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._carrier = transport
+        self._carrier = cast(asyncio.Transport, transport)
         self._carrier.set_write_buffer_limits(_HIGH_WATER)
         if self.closed:  # the dial was given up while the jump host was still opening the channel
             self._carrier.abort()
         else:
-            self.ssh.connection_made(self)
+            self.ssh.connection_made(cast(asyncio.Transport, self))
 
     def session_started(self) -> None:
         """Called only by a jump host's channel."""
@@ -55,7 +62,7 @@ class Wire(asyncio.BufferedProtocol):
         callbacks = self._after_read = {}
         for start in range(0, len(data), _FEED):
             if not self.closed:
-                self.ssh.data_received(data[start : start + _FEED])
+                self.ssh.data_received(data[start : start + _FEED])  # type: ignore[arg-type]  # It copies.
         self._after_read = None
         for callback in callbacks:
             callback()
@@ -95,7 +102,8 @@ class Wire(asyncio.BufferedProtocol):
 
     def flush(self) -> None:
         if self._batch:
-            data, self._batched = b"".join(self._batch), 0
+            data = b"".join(self._batch)
+            self._batched = 0
             self._batch.clear()
             if not self._carrier.is_closing():
                 self._carrier.write(data)
@@ -105,12 +113,12 @@ class Wire(asyncio.BufferedProtocol):
         if not self.closed:
             self.closed = True
             self._loop.call_soon(self.ended.set)
-            if self._carrier is not None:
+            if hasattr(self, "_carrier"):
                 self.flush()
                 self._carrier.abort()
 
     def get_write_buffer_size(self) -> int:
-        return self._batched + int(self._carrier.get_write_buffer_size())
+        return self._batched + self._carrier.get_write_buffer_size()
 
     def get_extra_info(self, name: str, default: object = None) -> Any:
         return self._carrier.get_extra_info(name, default)

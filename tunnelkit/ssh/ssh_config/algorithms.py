@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from tunnelkit.config.patterns import matches
+from tunnelkit.model.patterns import matches
 
 
 def select_algorithms(spec: str | None, default: Sequence[str], available: Sequence[str]) -> list[str]:

@@ -3,19 +3,25 @@
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Literal
 
-from tunnelkit.config.account import expand_home, home
 from tunnelkit.errors import SettingsError
-from tunnelkit.ssh.ssh_config import values
-from tunnelkit.ssh.ssh_config.found import PROXY_TOKENS, Found, expand_variables
-from tunnelkit.ssh.ssh_config.keywords import REFUSED
-from tunnelkit.ssh.ssh_config.syntax import Invalid, at
+from tunnelkit.model.account import expand_home, home
+from tunnelkit.ssh.ssh_config import forwards, keywords, values
+from tunnelkit.ssh.ssh_config.host_options import DEFAULT_PORT, HostOptions
+from tunnelkit.ssh.ssh_config.keywords import Keyword
+from tunnelkit.ssh.ssh_config.syntax import FileLine, Flag, Invalid, at
+from tunnelkit.ssh.ssh_config.tokens import PROXY_TOKENS, expand_variables
 
+# These defaults are ssh's own.
+_DEFAULT_RSA_BITS = 1024
+_GLOBAL_KNOWN_HOSTS = ["/etc/ssh/ssh_known_hosts", "/etc/ssh/ssh_known_hosts2"]
+_USER_KNOWN_HOSTS = ["~/.ssh/known_hosts", "~/.ssh/known_hosts2"]
+
+# These are the ways to log in that tunnelkit has, in ssh's order, each with the keyword that switches it off.
 _METHODS = {
-    "publickey": "PubkeyAuthentication",
-    "keyboard-interactive": "KbdInteractiveAuthentication",
-    "password": "PasswordAuthentication",
+    "publickey": keywords.PUBKEY_AUTHENTICATION,
+    "keyboard-interactive": keywords.KBD_INTERACTIVE_AUTHENTICATION,
+    "password": keywords.PASSWORD_AUTHENTICATION,
 }
 
 
@@ -26,34 +32,41 @@ class HostConfig:
     hostname: str
     user: str
     port: int
-    identity_files: tuple[str, ...]  # only those configured; ("none",) asks for no default files either
+    identity_files: tuple[str, ...]
+    """Only those that are configured. `("none",)` asks for no default files either."""
     identities_only: bool
-    identity_agent: str | None  # the socket's path
+    identity_agent: str | None
+    """The path of the agent's socket."""
     certificate_files: tuple[str, ...]
-    proxy_jump: tuple[str, ...]  # first hop first
-    proxy_command: str | None  # ready for a shell
-    local_forwards: tuple[str, ...]  # these three in the spelling of -L, -R and -D
+    proxy_jump: tuple[str, ...]
+    """The jump hosts, in the order that they are dialled."""
+    proxy_command: str | None
+    """The command, ready for a shell."""
+    # The three kinds of forward are in the spelling of -L, -R and -D.
+    local_forwards: tuple[str, ...]
     remote_forwards: tuple[str, ...]
     dynamic_forwards: tuple[str, ...]
     forward_agent: bool
     forward_agent_path: str | None
     server_alive_interval: float | None
     server_alive_count_max: int | None
-    connect_timeout: float | None  # never 0
+    connect_timeout: float | None
+    """It is never 0, which ssh takes as not configured."""
     compression: bool
-    address_family: Literal["any", "inet", "inet6"]
+    address_family: values.AddressFamily
     bind_address: str | None
     batch_mode: bool
     rekey_bytes: int | None
     rekey_seconds: float | None
-    ciphers: str | None  # these six as written, for `select_algorithms`
+    # The six lists of algorithms are as written, for `select_algorithms`.
+    ciphers: str | None
     macs: str | None
     kex_algorithms: str | None
     host_key_algorithms: str | None
     pubkey_accepted_algorithms: str | None
     ca_signature_algorithms: str | None
     preferred_authentications: tuple[str, ...]
-    strict_host_key_checking: Literal["ask", "yes", "accept-new", "no"] | None
+    strict_host_key_checking: values.HostKeyChecking | None
     user_known_hosts_files: tuple[str, ...]
     global_known_hosts_files: tuple[str, ...]
     revoked_host_keys: str | None
@@ -61,83 +74,83 @@ class HostConfig:
     hash_known_hosts: bool
     check_host_ip: bool
     required_rsa_size: int
-    origins: Mapping[str, str]  # lower-case keyword -> "path:line" or "-o"; nothing for -l, -p and -J
+    origins: Mapping[str, str]
+    """Where each keyword, in lower case, was set: `path:line` or `-o`. Those set by -l, -p and -J are left out."""
 
 
-def build(found: Found) -> HostConfig:
-    first = found.first
-    user = found.user()
+def build(options: HostOptions) -> HostConfig:
+    """Expand what was gathered and fill in the defaults. Raises SettingsError for what is bad or refused."""
+    first = options.first
+    user = options.user()
     if user is None:
         raise SettingsError(
-            f"No user name for {found.original_host}, and this account has none to use. Give one: user@host."
+            f"No user name for {options.original_host}, and this account has none to use. Give one: user@host."
         )
-    jump = found.convert_first("ProxyJump", lambda hops: [_hop(found, hop) for hop in hops])
-    forward_agent, forward_agent_path = _forward_agent(found)
-    rekey = [entry.value for entry in found.entries.get("RekeyLimit", ())]
-    methods = first("PreferredAuthentications", ",".join(_METHODS)).split(",")
-    identities = _unique(found.convert("IdentityFile", lambda text: _path(found, text)))
+    jump = options.convert_first(keywords.PROXY_JUMP, lambda hops: [_hop(options, hop) for hop in hops])
+    forward_agent, forward_agent_path = _forward_agent(options)
+    rekey = [option.value for option in options.every(keywords.REKEY_LIMIT)]
+    identities = _unique(options.convert_all(keywords.IDENTITY_FILE, lambda text: _path(options, text)))
     config = HostConfig(
-        hostname=found.host(),
+        hostname=options.host(),
         user=user,
-        port=first("Port", 22),
-        identity_files=identities or (("none",) if "IdentityFile" in found.entries else ()),
-        identities_only=first("IdentitiesOnly", False),
-        identity_agent=_identity_agent(found),
-        certificate_files=_unique(found.convert("CertificateFile", lambda text: _path(found, text))),
+        port=first(keywords.PORT, DEFAULT_PORT),
+        identity_files=identities or (("none",) if keywords.IDENTITY_FILE in options else ()),
+        identities_only=first(keywords.IDENTITIES_ONLY, False),
+        identity_agent=_identity_agent(options),
+        certificate_files=_unique(options.convert_all(keywords.CERTIFICATE_FILE, lambda text: _path(options, text))),
         proxy_jump=tuple(jump or ()),
-        proxy_command=found.convert_first("ProxyCommand", lambda text: _proxy_command(found, text)),
-        local_forwards=_forwards(found, "LocalForward", target=True),
-        remote_forwards=_forwards(found, "RemoteForward", target=None),
-        dynamic_forwards=_forwards(found, "DynamicForward", target=False),
+        proxy_command=options.convert_first(keywords.PROXY_COMMAND, lambda text: _proxy_command(options, text)),
+        local_forwards=_forwards(options, keywords.LOCAL_FORWARD, target=True),
+        remote_forwards=_forwards(options, keywords.REMOTE_FORWARD, target=None),
+        dynamic_forwards=_forwards(options, keywords.DYNAMIC_FORWARD, target=False),
         forward_agent=forward_agent,
         forward_agent_path=forward_agent_path,
-        server_alive_interval=first("ServerAliveInterval"),
-        server_alive_count_max=first("ServerAliveCountMax"),
-        connect_timeout=first("ConnectTimeout") or None,
-        compression=first("Compression", False),
-        address_family=first("AddressFamily", "any"),
-        bind_address=first("BindAddress"),
-        batch_mode=first("BatchMode", False),
-        rekey_bytes=next((size for size, _ in rekey), None) or None,
-        rekey_seconds=next((time for _, time in rekey if time is not None), None) or None,
-        ciphers=first("Ciphers"),
-        macs=first("MACs"),
-        kex_algorithms=first("KexAlgorithms"),
-        host_key_algorithms=first("HostKeyAlgorithms"),
-        pubkey_accepted_algorithms=first("PubkeyAcceptedAlgorithms"),
-        ca_signature_algorithms=first("CASignatureAlgorithms"),
-        preferred_authentications=_unique(name for name in methods if name in _METHODS and first(_METHODS[name], True)),
-        strict_host_key_checking=first("StrictHostKeyChecking"),
-        user_known_hosts_files=_user_known_hosts(found),
-        global_known_hosts_files=tuple(
-            map(expand_home, first("GlobalKnownHostsFile", ["/etc/ssh/ssh_known_hosts", "/etc/ssh/ssh_known_hosts2"]))
-        ),
-        revoked_host_keys=found.convert_first("RevokedHostKeys", lambda text: _path(found, text)),
-        host_key_alias=first("HostKeyAlias", "").lower() or None,
-        hash_known_hosts=first("HashKnownHosts", False),
-        check_host_ip=first("CheckHostIP", False),
-        required_rsa_size=first("RequiredRSASize", 1024),
+        server_alive_interval=first(keywords.SERVER_ALIVE_INTERVAL),
+        server_alive_count_max=first(keywords.SERVER_ALIVE_COUNT_MAX),
+        connect_timeout=first(keywords.CONNECT_TIMEOUT) or None,
+        compression=first(keywords.COMPRESSION, False),
+        address_family=first(keywords.ADDRESS_FAMILY, "any"),
+        bind_address=first(keywords.BIND_ADDRESS),
+        batch_mode=first(keywords.BATCH_MODE, False),
+        # ssh takes the size and the time each from the first line that gives one.
+        rekey_bytes=next((limit.size for limit in rekey), None) or None,
+        rekey_seconds=next((limit.seconds for limit in rekey if limit.seconds is not None), None) or None,
+        ciphers=first(keywords.CIPHERS),
+        macs=first(keywords.MACS),
+        kex_algorithms=first(keywords.KEX_ALGORITHMS),
+        host_key_algorithms=first(keywords.HOST_KEY_ALGORITHMS),
+        pubkey_accepted_algorithms=first(keywords.PUBKEY_ACCEPTED_ALGORITHMS),
+        ca_signature_algorithms=first(keywords.CA_SIGNATURE_ALGORITHMS),
+        preferred_authentications=_login_methods(options),
+        strict_host_key_checking=first(keywords.STRICT_HOST_KEY_CHECKING),
+        user_known_hosts_files=_user_known_hosts(options),
+        global_known_hosts_files=tuple(map(expand_home, first(keywords.GLOBAL_KNOWN_HOSTS_FILE, _GLOBAL_KNOWN_HOSTS))),
+        revoked_host_keys=options.convert_first(keywords.REVOKED_HOST_KEYS, lambda text: _path(options, text)),
+        host_key_alias=first(keywords.HOST_KEY_ALIAS, "").lower() or None,
+        hash_known_hosts=first(keywords.HASH_KNOWN_HOSTS, False),
+        check_host_ip=first(keywords.CHECK_HOST_IP, False),
+        required_rsa_size=first(keywords.REQUIRED_RSA_SIZE, _DEFAULT_RSA_BITS),
         origins={
-            name.lower(): entries[0].origin
-            for name, entries in found.entries.items()
-            if entries[0].origin not in ("-l", "-p", "-J")
+            keyword.name.lower(): str(origin)
+            for keyword, origin in options.origins().items()
+            if isinstance(origin, FileLine) or origin is Flag.OPTION
         },
     )
-    _refuse_unsupported(found, config)
+    _refuse_unsupported(options, config)
     return config
 
 
-def _refuse_unsupported(found: Found, config: HostConfig) -> None:
+def _refuse_unsupported(options: HostOptions, config: HostConfig) -> None:
     takes_effect = {
-        "NoHostAuthenticationForLocalhost": config.hostname in ("localhost", "::1")
+        keywords.NO_HOST_AUTHENTICATION_FOR_LOCALHOST: config.hostname in ("localhost", "::1")
         or config.hostname.startswith("127."),
-        "PermitRemoteOpen": not all(map(values.has_target, config.remote_forwards)),
-        "ProxyUseFdpass": config.proxy_command is not None,
+        keywords.PERMIT_REMOTE_OPEN: not all(map(forwards.has_target, config.remote_forwards)),
+        keywords.PROXY_USE_FDPASS: config.proxy_command is not None,
     }
-    for name, (_, fix) in REFUSED.items():
-        if found.first(name) and takes_effect.get(name, True):
+    for keyword, fix in keywords.REFUSED.items():
+        if options.first(keyword) and takes_effect.get(keyword, True):
             raise SettingsError(
-                f"{found.entries[name][0].origin}: {name} applies to {found.original_host}, "
+                f"{options.origins()[keyword]}: {keyword.name} applies to {options.original_host}, "
                 f"and tunnelkit cannot go on as ssh would. {fix} for this host."
             )
 
@@ -146,51 +159,64 @@ def _unique(items: Iterable[str | None]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(item for item in items if item))
 
 
-def _path(found: Found, text: str) -> str | None:
-    return None if text.lower() == "none" else found.expand_path(text)
+def _login_methods(options: HostOptions) -> tuple[str, ...]:
+    preferred = options.first(keywords.PREFERRED_AUTHENTICATIONS, ",".join(_METHODS)).split(",")
+    return _unique(name for name in preferred if name in _METHODS and options.first(_METHODS[name], True))
 
 
-def _hop(found: Found, text: str) -> str:
-    return values.hop(found.expand(text, PROXY_TOKENS, variables=False))
+def _path(options: HostOptions, text: str) -> str | None:
+    return None if text.lower() == "none" else options.expand_path(text)
 
 
-def _proxy_command(found: Found, text: str) -> str | None:
+def _hop(options: HostOptions, text: str) -> str:
+    return values.hop(options.expand(text, PROXY_TOKENS, variables=False))
+
+
+def _proxy_command(options: HostOptions, text: str) -> str | None:
     if text in ("", "-"):
         raise Invalid("needs a command. Give one, or `none`.")
-    return None if text.lower() == "none" else found.expand_command(text, PROXY_TOKENS)
+    return None if text.lower() == "none" else options.expand_command(text, PROXY_TOKENS)
 
 
-def _forwards(found: Found, name: str, *, target: bool | None) -> tuple[str, ...]:
+def _forwards(options: HostOptions, keyword: Keyword[str], *, target: bool | None) -> tuple[str, ...]:
     def convert(text: str) -> str:
-        return values.forward(expand_variables(text), lambda path: found.expand(path, variables=False), target=target)
+        return forwards.forward(
+            expand_variables(text), lambda path: options.expand(path, variables=False), target=target
+        )
 
-    return () if found.first("ClearAllForwardings") else _unique(found.convert(name, convert))
-
-
-def _socket(found: Found, text: str) -> str | None:
-    path = found.expand_path(text)
-    return (os.environ.get(path[1:]) if path.startswith("$") and path.isprintable() else path) or None
+    return () if options.first(keywords.CLEAR_ALL_FORWARDINGS) else _unique(options.convert_all(keyword, convert))
 
 
-def _identity_agent(found: Found) -> str | None:
-    if found.first("IdentityAgent", "SSH_AUTH_SOCK") == "SSH_AUTH_SOCK":
+def _socket(options: HostOptions, text: str) -> str | None:
+    """The path of an agent's socket. `$NAME` stands for that variable, and gives None if it is not set."""
+    path = options.expand_path(text)
+    if path.startswith("$") and path.isprintable():
+        return os.environ.get(path[1:]) or None
+    return path or None
+
+
+def _identity_agent(options: HostOptions) -> str | None:
+    if options.first(keywords.IDENTITY_AGENT, "SSH_AUTH_SOCK") == "SSH_AUTH_SOCK":
         return os.environ.get("SSH_AUTH_SOCK") or None
-    return found.convert_first("IdentityAgent", lambda text: None if text == "none" else _socket(found, text))
+    return options.convert_first(
+        keywords.IDENTITY_AGENT, lambda text: None if text == "none" else _socket(options, text)
+    )
 
 
-def _forward_agent(found: Found) -> tuple[bool, str | None]:
+def _forward_agent(options: HostOptions) -> tuple[bool, str | None]:
     """As in ssh, the first line says whether to forward, and the first that names a socket says which."""
-    wanted = bool(found.first("ForwardAgent"))
-    for value, origin in found.entries.get("ForwardAgent", ()):
-        if isinstance(value, str):
-            with at(origin, "ForwardAgent "):
-                path = _socket(found, value)
-            return wanted and path is not None, path  # an unset variable must not expose the default agent instead
+    wanted = bool(options.first(keywords.FORWARD_AGENT))
+    for option in options.every(keywords.FORWARD_AGENT):
+        if isinstance(option.value, str):
+            with at(option.origin, keywords.FORWARD_AGENT.name):
+                path = _socket(options, option.value)
+            # An unset variable switches forwarding off, because it must not expose the default agent instead.
+            return wanted and path is not None, path
     return wanted, None
 
 
-def _user_known_hosts(found: Found) -> tuple[str, ...]:
-    given = found.convert_first("UserKnownHostsFile", lambda files: tuple(map(found.expand_path, files)))
+def _user_known_hosts(options: HostOptions) -> tuple[str, ...]:
+    given = options.convert_first(keywords.USER_KNOWN_HOSTS_FILE, lambda files: tuple(map(options.expand_path, files)))
     if given is not None:
         return given
-    return (expand_home("~/.ssh/known_hosts"), expand_home("~/.ssh/known_hosts2")) if home() else ()
+    return tuple(map(expand_home, _USER_KNOWN_HOSTS)) if home() else ()

@@ -1,89 +1,122 @@
 """Every keyword that ssh knows, and what becomes of it here: read, refused or ignored."""
 
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
+from typing import Generic, TypeVar
 
-from tunnelkit.config.patterns import matches
+from tunnelkit.model.patterns import matches
 from tunnelkit.ssh.ssh_config import values
-from tunnelkit.ssh.ssh_config.syntax import Invalid, Line
-from tunnelkit.ssh.ssh_config.values import FLAGS, choice, flag, word
+from tunnelkit.ssh.ssh_config.match import parse_conditions
+from tunnelkit.ssh.ssh_config.syntax import Invalid, Line, about
+from tunnelkit.ssh.ssh_config.values import flag, word
+
+T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
+
+_MAX_SHOWN = 64
+"""How much of an unknown keyword is compared and shown, in characters. It is twice the longest real one."""
+
+_MIN_LIKENESS = 0.75
+"""How like a keyword a word must be to count as a misspelling of it. Base64 text stays well below this."""
 
 
-def _time(line: Line) -> float | None:
-    return values.seconds(word(line))
+@dataclass(frozen=True, eq=False)
+class Keyword(Generic[T_co]):
+    """A keyword as the manual spells it, and the parser that gives its value a type."""
+
+    name: str
+    parser: Callable[[Line], T_co]
+
+    def parse(self, line: Line) -> T_co:
+        """The line's value. Raises Invalid, with a message that starts with the keyword."""
+        with about(self.name):
+            if not line.rest:
+                raise Invalid(values.NEEDS_VALUE)
+            return self.parser(line)
 
 
-def _switch(*also_on: str) -> Callable[[Line], bool]:
-    return choice(FLAGS | dict.fromkeys(also_on, True))
+KEYWORDS: dict[str, Keyword[object]] = {}
+"""Every keyword, by each of its spellings in lower case."""
 
 
-HONOURED: dict[str, Callable[[Line], Any]] = {
-    "AddressFamily": choice({"any": "any", "inet": "inet", "inet6": "inet6"}),
-    "BatchMode": flag,
-    "BindAddress": word,
-    "CASignatureAlgorithms": word,
-    "CertificateFile": word,
-    "CheckHostIP": flag,
-    "Ciphers": word,
-    "ClearAllForwardings": flag,
-    "Compression": flag,
-    "ConnectTimeout": _time,
-    "DynamicForward": word,
-    "ForwardAgent": values.flag_or_path,
-    "GlobalKnownHostsFile": values.files,
-    "HashKnownHosts": flag,
-    "Host": lambda line: line.words and values.words(line),
-    "HostKeyAlgorithms": word,
-    "HostKeyAlias": word,
-    "HostName": word,
-    "IdentitiesOnly": flag,
-    "IdentityAgent": word,
-    "IdentityFile": word,
-    "IgnoreUnknown": word,
-    "Include": values.words,
-    "KbdInteractiveAuthentication": flag,
-    "KexAlgorithms": word,
-    "LocalForward": values.pair,
-    "MACs": word,
-    "Match": lambda line: line.words,
-    "PasswordAuthentication": flag,
-    "Port": lambda line: values.port(word(line)),
-    "PreferredAuthentications": word,
-    "ProxyCommand": values.command,
-    "ProxyJump": values.hops,
-    "PubkeyAcceptedAlgorithms": word,
-    "PubkeyAuthentication": _switch("unbound", "host-bound"),
-    "RekeyLimit": values.rekey_limit,
-    "RemoteForward": values.pair,
-    "RequiredRSASize": values.number,
-    "RevokedHostKeys": word,
-    "ServerAliveCountMax": values.number,
-    "ServerAliveInterval": _time,
-    "StrictHostKeyChecking": choice(
-        {"ask": "ask", "yes": "yes", "true": "yes", "accept-new": "accept-new", "no": "no", "off": "no", "false": "no"}
-    ),
-    "Tag": word,
-    "User": word,
-    "UserKnownHostsFile": values.files,
+def _define(name: str, parser: Callable[[Line], T]) -> Keyword[T]:
+    keyword = Keyword(name, parser)
+    KEYWORDS[name.lower()] = keyword
+    return keyword
+
+
+ADDRESS_FAMILY = _define("AddressFamily", values.address_family)
+BATCH_MODE = _define("BatchMode", flag)
+BIND_ADDRESS = _define("BindAddress", word)
+CA_SIGNATURE_ALGORITHMS = _define("CASignatureAlgorithms", word)
+CERTIFICATE_FILE = _define("CertificateFile", word)
+CHECK_HOST_IP = _define("CheckHostIP", flag)
+CIPHERS = _define("Ciphers", word)
+CLEAR_ALL_FORWARDINGS = _define("ClearAllForwardings", flag)
+COMPRESSION = _define("Compression", flag)
+CONNECT_TIMEOUT = _define("ConnectTimeout", values.time)
+DYNAMIC_FORWARD = _define("DynamicForward", word)
+FORWARD_AGENT = _define("ForwardAgent", values.flag_or_path)
+GLOBAL_KNOWN_HOSTS_FILE = _define("GlobalKnownHostsFile", values.files)
+HASH_KNOWN_HOSTS = _define("HashKnownHosts", flag)
+HOST = _define("Host", values.host_patterns)
+HOST_KEY_ALGORITHMS = _define("HostKeyAlgorithms", word)
+HOST_KEY_ALIAS = _define("HostKeyAlias", word)
+HOST_NAME = _define("HostName", word)
+IDENTITIES_ONLY = _define("IdentitiesOnly", flag)
+IDENTITY_AGENT = _define("IdentityAgent", word)
+IDENTITY_FILE = _define("IdentityFile", word)
+IGNORE_UNKNOWN = _define("IgnoreUnknown", word)
+INCLUDE = _define("Include", values.words)
+KBD_INTERACTIVE_AUTHENTICATION = _define("KbdInteractiveAuthentication", flag)
+KEX_ALGORITHMS = _define("KexAlgorithms", word)
+LOCAL_FORWARD = _define("LocalForward", values.pair)
+MACS = _define("MACs", word)
+MATCH = _define("Match", lambda line: parse_conditions(line.words))
+PASSWORD_AUTHENTICATION = _define("PasswordAuthentication", flag)
+PORT = _define("Port", lambda line: values.port(word(line)))
+PREFERRED_AUTHENTICATIONS = _define("PreferredAuthentications", word)
+PROXY_COMMAND = _define("ProxyCommand", values.command)
+PROXY_JUMP = _define("ProxyJump", values.hops)
+PUBKEY_ACCEPTED_ALGORITHMS = _define("PubkeyAcceptedAlgorithms", word)
+PUBKEY_AUTHENTICATION = _define("PubkeyAuthentication", values.switch("unbound", "host-bound"))
+REKEY_LIMIT = _define("RekeyLimit", values.rekey_limit)
+REMOTE_FORWARD = _define("RemoteForward", values.pair)
+REQUIRED_RSA_SIZE = _define("RequiredRSASize", values.number)
+REVOKED_HOST_KEYS = _define("RevokedHostKeys", word)
+SERVER_ALIVE_COUNT_MAX = _define("ServerAliveCountMax", values.number)
+SERVER_ALIVE_INTERVAL = _define("ServerAliveInterval", values.time)
+STRICT_HOST_KEY_CHECKING = _define("StrictHostKeyChecking", values.host_key_checking)
+TAG = _define("Tag", word)
+USER = _define("User", word)
+USER_KNOWN_HOSTS_FILE = _define("UserKnownHostsFile", values.files)
+
+# These bear on trust or routing, and are refused. Each parses to whether it is switched on.
+BIND_INTERFACE = _define("BindInterface", lambda line: bool(word(line)))
+CANONICALIZE_HOSTNAME = _define("CanonicalizeHostname", values.switch("always"))
+KNOWN_HOSTS_COMMAND = _define("KnownHostsCommand", lambda line: values.command(line).lower() != "none")
+NO_HOST_AUTHENTICATION_FOR_LOCALHOST = _define("NoHostAuthenticationForLocalhost", flag)
+PERMIT_REMOTE_OPEN = _define("PermitRemoteOpen", lambda line: values.words(line) != ["any"])
+PROXY_USE_FDPASS = _define("ProxyUseFdpass", flag)
+REFUSE_CONNECTION = _define("RefuseConnection", lambda line: bool(word(line)))
+TUNNEL = _define("Tunnel", values.switch("point-to-point", "ethernet"))
+VERIFY_HOST_KEY_DNS = _define("VerifyHostKeyDNS", values.switch("ask"))
+
+REFUSED: dict[Keyword[bool], str] = {
+    BIND_INTERFACE: "Use BindAddress instead",
+    CANONICALIZE_HOSTNAME: "Give the full name in HostName, and set it to `no`",
+    KNOWN_HOSTS_COMMAND: "Put the key in known_hosts or pin it, and set it to `none`",
+    NO_HOST_AUTHENTICATION_FOR_LOCALHOST: "Put the key in known_hosts or pin it, and set it to `no`",
+    PERMIT_REMOTE_OPEN: "Give each RemoteForward a target",
+    PROXY_USE_FDPASS: "Use a ProxyCommand that relays its stdin and stdout, and set it to `no`",
+    REFUSE_CONNECTION: "It forbids this connection; remove it",
+    TUNNEL: "There are no tun devices here; set it to `no`",
+    VERIFY_HOST_KEY_DNS: "Put the key in known_hosts or pin it, and set it to `no`",
 }
+"""The way out of each refusal."""
 
-# These bear on trust or routing. Each parses to whether it is switched on, and comes with a way out.
-REFUSED: dict[str, tuple[Callable[[Line], bool], str]] = {
-    "BindInterface": (lambda line: bool(word(line)), "Use BindAddress instead"),
-    "CanonicalizeHostname": (_switch("always"), "Give the full name in HostName, and set it to `no`"),
-    "KnownHostsCommand": (
-        lambda line: values.command(line).lower() != "none",
-        "Put the key in known_hosts or pin it, and set it to `none`",
-    ),
-    "NoHostAuthenticationForLocalhost": (flag, "Put the key in known_hosts or pin it, and set it to `no`"),
-    "PermitRemoteOpen": (lambda line: values.words(line) != ["any"], "Give each RemoteForward a target"),
-    "ProxyUseFdpass": (flag, "Use a ProxyCommand that relays its stdin and stdout, and set it to `no`"),
-    "RefuseConnection": (lambda line: bool(word(line)), "It forbids this connection; remove it"),
-    "Tunnel": (_switch("point-to-point", "ethernet"), "There are no tun devices here; set it to `no`"),
-    "VerifyHostKeyDNS": (_switch("ask"), "Put the key in known_hosts or pin it, and set it to `no`"),
-}
-
-# With those that only Debian, RHEL or macOS know, and those that ssh has retired but still lets pass.
+# These are accepted with any value, which is dropped. The list includes those that only Debian, RHEL or macOS know,
+# and those that ssh has retired but still lets pass.
 _IGNORED = """
     AddKeysToAgent AFSTokenPassing AppleMultipath CanonicalDomains CanonicalizeFallbackLocal CanonicalizeMaxDots
     CanonicalizePermittedCNAMEs ChannelTimeout Cipher CompressionLevel ConnectionAttempts ControlMaster ControlPath
@@ -97,44 +130,40 @@ _IGNORED = """
     UpdateHostKeys UseBlacklistedKeys UseKeychain UsePrivilegedPort UserKnownHostsFile2 UseRoaming UseRsh
     VersionAddendum VisualHostKey WarnWeakCrypto XAuthLocation
 """
+for _name in _IGNORED.split():
+    _define(_name, lambda line: None)
 
-_ALIASES = {
-    "challengeresponseauthentication": "KbdInteractiveAuthentication",
-    "dsaauthentication": "PubkeyAuthentication",
-    "identityfile2": "IdentityFile",
-    "protocolkeepalives": "ServerAliveInterval",
-    "pubkeyacceptedkeytypes": "PubkeyAcceptedAlgorithms",
-    "rsaminsize": "RequiredRSASize",
-    "setuptimeout": "ServerAliveInterval",
-    "skeyauthentication": "KbdInteractiveAuthentication",
-    "tisauthentication": "KbdInteractiveAuthentication",
+# These are older spellings, and those of vendors.
+KEYWORDS |= {
+    "challengeresponseauthentication": KBD_INTERACTIVE_AUTHENTICATION,
+    "dsaauthentication": PUBKEY_AUTHENTICATION,
+    "identityfile2": IDENTITY_FILE,
+    "protocolkeepalives": SERVER_ALIVE_INTERVAL,
+    "pubkeyacceptedkeytypes": PUBKEY_ACCEPTED_ALGORITHMS,
+    "rsaminsize": REQUIRED_RSA_SIZE,
+    "setuptimeout": SERVER_ALIVE_INTERVAL,
+    "skeyauthentication": KBD_INTERACTIVE_AUTHENTICATION,
+    "tisauthentication": KBD_INTERACTIVE_AUTHENTICATION,
 }
 
-_NAMES = {name.lower(): name for name in (*HONOURED, *REFUSED, *_IGNORED.split())} | _ALIASES
-_PARSERS = HONOURED | {name: parse for name, (parse, _) in REFUSED.items()}
+
+def find(line: Line, ignore_unknown: str) -> Keyword[object] | None:
+    """The line's keyword, or None for an unknown one that may be skipped. Raises Invalid for any other."""
+    if line.keyword in KEYWORDS:
+        return KEYWORDS[line.keyword]
+    # Each vendor has GSSAPI keywords of its own, so the whole family is skipped.
+    if line.keyword.startswith("gssapi"):
+        return None
+    if ignore_unknown and matches(line.keyword, ignore_unknown.lower().split(",")):
+        return None
+    raise Invalid(_describe_unknown(line.keyword[:_MAX_SHOWN]))
 
 
-def interpret(line: Line, ignore_unknown: str) -> tuple[str, Any] | None:
-    """The line's keyword as the manual spells it, and its value. None if it is to be ignored."""
-    name = _NAMES.get(line.keyword)
-    if name is None:
-        if line.keyword.startswith("gssapi") or (
-            ignore_unknown and matches(line.keyword, ignore_unknown.lower().split(","))
-        ):
-            return None
-        raise Invalid(_unknown(line.keyword))
-    try:
-        if not line.rest:
-            values.words(line)
-        return (name, _PARSERS[name](line)) if name in _PARSERS else None
-    except Invalid as error:
-        raise Invalid(f"{name} {error}") from None
-
-
-def _unknown(keyword: str) -> str:
+def _describe_unknown(spelling: str) -> str:
     from difflib import get_close_matches
 
     # Only a word that is nearly a keyword is safe to show: any other may be part of a secret.
-    if near := get_close_matches(keyword[:64], _NAMES, n=1, cutoff=0.75):
-        return f"unknown keyword {keyword[:64]!r}. Did you mean {_NAMES[near[0]]}? If not, list it in IgnoreUnknown."
+    if near := get_close_matches(spelling, KEYWORDS, n=1, cutoff=_MIN_LIKENESS):
+        meant = KEYWORDS[near[0]].name
+        return f"unknown keyword {spelling!r}. Did you mean {meant}? If not, list it in IgnoreUnknown."
     return "unknown keyword. Correct it, or list it in an earlier IgnoreUnknown line."

@@ -1,4 +1,4 @@
-"""Walks the files and keeps the lines that apply to one host. Its I/O is done by two functions that it is given.
+"""Walks the files and keeps the lines that apply to one host. Its I/O is done by functions that it is given.
 
 As in ssh, every line is checked, also in blocks and included files that do not apply.
 """
@@ -7,171 +7,196 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from tunnelkit.config.account import home, local_user
-from tunnelkit.config.patterns import matches
 from tunnelkit.errors import SettingsError
-from tunnelkit.ssh.ssh_config import system
-from tunnelkit.ssh.ssh_config.found import Found, check_host
-from tunnelkit.ssh.ssh_config.keywords import interpret
-from tunnelkit.ssh.ssh_config.syntax import MAX_BYTES, Invalid, at, parse_line, split_lines
+from tunnelkit.model.account import home, local_user
+from tunnelkit.model.patterns import matches
+from tunnelkit.ssh.ssh_config import keywords, system
+from tunnelkit.ssh.ssh_config.host_options import HostOptions, check_host
+from tunnelkit.ssh.ssh_config.match import Condition, Criterion
+from tunnelkit.ssh.ssh_config.syntax import (
+    MAX_BYTES,
+    FileLine,
+    Flag,
+    Invalid,
+    Line,
+    about,
+    at,
+    parse_line,
+    split_lines,
+)
 
 MAX_DEPTH = 16
-MAX_FILES = 1000
-VERSION = "OpenSSH_10.5"  # what `Match version` sees: the release whose rules these are
+"""How deep `Include` may nest. It is ssh's limit, and it stops a file that includes itself."""
 
-_BARE = ("all", "canonical", "final")
-_NAMES = ("host", "originalhost", "user", "localuser", "tagged")
-_CRITERIA = (*_BARE, *_NAMES, "exec", "command", "sessiontype", "version", "localnetwork")
+MAX_FILES = 1000
+"""How many files one pass may include. Nested patterns multiply, and empty files never reach MAX_BYTES."""
+
+VERSION = "OpenSSH_10.5"
+"""What `Match version` sees. It is the release whose rules these are."""
 
 
 class Source(NamedTuple):
+    """A file's content. `is_system` marks the system's file and those it includes, which have their own rules."""
+
     path: str
     data: bytes
-    system: bool = False
+    is_system: bool = False
+
+
+class Machine(NamedTuple):
+    """Every way in which a reader reaches outside its text, so that a caller can give it harmless ones."""
+
+    include: Callable[[str], Iterable[tuple[str, bytes]]]
+    """Gives the path and content of each file that a pattern matches."""
+    run: Callable[[str], bool]
+    """Tells whether a shell command succeeds."""
 
 
 class Reader:
-    """`include` gives the path and content of each file that a glob matches; `run` tells if a command succeeds."""
+    """Owns one lookup: the options gathered so far, whether a second pass is due, and how much has been read.
 
-    def __init__(
-        self, host: str, *, include: Callable[[str], Iterable[tuple[str, bytes]]], run: Callable[[str], bool]
-    ) -> None:
+    Call `read_flags`, then `read_files`, and take the result from `options`. Bad input raises SettingsError.
+    """
+
+    def __init__(self, host: str, machine: Machine) -> None:
         try:
-            self.found = Found(check_host(host))
+            self.options = HostOptions(check_host(host))
         except Invalid as error:
             raise SettingsError(f"The host {error}") from None
-        self._include = include
-        self._run = run
-        self._wants_final = False
-        self._files = self._bytes = 0
+        self._machine = machine
+        self._wants_final_pass = False
+        self._files_included = 0
+        self._bytes_read = 0
 
-    def give(self, *, user: str | None, port: int | None, jump: str | None, options: Sequence[str]) -> None:
+    def read_flags(self, *, user: str | None, port: int | None, jump: str | None, options: Sequence[str]) -> None:
         """Take the command line's settings. They win by coming first."""
-        self.found.add("User", user, "-l")
-        lines = [("-p", f"Port {port}")] if port is not None else []
-        lines += [("-J", f"ProxyJump {jump}")] if jump else []
-        lines += [("-J", "ProxyCommand none")] if jump else []  # so that `-J none` means a direct connection
-        for origin, text in (*lines, *(("-o", option) for option in options)):
-            with at(origin):
-                if setting := self._interpret(text):
-                    if setting[0] in ("Host", "Match", "Include"):
-                        raise Invalid(f"{setting[0]} works only in a file. Put it in one, and give that with -F.")
-                    self.found.add(*setting, origin)
+        self.options.add(keywords.USER, user, Flag.USER)
+        if port is not None:
+            self._read_flag(Flag.PORT, f"Port {port}")
+        if jump:
+            self._read_flag(Flag.JUMP, f"ProxyJump {jump}")
+            # This shuts out the files' ProxyCommand, so that `-J none` means a direct connection.
+            self._read_flag(Flag.JUMP, "ProxyCommand none")
+        for option in options:
+            self._read_flag(Flag.OPTION, option)
 
-    def read(self, sources: Sequence[Source]) -> None:
+    def read_files(self, sources: Sequence[Source]) -> None:
         """Read the files, and once more under the final host name if a `Match final` asks for that."""
-        self._read_all(sources)
-        self.found.settle_host()
-        if self._wants_final:
-            self._read_all(sources)
+        self._read_pass(sources)
+        self.options.settle_host()
+        if self._wants_final_pass:
+            self._read_pass(sources)
 
-    def _read_all(self, sources: Sequence[Source]) -> None:
-        self._files = self._bytes = 0
+    def _read_flag(self, flag: Flag, text: str) -> None:
+        with at(flag):
+            line = parse_line(text)
+            if line is None or (keyword := self._keyword(line)) is None:
+                return
+            value = keyword.parse(line)
+            if keyword in (keywords.HOST, keywords.MATCH, keywords.INCLUDE):
+                raise Invalid(f"{keyword.name} works only in a file. Put it in one, and give that with -F.")
+            self.options.add(keyword, value, flag)
+
+    def _read_pass(self, sources: Sequence[Source]) -> None:
+        self._files_included = 0
+        self._bytes_read = 0
         for source in sources:
             self._read_file(source, applies=True, depth=0)
 
     def _read_file(self, source: Source, *, applies: bool, depth: int) -> None:
-        self._bytes += len(source.data)
-        if self._bytes > MAX_BYTES:
+        """Read one file. `applies` is false if it is included from a block for other hosts."""
+        self._bytes_read += len(source.data)
+        if self._bytes_read > MAX_BYTES:
             raise SettingsError(f"{source.path}: the ssh_config files come to over {MAX_BYTES >> 20} MiB. Trim them.")
-        active = applies
-        for number, text in enumerate(split_lines(source.data), 1):
-            if not text or text[0] == "#":
+        block_applies = applies
+        for number, text in enumerate(split_lines(source.data, source.path), 1):
+            if not text or text.startswith("#"):
                 continue
-            origin = f"{source.path}:{number}"
+            origin = FileLine(source.path, number)
             with at(origin):
-                match self._interpret(text):
-                    case "Host", list(patterns):
-                        active = applies and matches(self.found.final_host or self.found.original_host, patterns)
-                    case "Match", list(words):
-                        active = self._match(words, applies)
-                    case "Include", list(patterns):
-                        for included in self._included(patterns, source.system, depth):
-                            self._read_file(included, applies=active, depth=depth + 1)
-                    case name, value if active:
-                        self.found.add(name, value, origin)
-
-    def _interpret(self, text: str) -> tuple[str, object] | None:
-        line = parse_line(text)
-        return interpret(line, self.found.first("IgnoreUnknown", "")) if line else None
-
-    def _included(self, patterns: list[str], in_system: bool, depth: int) -> Iterator[Source]:
-        for pattern in patterns:
-            try:
-                path = self.found.expand_path(pattern)
-            except Invalid as error:
-                raise Invalid(f"Include {error}") from None
-            if in_system and pattern.startswith("~"):
-                raise Invalid("Include cannot use `~` in the system's file. Give a full path.")
-            if in_system:
-                path = os.path.join(os.path.dirname(system.SYSTEM_FILE), path)
-            elif not os.path.isabs(path):
-                if not (directory := home()):
+                line = parse_line(text)
+                if line is None or (keyword := self._keyword(line)) is None:
                     continue
-                path = os.path.join(directory, ".ssh", path)
-            for name, data in self._include(path):
-                self._files += 1
-                if depth >= MAX_DEPTH:
-                    raise Invalid(f"Include is nested over {MAX_DEPTH} deep. Look for a file that includes itself.")
-                if self._files > MAX_FILES:
-                    raise Invalid(f"Include reads more than {MAX_FILES} files. Narrow the patterns.")
-                yield Source(name, data, in_system)
+                if keyword is keywords.HOST:
+                    patterns = keywords.HOST.parse(line)
+                    host = self.options.final_host or self.options.original_host
+                    block_applies = applies and matches(host, patterns)
+                elif keyword is keywords.MATCH:
+                    block_applies = self._match(keywords.MATCH.parse(line), applies)
+                elif keyword is keywords.INCLUDE:
+                    for pattern in keywords.INCLUDE.parse(line):
+                        for included in self._included(pattern, source.is_system, depth):
+                            self._read_file(included, applies=block_applies, depth=depth + 1)
+                else:
+                    value = keyword.parse(line)
+                    if block_applies:
+                        self.options.add(keyword, value, origin)
 
-    def _match(self, words: list[str], applies: bool) -> bool:
+    def _keyword(self, line: Line) -> keywords.Keyword[object] | None:
+        return keywords.find(line, self.options.first(keywords.IGNORE_UNKNOWN, ""))
+
+    def _included(self, pattern: str, in_system: bool, depth: int) -> Iterator[Source]:
+        with about("Include"):
+            path = self.options.expand_path(pattern)
+        if in_system:
+            if pattern.startswith("~"):
+                raise Invalid("Include cannot use `~` in the system's file. Give a full path.")
+            path = os.path.join(os.path.dirname(system.SYSTEM_FILE), path)
+        elif not os.path.isabs(path):
+            directory = home()
+            if not directory:
+                return
+            path = os.path.join(directory, ".ssh", path)
+        for name, data in self._machine.include(path):
+            self._files_included += 1
+            if depth >= MAX_DEPTH:
+                raise Invalid(f"Include is nested over {MAX_DEPTH} deep. Look for a file that includes itself.")
+            if self._files_included > MAX_FILES:
+                raise Invalid(f"Include reads more than {MAX_FILES} files. Narrow the patterns.")
+            yield Source(name, data, in_system)
+
+    def _match(self, conditions: list[Condition], applies: bool) -> bool:
+        """Whether a `Match` block applies. Testing stops at the first failure, so a later `exec` does not run."""
         undecided = False
-        for name, negated, value in _criteria(words):
-            self._wants_final |= name == "final" and not negated
-            if name == "localnetwork":
+        for criterion, negated, argument in conditions:
+            if criterion is Criterion.FINAL and not negated:
+                self._wants_final_pass = True
+            if criterion is Criterion.LOCALNETWORK:
                 undecided = True
-            elif applies and not (undecided and name == "exec"):
-                applies = self._test(name, value) != negated
+            elif applies and not (undecided and criterion is Criterion.EXEC):
+                applies = self._test(criterion, argument) != negated
         if applies and undecided:
             raise Invalid("Match localnetwork is not supported. Use Match exec, or put `!host NAME` on this line.")
         return applies
 
-    def _test(self, name: str, value: str) -> bool:
-        found = self.found
-        match name:
-            case "all":
+    def _test(self, criterion: Criterion, argument: str) -> bool:
+        options = self.options
+        match criterion:
+            case Criterion.ALL:
                 return True
-            case "canonical" | "final":
-                return found.final_host is not None
-            case "exec":
-                try:
-                    return self._run(found.expand_command(value))
-                except Invalid as error:
-                    raise Invalid(f"Match exec {error}") from None
-            case "host":
-                subject, value = found.host().lower(), value.lower()
-            case "originalhost":
-                subject, value = found.original_host.lower(), value.lower()
-            case "user":
-                subject = found.first("User") or local_user() or ""
-            case "localuser":
-                subject = local_user() or ""
-            case "tagged":
-                subject = found.first("Tag", "")
+            case Criterion.CANONICAL | Criterion.FINAL:
+                return options.final_host is not None
+            case Criterion.EXEC:
+                with about("Match exec"):
+                    return self._machine.run(options.expand_command(argument))
+            case Criterion.HOST:
+                return _is_listed(options.host().lower(), argument.lower())
+            case Criterion.ORIGINALHOST:
+                return _is_listed(options.original_host.lower(), argument.lower())
+            case Criterion.USER:
+                return _is_listed(options.first(keywords.USER) or local_user(), argument)
+            case Criterion.LOCALUSER:
+                return _is_listed(local_user(), argument)
+            case Criterion.TAGGED:
+                return _is_listed(options.first(keywords.TAG), argument)
+            case Criterion.COMMAND:
+                return _is_listed(None, argument)
+            case Criterion.SESSIONTYPE:
+                return _is_listed("none", argument)  # A tunnel has no session, as under `ssh -N`.
             case _:
-                subject = {"command": "", "sessiontype": "none", "version": VERSION}[name]  # as for `ssh -N`
-        return matches(subject, value.split(",")) if subject else not value
+                return _is_listed(VERSION, argument)
 
 
-def _criteria(words: list[str]) -> list[tuple[str, bool, str]]:
-    """Each criterion of a Match line: its name, whether it is negated, and its argument."""
-    criteria = []
-    remaining = iter(words)
-    for word in remaining:
-        name, equals, inline = word.removeprefix("!").partition("=")
-        name = name.lower()
-        if name not in _CRITERIA or (equals and name in _BARE):
-            raise Invalid(f"Match has an unknown criterion. Use: {', '.join(_CRITERIA)}.")
-        value = inline if equals or name in _BARE else next(remaining, None)
-        if value is None or (not value and name not in (*_BARE, "command", "tagged")):
-            raise Invalid(f"Match {name} needs a value. Add one.")
-        criteria.append((name, word.startswith("!"), value))
-    names = [name for name, _, _ in criteria]
-    if not names:
-        raise Invalid("Match needs a criterion. Use `Match all` for every host.")
-    if "all" in names[:-1] or (names[-1] == "all" and len(names) > 2):
-        raise Invalid("Match all cannot be combined with other criteria. Remove it.")
-    return criteria
+def _is_listed(subject: str | None, patterns: str) -> bool:
+    """Whether `subject` matches a list with commas. As in ssh, an empty subject matches only an empty list."""
+    return matches(subject, patterns.split(",")) if subject else not patterns

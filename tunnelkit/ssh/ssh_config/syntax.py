@@ -6,16 +6,45 @@ A message never quotes the text that it is about: the file may be a private key,
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from enum import StrEnum
 from typing import NamedTuple
 
-from tunnelkit.config.encoding import is_utf16
+import webencodings
+
 from tunnelkit.errors import SettingsError
 
-MAX_BYTES = 4 << 20  # all files together
+MAX_BYTES = 4 << 20
+"""The most that all files may hold together. It fits tens of thousands of hosts, and stops `-F /dev/zero`."""
+
 MAX_LINE = 16_384
+"""The longest line, in characters. It is far more than any command needs, and bounds the work of each pattern."""
 
 _KEYWORD = re.compile(r'(?:"([^"]*)"|([^ \t=]*)[ \t]*=?)[ \t]*')
+# A piece of a word is an escaped character, a run of ordinary ones, or any other single character.
 _PIECE = re.compile(r"""\\["'\\ ]|[^"'\\ \t]+|.""", re.DOTALL)
+_KEY_OPENINGS = ("-----BEGIN", "---- BEGIN", "PuTTY-User-Key-File", "ssh-", "ecdsa-sha2-")
+
+
+class Flag(StrEnum):
+    """The command-line flag that a value came from."""
+
+    USER = "-l"
+    PORT = "-p"
+    JUMP = "-J"
+    OPTION = "-o"
+
+
+class FileLine(NamedTuple):
+    """The line of a file that a value came from."""
+
+    path: str
+    number: int
+
+    def __str__(self) -> str:
+        return f"{self.path}:{self.number}"
+
+
+Origin = Flag | FileLine
 
 
 class Invalid(Exception):
@@ -23,27 +52,44 @@ class Invalid(Exception):
 
 
 @contextmanager
-def at(origin: str, subject: str = "") -> Iterator[None]:
-    """Turn `Invalid` into a SettingsError that says where."""
+def about(subject: str) -> Iterator[None]:
+    """Put `subject`, which is usually a keyword, before the message of an `Invalid`."""
     try:
         yield
     except Invalid as error:
-        raise SettingsError(f"{origin}: {subject}{error}") from None
+        raise Invalid(f"{subject} {error}") from None
+
+
+@contextmanager
+def at(origin: Origin, subject: str = "") -> Iterator[None]:
+    """Turn `Invalid` into a SettingsError that says where, and about what if `subject` is given."""
+    try:
+        yield
+    except Invalid as error:
+        message = f"{subject} {error}" if subject else error
+        raise SettingsError(f"{origin}: {message}") from None
 
 
 class Line(NamedTuple):
-    keyword: str  # in lower case
-    rest: str  # as written, comment included: a command is the shell's to split
+    """A line's keyword in lower case, and what follows it in two forms."""
+
+    keyword: str
+    rest: str
+    """The text as written, with any comment, because a command is the shell's to split."""
     words: list[str]
 
 
-def split_lines(data: bytes) -> list[str]:
-    text = data.decode("utf-16", "replace") if is_utf16(data) else data.decode("utf-8", "surrogateescape")
+def split_lines(data: bytes, path: str) -> list[str]:
+    """The lines of a file. Bytes that are not UTF-8 are kept, because they may be part of a file's name."""
+    try:
+        text = webencodings.decode(data, "utf-8", "surrogateescape")[0]
+    except UnicodeDecodeError:
+        raise SettingsError(f"{path}: the file is damaged UTF-16 text. Save it again, as UTF-8.") from None
     return re.split(r"\r\n?|\n", text)
 
 
 def parse_line(text: str) -> Line | None:
-    """None for a blank line or a comment."""
+    """Split a line, or give None for a blank line or a comment."""
     if len(text) > MAX_LINE:
         raise Invalid(f"the line is longer than {MAX_LINE} characters. Is this an ssh_config file?")
     text = text.lstrip(" \t\ufeff").rstrip(" \t\r\n\f")
@@ -51,16 +97,20 @@ def parse_line(text: str) -> Line | None:
         return None
     if "\0" in text:
         raise Invalid("the line holds a NUL byte. Give an ssh_config file, saved as UTF-8 text.")
-    if text.startswith(("-----BEGIN", "---- BEGIN", "PuTTY-User-Key-File", "ssh-", "ecdsa-sha2-")):
+    if text.startswith(_KEY_OPENINGS):
         raise Invalid("this is a key, not an ssh_config file. Give a key with -i, and a config with -F.")
     found = _KEYWORD.match(text)
-    assert found  # every part of the pattern is optional
+    assert found  # Every part of the pattern is optional.
     rest = text[found.end() :]
-    return Line((found[1] or found[2] or "").lower(), rest, _split_words(rest))
+    keyword = found[1] or found[2] or ""
+    return Line(keyword.lower(), rest, split_words(rest))
 
 
-def _split_words(text: str) -> list[str]:
-    """Unlike in a shell, a backslash before an ordinary character stays, and `#` counts only at a word's start."""
+def split_words(text: str) -> list[str]:
+    """Split at spaces outside quotes.
+
+    Unlike in a shell, a backslash before an ordinary character stays. A `#` starts a comment only at a word's start.
+    """
     words: list[str] = []
     quote = ""
     between = True

@@ -4,29 +4,62 @@ import re
 import socket
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import TypeVar
+from typing import Literal, NamedTuple, TypeVar
 
 from tunnelkit.ssh.ssh_config.syntax import Invalid, Line
 
 T = TypeVar("T")
 
-_INT_MAX = 2**31 - 1
-_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
-_TIME = r"([0-9]{1,10}+(?:\.[0-9]{1,10}+)?+)([smhdw]?+)"
-_HOST = r"\[[^\]]+\]|[^:/\[]*"
-_PATH = r"[^:/]*/[^:]*"
-_FORWARD = re.compile(
-    rf"(?:(?P<path>{_PATH})|(?:(?P<host>{_HOST}):)?(?P<port>[\w-]+))"
-    rf"(?::(?:(?P<to_path>{_PATH})|(?P<to_host>{_HOST}):(?P<to_port>[\w-]+)))?"
-)
-_HOP = re.compile(r"(?:ssh://)?+(?:[^\s-].*@)?(?:\[[^\s@\]-][^\s@\]]*\]|[^\s:@/\[-][^\s:@/]*)(?::([\w-]+))?/?")
+AddressFamily = Literal["any", "inet", "inet6"]
+HostKeyChecking = Literal["ask", "yes", "accept-new", "no"]
 
-FLAGS = {"yes": True, "no": False, "true": True, "false": False}
+NEEDS_VALUE = "needs a value. Add one, or remove the line."
+
+_MAX_NUMBER = 2**31 - 1  # ssh keeps numbers and times in a C int.
+_MAX_PORT = 65535
+_MIN_REKEY_BYTES = 16  # ssh refuses less, which would be under one block of a cipher.
+
+# The patterns cap their digits, so that int() and float() never see a number that is too long for them.
+_NUMBER = re.compile(r"\+?[0-9]{1,10}")
+_TIME = r"([0-9]{1,10}+(?:\.[0-9]{1,10}+)?+)([smhdw]?+)"
+_SIZE = re.compile(r"([0-9]{1,18}(?:\.[0-9]{1,18})?)([bkmgtpe]?)")
+_HOP = re.compile(
+    r"""
+    (?:ssh://)?+
+    (?:[^\s-].*@)?                                      # The user name runs to the last @.
+    (?:\[[^\s@\]-][^\s@\]]*\] | [^\s:@/\[-][^\s:@/]*)   # The host may be in brackets.
+    (?::(?P<port>[\w-]+))?
+    /?
+    """,
+    re.VERBOSE,
+)
+
+_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
+_SIZE_UNITS = "bkmgtpe"  # Each unit is 1024 times the one before.
+_FLAGS = {"yes": True, "no": False, "true": True, "false": False}
+_FAMILIES: dict[str, AddressFamily] = {"any": "any", "inet": "inet", "inet6": "inet6"}
+_CHECKING: dict[str, HostKeyChecking] = {
+    "ask": "ask",
+    "yes": "yes",
+    "true": "yes",
+    "accept-new": "accept-new",
+    "no": "no",
+    "off": "no",
+    "false": "no",
+}
+
+
+class RekeyLimit(NamedTuple):
+    """The two values of a RekeyLimit line. A size of 0 is the cipher's own limit, and None is no time given."""
+
+    size: int
+    seconds: float | None
 
 
 def words(line: Line, most: int | None = None) -> list[str]:
+    """One word or more, none of them empty."""
     if not line.words or not all(line.words):
-        raise Invalid("needs a value. Add one, or remove the line.")
+        raise Invalid(NEEDS_VALUE)
     if most and len(line.words) > most:
         raise Invalid("has too many values. Put quotes around one that has spaces.")
     return line.words
@@ -36,11 +69,18 @@ def word(line: Line) -> str:
     return words(line, 1)[0]
 
 
+def host_patterns(line: Line) -> list[str]:
+    """The patterns of a Host line. ssh allows a line with only a comment, which matches no host."""
+    return words(line) if line.words else []
+
+
 def pair(line: Line) -> str:
+    """A forward's one or two words, joined as on the command line."""
     return ":".join(words(line, 2))
 
 
 def files(line: Line) -> list[str]:
+    """A list, which is empty for `none`."""
     if "none" not in map(str.lower, words(line)):
         return line.words
     if len(line.words) > 1:
@@ -49,10 +89,13 @@ def files(line: Line) -> list[str]:
 
 
 def command(line: Line) -> str:
+    """The rest of the line, with its quotes and any comment."""
     return line.rest.lstrip(" \t=")
 
 
 def choice(choices: Mapping[str, T]) -> Callable[[Line], T]:
+    """A parser for one of these words, in any case."""
+
     def parse(line: Line) -> T:
         try:
             return choices[word(line).lower()]
@@ -63,48 +106,68 @@ def choice(choices: Mapping[str, T]) -> Callable[[Line], T]:
     return parse
 
 
-flag = choice(FLAGS)
+flag = choice(_FLAGS)
+address_family = choice(_FAMILIES)
+host_key_checking = choice(_CHECKING)
+
+
+def switch(*also_on: str) -> Callable[[Line], bool]:
+    """A parser for a flag that has more ways to say yes."""
+    return choice(_FLAGS | dict.fromkeys(also_on, True))
 
 
 def flag_or_path(line: Line) -> bool | str:
-    return FLAGS.get(word(line).lower(), word(line))
+    return _FLAGS.get(word(line).lower(), word(line))
 
 
 def number(line: Line) -> int:
-    if not re.fullmatch(r"\+?[0-9]{1,10}", word(line)) or int(word(line)) > _INT_MAX:
+    text = word(line)
+    if not _NUMBER.fullmatch(text) or int(text) > _MAX_NUMBER:
         raise Invalid("must be a whole number, 0 or more.")
-    return int(word(line))
+    return int(text)
 
 
 def port(text: str, lowest: int = 1) -> int:
-    if re.fullmatch(r"\+?[0-9]{1,10}", text) and lowest <= int(text) <= 65535:
+    """A port, given as a number or as the name of a service."""
+    if _NUMBER.fullmatch(text) and lowest <= int(text) <= _MAX_PORT:
         return int(text)
     with suppress(OSError, ValueError):
         return socket.getservbyname(text, "tcp")
-    raise Invalid(f"needs a port from {lowest} to 65535.")
+    raise Invalid(f"needs a port from {lowest} to {_MAX_PORT}.")
 
 
-def seconds(text: str) -> float | None:
-    """None for `none`, which in ssh leaves the keyword open to a later line."""
+def time(line: Line) -> float | None:
+    return _seconds(word(line))
+
+
+def _seconds(text: str) -> float | None:
+    """A time in seconds. `none` gives None, because in ssh it leaves the keyword open to a later line."""
     if text == "none":
         return None
     if re.fullmatch(f"(?:{_TIME})++", text.lower()):
         total = sum(float(amount) * _SECONDS[unit] for amount, unit in re.findall(_TIME, text.lower()))
-        if total <= _INT_MAX:
+        if total <= _MAX_NUMBER:
             return total
     raise Invalid("needs a time such as 30, 90s or 1h30m.")
 
 
-def rekey_limit(line: Line) -> tuple[int, float | None]:
-    size, *time = words(line, 2)
-    found = re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]{1,18})?)([bkmgtpe]?)", "0" if size == "default" else size.lower())
-    count = int(float(found[1]) * 1024 ** "bkmgtpe".index(found[2])) if found else -1
-    if count != 0 and count < 16:
-        raise Invalid("needs `default`, or a size of 16 bytes or more, such as 500M.")
-    return count, seconds(time[0]) if time else None
+def rekey_limit(line: Line) -> RekeyLimit:
+    size, *interval = words(line, 2)
+    return RekeyLimit(_rekey_size(size), _seconds(interval[0]) if interval else None)
+
+
+def _rekey_size(text: str) -> int:
+    if text == "default":
+        return 0
+    if found := _SIZE.fullmatch(text.lower()):
+        size = int(float(found[1]) * 1024 ** _SIZE_UNITS.index(found[2]))
+        if size == 0 or size >= _MIN_REKEY_BYTES:
+            return size
+    raise Invalid(f"needs `default`, or a size of {_MIN_REKEY_BYTES} bytes or more, such as 500M.")
 
 
 def hops(line: Line) -> list[str]:
+    """The jump hosts of a ProxyJump line, not yet checked. The list is empty for `none`."""
     text = command(line).partition("#")[0].strip(" \t\"'")
     return [] if text.lower() == "none" else [part.strip() for part in text.split(",")]
 
@@ -114,31 +177,6 @@ def hop(text: str) -> str:
     found = _HOP.fullmatch(text)
     if not found or not text.isprintable():
         raise Invalid("needs hops like [user@]host[:port], with commas between them and IPv6 in brackets.")
-    if found[1]:
-        return f"{text[: found.start(1)]}{port(found[1])}"
+    if found["port"]:
+        return text[: found.start("port")] + str(port(found["port"]))
     return text.removesuffix("/")
-
-
-def has_target(text: str) -> bool:
-    found = _FORWARD.fullmatch(text)
-    return bool(found and (found["to_path"] or found["to_port"]))
-
-
-def forward(text: str, expand_path: Callable[[str], str], *, target: bool | None) -> str:
-    """Check a forward and give it in the command line's spelling. `target`: whether it must have one; None for may."""
-    found = _FORWARD.fullmatch(text)
-    if not found or found["to_host"] == "" or target not in (None, has_target(text)):
-        example = "1080 or 127.0.0.1:1080" if target is False else "8080 web:80, with IPv6 in brackets"
-        raise Invalid(f"needs a value like {example}.")
-    fields = []
-    for name, value in found.groupdict().items():
-        if value is None:
-            continue
-        if name.endswith("path"):
-            value = expand_path(value)
-        elif name.endswith("port"):
-            value = str(port(value, 0 if name == "port" else 1))
-        elif ":" not in value:
-            value = value.strip("[]")
-        fields.append(value)
-    return ":".join(fields)

@@ -1,0 +1,1 @@
+"""`tunnelkit consul` and its subcommands."""

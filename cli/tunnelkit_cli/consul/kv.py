@@ -1,0 +1,253 @@
+"""`tunnelkit consul kv`."""
+
+import base64
+import contextlib
+import os
+import sys
+from collections.abc import AsyncIterator, Iterator, Mapping
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from tunnelkit.errors import ConsulError, SettingsError
+from tunnelkit.model.secrets import printable, shown
+from tunnelkit_cli import output
+from tunnelkit_cli.adapters import DryRun, read_bytes
+from tunnelkit_cli.consul.client import with_consul
+
+if TYPE_CHECKING:
+    from tunnelkit.consul import Changes, Consul, Entry
+
+MAX_FOLDER = 256 * 1024 * 1024
+"""A folder is held whole in memory while it is synced, and one this large is probably the wrong folder."""
+
+_SHOWN_KEY = 10_000
+"""This is above the length of the longest key that we accept, so that `watch` prints a key whole."""
+
+app = typer.Typer(help="Keys and values.")
+
+Key = Annotated[str, typer.Argument(metavar="KEY")]
+Cas = Annotated[int | None, typer.Option(metavar="INDEX", help="Only if this is the key's modify_index; 0: if new.")]
+Recurse = Annotated[bool, typer.Option("--recurse", help="KEY is a prefix: everything under KEY/.")]
+
+
+@app.command()
+def get(context: typer.Context, key: Key, as_json: output.Json = False) -> None:
+    """Print a key's value, exactly. A missing key exits with 15."""
+    entry = with_consul(context, lambda consul: consul.kv.get(key))
+    if entry is None:
+        raise ConsulError(f"Consul has no key {key!r}. `tunnelkit consul kv ls` lists those that it has.", 404)
+    if as_json:
+        output.print_json(_as_json(entry))
+        return
+    value = entry.value
+    # A terminal gets a last line break, so that the prompt starts on its own line. A pipe gets the exact bytes.
+    if sys.stdout.isatty() and not value.endswith(b"\n"):
+        value += b"\n"
+    sys.stdout.buffer.write(value)
+
+
+@app.command()
+def put(
+    context: typer.Context,
+    key: Key,
+    value: Annotated[str, typer.Argument(metavar="VALUE", help="The value, or - to read it from stdin.")],
+    cas: Cas = None,
+    flags: Annotated[int, typer.Option(metavar="N", help="A number to store beside the value.")] = 0,
+    dry_run: DryRun = False,
+    as_json: output.Json = False,
+) -> None:
+    """Set a key."""
+
+    data = read_bytes("-") if value == "-" else os.fsencode(value)
+
+    async def work(consul: "Consul") -> "Changes | None":
+        if not dry_run:
+            written = await consul.kv.put(key, data, cas=cas, flags=flags)
+            _check_cas(written, key, cas)
+            return None
+        entry = await consul.kv.get(key)
+        index = entry.modify_index if entry else 0
+        _check_cas(cas in (None, index), key, cas)
+        return _preview(key, entry, {key: data})
+
+    _report_write(key, with_consul(context, work), as_json)
+
+
+@app.command()
+def delete(
+    context: typer.Context,
+    key: Key,
+    recurse: Recurse = False,
+    cas: Cas = None,
+    dry_run: DryRun = False,
+    as_json: output.Json = False,
+) -> None:
+    """Delete a key, or all under a prefix. A missing one is no error."""
+
+    async def work(consul: "Consul") -> "Changes | None":
+        if not dry_run:
+            deleted = await consul.kv.delete(key, cas=cas, recurse=recurse)
+            _check_cas(deleted, key, cas)
+            return None
+        if recurse:
+            return await consul.kv.sync(key, {}, allow_empty=True, dry_run=True)
+        entry = await consul.kv.get(key)
+        _check_cas(entry is None or cas in (None, entry.modify_index), key, cas)
+        return _preview(key, entry, {})
+
+    _report_write(key, with_consul(context, work), as_json)
+
+
+@app.command()
+def ls(
+    context: typer.Context,
+    prefix: Annotated[str, typer.Argument(metavar="PREFIX", show_default=False)] = "",
+    as_json: output.Json = False,
+) -> None:
+    """List the keys under a prefix; with --json, their values too."""
+    entries = with_consul(context, lambda consul: consul.kv.list(prefix))
+    if as_json:
+        output.print_json([_as_json(entry) for entry in entries])
+    elif entries:
+        print(output.table([[entry.key] for entry in entries]))
+
+
+@app.command()
+def watch(context: typer.Context, key: Key, recurse: Recurse = False, as_json: output.Json = False) -> None:
+    """Print a key now and whenever it changes, one line each time, through any outage."""
+    import anyio
+
+    from tunnelkit.service import signals
+
+    async def states(consul: "Consul") -> AsyncIterator[Mapping[str, "Entry | None"]]:
+        if recurse:
+            async for entries in consul.kv.watch(key, recurse=True):
+                yield {entry.key: entry for entry in entries}
+        else:
+            async for entry in consul.kv.watch(key):
+                yield {key: entry}
+
+    async def follow(consul: "Consul") -> None:
+        before: Mapping[str, Entry | None] = {}
+        async for now in states(consul):
+            for name in sorted(before.keys() | now.keys()):
+                if name not in before or before[name] != now.get(name):
+                    _print_change(name, now.get(name), as_json)
+            before = now
+
+    async def work(consul: "Consul") -> None:
+        with anyio.CancelScope() as following, signals.handling(["SIGTERM"], lambda number: following.cancel()):
+            await follow(consul)
+
+    with_consul(context, work)
+
+
+@app.command()
+def sync(
+    context: typer.Context,
+    prefix: Annotated[str, typer.Argument(metavar="PREFIX")],
+    folder: Annotated[str, typer.Argument(metavar="DIR")],
+    allow_empty: Annotated[bool, typer.Option("--allow-empty", help="Let an empty DIR empty the prefix.")] = False,
+    dry_run: DryRun = False,
+    as_json: output.Json = False,
+) -> None:
+    """Make the keys under PREFIX exactly the files under DIR. Other keys there are deleted."""
+    mapping = _read_folder(folder)
+    changes = with_consul(
+        context, lambda consul: consul.kv.sync(prefix, mapping, allow_empty=allow_empty, dry_run=dry_run)
+    )
+    _report(changes, dry_run, as_json)
+
+
+def _read_folder(folder: str) -> dict[str, bytes]:
+    """The content of every file under a folder, by its relative key. Raises SettingsError."""
+    mapping = {}
+    size = 0
+    for key, path in _files(folder, "", ()):
+        mapping[key] = read_bytes(path)
+        size += len(mapping[key])
+        if size > MAX_FOLDER:
+            raise SettingsError(f"{shown(folder)} holds more than {MAX_FOLDER >> 20} MiB. Is it the right folder?")
+    return mapping
+
+
+def _files(folder: str, prefix: str, ancestors: tuple[str, ...]) -> Iterator[tuple[str, str]]:
+    """Each file's key, which starts with `prefix`, and its path. `ancestors` are the real paths of the folders above.
+
+    Only .git is left out. Whatever else cannot be read raises SettingsError, as skipping it would delete its key.
+    """
+    real = os.path.realpath(folder)
+    if real in ancestors:
+        raise SettingsError(f"The link {shown(folder)} leads in a circle. Remove it. Nothing was changed.")
+    try:
+        names = sorted(os.listdir(folder))
+    except OSError as error:
+        raise SettingsError(f"Cannot list {shown(folder)}: {error.strerror}. Nothing was changed.") from None
+    for name in names:
+        if name == ".git":
+            continue
+        path = os.path.join(folder, name)
+        if os.path.isdir(path):
+            yield from _files(path, f"{prefix}{name}/", (*ancestors, real))
+        elif os.path.isfile(path):
+            yield prefix + name, path
+        else:
+            raise SettingsError(f"{shown(path)} is a broken link, or not a file. Remove it. Nothing was changed.")
+
+
+def _preview(key: str, entry: "Entry | None", wanted: Mapping[str, bytes]) -> "Changes":
+    """What would change if one key, which now has `entry`, were made to match `wanted`."""
+    from tunnelkit.consul.sync import plan, summarise
+
+    live = {key: entry} if entry else {}
+    return summarise(plan(live, wanted))
+
+
+def _check_cas(held: bool, key: str, cas: int | None) -> None:
+    if not held:
+        raise ConsulError(
+            f"{key!r} was not changed, as its modify_index is not {cas}. Read it again with `kv get --json`.", 409
+        )
+
+
+def _report_write(key: str, planned: "Changes | None", as_json: bool) -> None:
+    """Print what a dry run has planned. A real write has no plan, and prints only with --json."""
+    if planned is not None:
+        _report(planned, dry_run=True, as_json=as_json)
+    elif as_json:
+        output.print_json({"key": key})
+
+
+def _report(changes: "Changes", dry_run: bool, as_json: bool) -> None:
+    lists = {"created": changes.created, "updated": changes.updated, "deleted": changes.deleted}
+    if as_json:
+        output.print_json({**lists, "dry_run": dry_run})
+    elif not changes:
+        print("No changes.")
+    elif dry_run:
+        counts = f"{len(changes.created)} to create, {len(changes.updated)} to update, {len(changes.deleted)} to delete"
+        print(f"{changes.diff}Dry run: {counts}.")
+    else:
+        print(output.table([(action, key) for action, keys in lists.items() for key in keys]))
+
+
+def _print_change(key: str, entry: "Entry | None", as_json: bool) -> None:
+    if as_json and entry is None:
+        output.print_json({"key": key, "exists": False})
+    elif entry is None:
+        print(printable(key, _SHOWN_KEY), "is absent", flush=True)
+    elif as_json:
+        output.print_json({**_as_json(entry), "exists": True})
+    else:
+        value = entry.value.decode(errors="backslashreplace")
+        print(printable(key, _SHOWN_KEY), f"= {value!r}", flush=True)
+
+
+def _as_json(entry: "Entry") -> dict[str, object]:
+    """The entry's fields, with its value both as text and in base64. The text is null if it is not UTF-8."""
+    text = None
+    with contextlib.suppress(UnicodeError):
+        text = entry.value.decode()
+    return asdict(entry) | {"value": text, "value_base64": base64.b64encode(entry.value).decode()}

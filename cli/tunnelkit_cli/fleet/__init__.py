@@ -1,0 +1,1 @@
+"""`tunnelkit fleet` and its subcommands."""

@@ -1,0 +1,251 @@
+"""The commands of `tunnelkit fleet` that change units. Each checks all of its units before it changes one."""
+
+import logging
+import os
+import re
+from collections.abc import Iterable
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated, cast
+
+import typer
+
+from tunnelkit.errors import SettingsError, TunnelError
+from tunnelkit_cli import output
+from tunnelkit_cli.adapters import DryRun, about, read_text
+from tunnelkit_cli.fleet.settings import with_fleet
+
+if TYPE_CHECKING:
+    from tunnelkit.fleet import Applied, Fleet, State, Unit
+
+log = logging.getLogger("tunnelkit.cli")
+app = typer.Typer()
+
+_DOUBTFUL = {
+    r"(?m)^[^\"'\n]*\s# ": "a '#', which stays in its value: unit files have no trailing comments",
+    "\xa0": "a no-break space, which systemd does not take for a space",
+}
+"""Patterns for values that are legal but probably not what was meant, each with the words of its warning."""
+
+Names = Annotated[list[str], typer.Argument(metavar="UNIT...", help="With no suffix, .service is meant.")]
+Wait = Annotated[
+    str | None, typer.Option(metavar="TIME", help="Wait up to this long for machines to act; fail if they do not.")
+]
+
+
+@app.command()
+def apply(
+    context: typer.Context,
+    files: Annotated[list[str], typer.Argument(metavar="FILE...", help="Unit files, each named as its unit.")],
+    state: Annotated[
+        str | None,
+        typer.Option("--state", metavar="STATE", help="inactive, loaded or launched (as it is; launched if new)."),
+    ] = None,
+    replace: Annotated[bool, typer.Option("--replace", help="Replace other content, which restarts the unit.")] = False,
+    wait: Wait = None,
+    dry_run: DryRun = False,
+    as_json: output.Json = False,
+) -> None:
+    """Make units match these files, changing only those that differ."""
+    texts = _read_units(files)
+    # `Fleet.apply` checks the state, and refuses any other word.
+    wanted = cast("State | None", state)
+    report = _Report(as_json, wait)
+
+    def is_refused(plan: "Applied") -> bool:
+        return plan.action == "replaced" and not replace
+
+    async def work(fleet: "Fleet") -> None:
+        plans = [await fleet.apply(name, text, state=wanted, dry_run=True) for name, text in texts.items()]
+        # One that will be refused goes first, so that the refusal has changed nothing.
+        for plan in sorted(plans, key=is_refused, reverse=True):
+            if dry_run:
+                applied = plan
+                line = _describe_plan(plan, is_refused(plan))
+            else:
+                applied = await fleet.apply(plan.name, texts[plan.name], state=wanted, replace=replace)
+                line = f"{applied.name} {applied.action} ({applied.state})"
+            report.add(asdict(applied) | {"dry_run": dry_run}, line)
+        to_wait_for = [] if dry_run else list(texts)
+        await report.finish(fleet, to_wait_for)
+
+    with_fleet(context, work)
+
+
+@app.command()
+def start(context: typer.Context, names: Names, wait: Wait = None, as_json: output.Json = False) -> None:
+    """Launch units. An instance that does not exist, such as www@1, is made from its template."""
+    from tunnelkit.fleet.rules import check_state
+
+    names = [unit_name(name) for name in names]
+    report = _Report(as_json, wait)
+
+    async def work(fleet: "Fleet") -> None:
+        units = {}
+        for name in names:
+            check_state(name, "launched")
+            units[name] = await _unit_or_template(fleet, name)
+        for name, unit in units.items():
+            if unit.name != name:
+                await fleet.apply(name, unit.text, state="launched")
+                report.moved(name, "created", "launched")
+            else:
+                await _move(fleet, report, name, unit.desired_state, "launched")
+        await report.finish(fleet, units)
+
+    with_fleet(context, work)
+
+
+@app.command()
+def stop(context: typer.Context, names: Names, wait: Wait = None, as_json: output.Json = False) -> None:
+    """Stop launched units. They stay loaded on their machines."""
+    from tunnelkit.fleet.client import no_such_unit
+
+    names = [unit_name(name) for name in names]
+    report = _Report(as_json, wait)
+
+    async def work(fleet: "Fleet") -> None:
+        desired = {}
+        for name in names:
+            unit = await fleet.unit(name)
+            if unit is None:
+                raise no_such_unit(name)
+            desired[name] = unit.desired_state
+        for name, state in desired.items():
+            # Only a launched unit moves. Setting an inactive one to loaded would put it on a machine.
+            after = "loaded" if state == "launched" else state
+            await _move(fleet, report, name, state, after)
+        await report.finish(fleet, desired)
+
+    with_fleet(context, work)
+
+
+@app.command()
+def destroy(context: typer.Context, names: Names, as_json: output.Json = False) -> None:
+    """Stop and remove units. A missing one is no error."""
+    names = [unit_name(name) for name in names]
+    report = _Report(as_json, None)
+
+    async def work(fleet: "Fleet") -> None:
+        for name in names:
+            existed = await fleet.destroy(name)
+            action = "destroyed" if existed else "absent"
+            report.add({"name": name, "action": action}, f"{name} {action}")
+        await report.finish(fleet, ())
+
+    with_fleet(context, work)
+
+
+def unit_name(typed: str) -> str:
+    """As in fleetctl, a file's path stands for its unit, and the suffix may be left out."""
+    from tunnelkit.fleet import rules
+
+    name = os.path.basename(typed)
+    suffix = os.path.splitext(name)[1].removeprefix(".")
+    if suffix not in rules.TYPES:
+        name += ".service"
+    return rules.check_name(name)
+
+
+def _read_units(paths: list[str]) -> dict[str, str]:
+    """Each file's text by its unit's name. It warns of doubtful values, and raises SettingsError for a bad file."""
+    from tunnelkit.fleet import parse_unit, rules
+
+    texts: dict[str, str] = {}
+    for path in paths:
+        name = os.path.basename(path)
+        text = read_text(path)
+        with about(path):
+            rules.check_name(name)
+            if name in texts:
+                raise SettingsError(f"Another file is also called {name}. Keep one.")
+            options = parse_unit(text)
+            rules.check_options(name, options)
+        for option in options:
+            for pattern, doubt in _DOUBTFUL.items():
+                if re.search(pattern, option.value):
+                    log.warning("%s: %s has %s.", name, option.name, doubt)
+        texts[name] = text
+    return texts
+
+
+def _describe_plan(plan: "Applied", needs_replace: bool) -> str:
+    """What a dry run prints for one unit."""
+    if plan.action == "unchanged":
+        return f"{plan.name} unchanged ({plan.state})"
+    line = f"{plan.diff}{plan.name} would be {plan.action} ({plan.state})"
+    if needs_replace:
+        line += ", which takes --replace"
+    return line
+
+
+async def _unit_or_template(fleet: "Fleet", name: str) -> "Unit":
+    """The unit or, for an instance that does not exist, its template. Raises FleetError if there is neither."""
+    from tunnelkit.fleet.client import no_such_unit
+
+    unit = await fleet.unit(name)
+    if unit is None and "@" in name:
+        stem = name.partition("@")[0]
+        suffix = name.rpartition(".")[2]
+        unit = await fleet.unit(f"{stem}@.{suffix}")
+    if unit is None:
+        raise no_such_unit(name)
+    return unit
+
+
+async def _move(fleet: "Fleet", report: "_Report", name: str, before: "State", after: "State") -> None:
+    """Set a unit's desired state if it differs, and report it either way."""
+    if before == after:
+        report.moved(name, "unchanged", after)
+    else:
+        await fleet.set_state(name, after)
+        report.moved(name, "updated", after)
+
+
+class _Report:
+    """Owns what one command has to say about its units, and its --wait.
+
+    Lines are printed as things happen, so that a failure leaves a record. JSON is one list at the end.
+    """
+
+    def __init__(self, as_json: bool, wait: str | None) -> None:
+        from tunnelkit.http.service import seconds
+
+        self._as_json = as_json
+        self._items: list[dict[str, object]] = []
+        self._wait: float | None = None
+        if wait is not None:
+            self._wait = seconds(wait, "--wait")
+
+    def add(self, item: dict[str, object], line: str) -> None:
+        self._items.append(item)
+        if not self._as_json:
+            print(line, flush=True)
+
+    def moved(self, name: str, action: str, state: str) -> None:
+        self.add({"name": name, "action": action, "state": state}, f"{name} {action} ({state})")
+
+    async def finish(self, fleet: "Fleet", names: Iterable[str]) -> None:
+        """Print the JSON and then, with --wait, wait for all of `names` at once. Raises the first one's failure."""
+
+        if self._as_json:
+            output.print_json(self._items)
+        if self._wait is not None:
+            await _wait_for_all(fleet, list(names), self._wait)
+
+
+async def _wait_for_all(fleet: "Fleet", names: list[str], timeout: float) -> None:
+    import anyio
+
+    failures: dict[str, TunnelError] = {}
+
+    async def wait(name: str) -> None:
+        try:
+            await fleet.wait(name, timeout=timeout)
+        except TunnelError as error:
+            failures[name] = error
+
+    async with anyio.create_task_group() as group:
+        for name in names:
+            group.start_soon(wait, name)
+    if failures:
+        raise failures[min(failures, key=names.index)]

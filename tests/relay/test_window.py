@@ -1,0 +1,113 @@
+"""The window rule, against a model of a path, so that nothing depends on this machine's speed."""
+
+from collections import deque
+from types import SimpleNamespace
+
+import pytest
+
+from tunnelkit.relay import budget as budget_module
+from tunnelkit.relay import window as window_module
+from tunnelkit.relay.budget import FLOOR, OVERCOMMIT, START, Budget
+from tunnelkit.relay.window import Window
+
+MIB = 1 << 20
+PACKET = 32768
+
+
+@pytest.fixture(autouse=True)
+def clock(monkeypatch):
+    clock = SimpleNamespace(now=1000.0, monotonic=lambda: clock.now)
+    for module in (budget_module, window_module):
+        monkeypatch.setattr(module, "time", clock)
+    return clock
+
+
+def opened(budget, link=None, grant=lambda size: None):
+    window = Window(budget, link or SimpleNamespace(round_trip=0.05, writes=0))
+    window.grant = grant
+    return window
+
+
+@pytest.fixture
+def download(clock):
+    def run(budget, size, trip, rate, company=False):
+        """Drain `size` bytes over a path of this round trip and rate. Returns the window and the time taken."""
+        began, grants, link = clock.now, deque(), SimpleNamespace(round_trip=trip, writes=0)
+        subject = opened(budget, link, lambda size: grants.append((clock.now + trip, size)))
+        credit = subject.size
+        while size > 0:
+            while not credit or (grants and grants[0][0] <= clock.now):
+                due, granted = grants.popleft()
+                clock.now, credit = max(clock.now, due), credit + granted
+            sent = min(credit, PACKET)
+            clock.now, credit, size = clock.now + sent / rate, credit - sent, size - sent
+            link.writes += company
+            subject.received(sent)
+            subject.drained(sent)
+            assert credit + sum(granted for _, granted in grants) <= subject.size
+            assert budget.extra_credit <= OVERCOMMIT * budget.total
+        return subject, clock.now - began
+
+    return run
+
+
+def test_a_long_fast_path_is_filled(download):
+    _, seconds = download(Budget(64 * MIB), 256 * MIB, trip=0.05, rate=400e6)
+    assert seconds < 1.3 * 256 * MIB / 400e6
+
+
+def test_a_slow_path_is_filled_with_less_queue_than_ssh_builds(download):
+    subject, seconds = download(Budget(64 * MIB), 64 * MIB, trip=0.05, rate=12.5e6)
+    assert seconds < 1.02 * 64 * MIB / 12.5e6
+    assert subject.size < START
+
+
+@pytest.mark.parametrize("rate", [40e6, 200e6])
+def test_beside_other_traffic_the_path_is_filled_with_little_queue(download, rate):
+    subject, seconds = download(Budget(64 * MIB), 256 * MIB, trip=0.05, rate=rate, company=True)
+    assert seconds < 1.6 * 256 * MIB / rate
+    assert subject.size < 1.4 * rate * 0.05
+
+
+def test_a_medium_reply_needs_no_refill(download):
+    assert download(Budget(64 * MIB), 2 * MIB, trip=0.05, rate=1e9)[1] < 0.05
+
+
+@pytest.mark.parametrize(("pooled", "most_slowing"), [(10, 1.15), (20, 1.6), (300, None)])
+def test_an_idle_pool_costs_a_download_little_and_never_leaves_it_less_than_ssh(download, pooled, most_slowing):
+    path, budget = {"trip": 0.05, "rate": 90e6}, Budget(64 * MIB)
+    _, alone = download(Budget(64 * MIB), 64 * MIB, **path)
+    pool = [download(budget, 16 * MIB, **path)[0] for _ in range(pooled)]
+    subject, seconds = download(budget, 64 * MIB, **path)
+    assert subject.size >= START and seconds <= 64 * MIB / (START - 512 * 1024) * 0.05
+    assert most_slowing is None or seconds < most_slowing * alone
+    assert download(budget, MIB, **path)[1] < 0.05  # a medium reply still takes one round trip
+
+    # The worst case: all wake at once, and no reader takes a byte.
+    assert sum(window.size for window in pool) <= pooled * START + OVERCOMMIT * budget.total
+
+
+def test_stalled_readers_hold_the_budget_and_the_floor_however_long_they_stall(clock):
+    budget, stalled = Budget(64 * MIB), []
+    for _ in range(1000):
+        stalled.append(window := opened(budget))
+        window.received(window.size)
+        clock.now += 1
+    assert sum(window.buffered for window in stalled) <= 1000 * FLOOR + budget.total
+    for window in (*stalled, stalled[0]):
+        window.release()
+    assert (budget.charged, budget.extra_credit, budget.busy) == (0, 0, set())
+
+
+def test_a_burst_of_new_channels_shares_the_budget_and_an_idle_one_is_charged_again_when_it_wakes(clock):
+    budget = Budget(64 * MIB)
+    burst = [opened(budget) for _ in range(10_000)]
+    assert (burst[0].size, burst[-1].size) == (START, FLOOR) and budget.charged <= budget.total
+    clock.now += 1
+    assert (budget.opening_size(), budget.charged) == (START, 0)
+    burst[0].received(1)
+    assert budget.charged == START - FLOOR
+
+
+def test_a_spent_budget_leaves_the_floor(download):
+    assert download(Budget(0), 4 * MIB, trip=0.05, rate=400e6)[0].size == FLOOR

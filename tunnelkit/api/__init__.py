@@ -1,0 +1,1 @@
+"""The public faces of a tunnel. They hold no state of their own, and call an engine."""

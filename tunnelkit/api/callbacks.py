@@ -1,0 +1,52 @@
+"""Calling a blocking program's `on_event`."""
+
+import asyncio
+import inspect
+import logging
+import queue
+import threading
+
+from tunnelkit.model.events import Event, EventHandler
+
+log = logging.getLogger(__name__)
+
+MAX_QUEUED_EVENTS = 10_000
+_PATIENCE = 0.3
+"""How long opening and closing wait for the handler. It may itself be waiting for them."""
+
+
+class EventThread:
+    """Owns a thread that calls `on_event`, so that the handler may block, or use the tunnel, without stalling it."""
+
+    def __init__(self, handler: EventHandler) -> None:
+        self._handler = handler
+        self._queue: queue.SimpleQueue[Event | threading.Event | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._deliver, name="tunnelkit-events", daemon=True)
+        self._thread.start()
+
+    def put(self, event: Event) -> None:
+        if self._queue.qsize() < MAX_QUEUED_EVENTS:
+            self._queue.put(event)
+
+    def catch_up(self) -> None:
+        """Give the handler a moment to get through the events so far."""
+        reached = threading.Event()
+        self._queue.put(reached)
+        reached.wait(_PATIENCE)
+
+    def stop(self) -> None:
+        self._queue.put(None)
+        if threading.current_thread() is not self._thread:
+            self._thread.join(_PATIENCE)
+
+    def _deliver(self) -> None:
+        while (item := self._queue.get()) is not None:
+            if isinstance(item, threading.Event):
+                item.set()
+                continue
+            try:
+                result = self._handler(item)
+                if inspect.iscoroutine(result):
+                    asyncio.run(result)
+            except Exception:
+                log.exception("on_event failed.")

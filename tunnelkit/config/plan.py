@@ -1,0 +1,115 @@
+"""The plan of a tunnel: everything that says which tunnel is wanted, gathered from all sources and checked."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import NotRequired, Self, TypedDict
+
+from tunnelkit.config.layers import Origin, Source
+from tunnelkit.config.setting import revealed
+from tunnelkit.config.settings import SETTINGS, TunnelSettings
+from tunnelkit.model.addresses import Endpoint, ForwardKind, ForwardSpec
+
+NO_FORWARDS = "ClearAllForwardings=yes"
+
+# Secrets only open a login, which has already happened; the other two are compared as forwards.
+_NOT_COMPARED = ("password", "key_passphrase", "reverse", "socks")
+
+
+class EndpointJson(TypedDict):
+    """An Endpoint within a PlanJson."""
+
+    host: str
+    port: int
+    path: str
+
+
+class ForwardJson(TypedDict):
+    """A ForwardSpec within a PlanJson."""
+
+    kind: ForwardKind
+    listen: EndpointJson
+    target: EndpointJson | None
+    name: str
+    listen_given: bool
+
+
+class PlanJson(TypedDict):
+    """A plan as other releases read it, and as derived names are made from it. Only optional keys may be added."""
+
+    gateway: str
+    forwards: list[ForwardJson]
+    settings: dict[str, object]
+    name: str | None
+    file: NotRequired[str | None]
+    origins: NotRequired[dict[str, tuple[str, str]]]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A gateway, its forwards and their settings."""
+
+    gateway: str
+    forwards: tuple[ForwardSpec, ...]
+    settings: TunnelSettings
+    origins: Mapping[str, Origin] = field(default_factory=dict, compare=False, repr=False)
+    """Where each setting that was given came from."""
+    name: str | None = None
+    file: str | None = None
+    """The real path of the tunnelkit.toml that it is an entry of."""
+
+    def with_settings(self, **changes: object) -> Self:
+        """The values are not checked, so they must be as a parser would give them."""
+        return replace(self, settings=self.settings.model_copy(update=changes))
+
+    def without_forwards(self) -> Self:
+        """The same link with no listener at all, not even those of ssh_config."""
+        return replace(self.with_settings(ssh_option=(NO_FORWARDS, *self.settings.ssh_option)), forwards=())
+
+    def differences(self, other: "Plan") -> list[str]:
+        """What would make `other` a different tunnel."""
+        parts = [name for name in ("gateway", "forwards") if getattr(self, name) != getattr(other, name)]
+        settings = [name for name, value in self.settings if value != getattr(other.settings, name)]
+        return parts + [name for name in settings if name not in _NOT_COMPARED]
+
+    def to_json(self) -> PlanJson:
+        """For another tunnelkit process. It holds the secrets."""
+        return {
+            "gateway": self.gateway,
+            "forwards": [_forward_json(spec) for spec in self.forwards],
+            "settings": {name: revealed(value) for name, value in self.settings},
+            "name": self.name,
+            "file": self.file,
+            "origins": {name: (origin.source, origin.text) for name, origin in self.origins.items()},
+        }
+
+    @classmethod
+    def from_json(cls, data: PlanJson) -> Self:
+        """Settings that only a later release knows are left out."""
+        known = {name: value for name, value in data["settings"].items() if name in SETTINGS}
+        return cls(
+            gateway=data["gateway"],
+            forwards=tuple(map(_forward_from, data["forwards"])),
+            settings=TunnelSettings.model_validate(known),
+            origins={name: Origin(Source(source), text) for name, (source, text) in data.get("origins", {}).items()},
+            name=data["name"],
+            file=data.get("file"),
+        )
+
+
+def _forward_json(spec: ForwardSpec) -> ForwardJson:
+    return {
+        "kind": spec.kind,
+        "listen": _endpoint_json(spec.listen),
+        "target": None if spec.target is None else _endpoint_json(spec.target),
+        "name": spec.name,
+        "listen_given": spec.listen_given,
+    }
+
+
+def _endpoint_json(endpoint: Endpoint) -> EndpointJson:
+    return {"host": endpoint.host, "port": endpoint.port, "path": endpoint.path}
+
+
+def _forward_from(data: ForwardJson) -> ForwardSpec:
+    target = None if data["target"] is None else Endpoint(**data["target"])
+    return ForwardSpec(data["kind"], Endpoint(**data["listen"]), target, data["name"], data["listen_given"])

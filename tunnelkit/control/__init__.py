@@ -1,0 +1,1 @@
+"""The commands that a tunnel takes from another thread or process, and what carries them."""

@@ -1,0 +1,43 @@
+"""The control socket of a named tunnel."""
+
+import asyncio
+import contextlib
+import socket
+from collections.abc import AsyncIterator, Sequence
+from functools import partial
+
+from tunnelkit.control.commands import COMMANDS, Caller
+from tunnelkit.control.peer import Peer
+from tunnelkit.engine.engine import Engine
+from tunnelkit.errors import TunnelError
+from tunnelkit.runtime.tasks import ClientSet
+
+MAX_CLIENTS = 512
+
+
+class ControlServer:
+    """Owns the socket's clients. They outlast the listening, so that a caller of `close` can be hung up on last."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._clients = ClientSet(self._serve, MAX_CLIENTS)
+
+    @contextlib.asynccontextmanager
+    async def listening(self, sock: socket.socket) -> AsyncIterator[None]:
+        with contextlib.closing(await asyncio.start_server(self._clients.accept, sock=sock)):
+            yield
+
+    def close(self) -> None:
+        self._clients.close()
+
+    async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        caller = Caller(self._engine)
+        with caller.held:
+            await Peer(reader, writer, partial(_answer, caller)).wait_closed()
+
+
+async def _answer(caller: Caller, name: str, arguments: Sequence[object]) -> object:
+    command = COMMANDS.get(name)
+    if command is None or not command.on_socket:
+        raise TunnelError(f"The running tunnel is too old to know {name!r}. Close it, and open it again.")
+    return await caller.call(command, *arguments)

@@ -1,0 +1,1 @@
+"""The engine behind every tunnel, its lifecycle and its reports."""

@@ -1,0 +1,307 @@
+"""The engine behind every tunnel. `api/` and `service/` drive it; programs never see it."""
+
+import contextlib
+import copy
+import logging
+import math
+import os
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import TypeVar
+
+import anyio
+import anyio.lowlevel
+
+from tunnelkit.config.plan import Plan
+from tunnelkit.engine import shutdown
+from tunnelkit.engine.forwards import ForwardSet
+from tunnelkit.engine.idleness import Idleness
+from tunnelkit.engine.lifecycle import Lifecycle, Phase
+from tunnelkit.engine.reporter import Reporter
+from tunnelkit.errors import TunnelError, our_bug, tunnel_closed, tunnel_forked
+from tunnelkit.forward.admission import Admission
+from tunnelkit.forward.base import Forward, Resources
+from tunnelkit.links.pool import LinkPool
+from tunnelkit.model.addresses import Endpoint, ForwardSpec
+from tunnelkit.model.events import EventHandler, PromptHandler
+from tunnelkit.model.status import State, Status
+from tunnelkit.relay.counters import Counters, Totals, totals
+from tunnelkit.relay.opener import Opener
+from tunnelkit.relay.relay import RelayCommons
+from tunnelkit.relay.remote import RemoteStream
+from tunnelkit.relay.sessions import Sessions
+from tunnelkit.relay.stream import Stream, StreamSet
+from tunnelkit.runtime.fork import Owner, keep_loop_from_forks
+from tunnelkit.runtime.tasks import Changes, TaskScope
+from tunnelkit.runtime.threads import in_thread
+from tunnelkit.ssh.agent_filter import AgentFilter
+from tunnelkit.ssh.carrier import Trace
+from tunnelkit.ssh.dial import log_step
+from tunnelkit.ssh.gateway import Gateway
+from tunnelkit.ssh.route import configured_forwards, plan_route
+
+log = logging.getLogger(__name__)
+
+Remote = TypeVar("Remote", bound=RemoteStream)
+
+SET_UP_RETRY = 1.0
+
+
+class Engine:
+    """Owns one tunnel: its links, forwards, streams and tasks. Use it only from the loop that it was made on.
+
+    A forward that cannot be set up at the start fails the tunnel, unless it is `patient`. Later it is always retried.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        on_event: EventHandler | None = None,
+        on_prompt: PromptHandler | None = None,
+        *,
+        patient: bool = False,
+    ) -> None:
+        settings = plan.settings
+        self.plan = plan
+        self.lifecycle = Lifecycle()
+        self.reporter = Reporter(on_event)
+        self.tasks = TaskScope(on_crash=lambda error: self.fail(our_bug(error)))
+        self.pool = LinkPool(self._announce)
+        self.opener = Opener(settings, self.pool)
+        self.admission = Admission(settings.max_connections)
+        self._commons = RelayCommons()
+        report = self.reporter.connection_failed
+        self.forwards = ForwardSet(Resources(settings, self.opener, self.admission, self._commons, self.tasks, report))
+        self._streams = StreamSet(Counters(report=report))
+        self._sessions = Sessions(self.opener, self.pool, self._streams)
+        self._idleness = Idleness(self._totals)
+        self._on_prompt = on_prompt
+        self._patient = patient
+        self._agent: AgentFilter | None = None
+        self._changes = Changes()
+        self._closer = TaskScope()
+        """For `close_in_background`. Closing waits for all of `tasks`, so it cannot be one of them."""
+        self._owner = Owner()
+
+    @property
+    def state(self) -> State:
+        return self.lifecycle.state(bool(self.pool.links), self.pool.has_connected)
+
+    async def start(self, remembered: Mapping[str, int] | None = None, trace: Trace = log_step) -> None:
+        """Bind, connect and wait until ready, or raise having released everything.
+
+        `remembered` has the ports to prefer, by forward. `trace` is told of each step of each dial.
+        """
+        self._check_open()
+        self.lifecycle.enter(Phase.STARTING)
+        keep_loop_from_forks()
+        try:
+            route = await in_thread(plan_route, self.plan)
+            for spec in self.plan.forwards or configured_forwards(route[-1]):
+                await self.forwards.bind(spec, (remembered or {}).get(spec.name, 0))
+            self._agent = AgentFilter(route[-1], self.reporter.agent_signed)
+            gateway = Gateway(route, self._on_prompt, trace, await self._agent.start())
+            self._check_open()
+            self._announce(f"Connecting to {gateway}.")
+            self.tasks.spawn(self._keep_link, gateway)
+            self.tasks.spawn(self.reconcile)
+            await self.wait_ready()
+        except BaseException as error:
+            if isinstance(error, TunnelError):
+                self.fail(error)
+            await self._release()
+            raise
+        self.lifecycle.enter(Phase.RUNNING)
+        if self.plan.settings.idle_timeout:
+            self.tasks.spawn(self._close_when_idle)
+
+    async def add(self, spec: ForwardSpec) -> Forward:
+        """Add a forward and set it up. If this raises, or is cancelled, nothing was added."""
+        self._check_open()
+        forward = await self.forwards.bind(spec)
+        try:
+            deadline = self.opener.hold_deadline()
+            while not forward.is_set_up:
+                await forward.set_up(await self.pool.acquire(deadline))
+        except BaseException:
+            self.forwards.drop(forward)
+            raise
+        finally:
+            self._changes.notify()
+        return forward
+
+    async def remove(self, forward: Forward) -> None:
+        """Stop listening, pass on what its clients have sent, and reset those still there. Others are untouched."""
+        if self._owner.was_forked:
+            return
+        try:
+            forward.stop_listening(serve_waiting=True)
+            await self._flush([forward], self.plan.settings.drain, forward.counters)
+        finally:
+            self.forwards.drop(forward)
+            self._changes.notify()
+        await forward.wait_until_free()
+
+    async def reconcile(self) -> None:
+        """Keep every forward set up on some live link, until cancelled."""
+        while True:
+            await self._changes.until(lambda: self.pool.links and self.forwards.waiting)
+            try:
+                link = await self.pool.acquire(math.inf)
+                await self.forwards.set_up(link, patient=self._patient or self.lifecycle.phase is not Phase.STARTING)
+            except TunnelError as error:
+                return self.fail(error)
+            self._changes.notify()
+            if self.forwards.waiting:
+                with anyio.move_on_after(SET_UP_RETRY):
+                    await link.wire.ended.wait()
+
+    def borrow(self) -> contextlib.AbstractContextManager[None]:
+        """Within this, the tunnel is in use even with no connection, and so is not idle."""
+        return self._idleness.borrowed()
+
+    async def probe(self, target: Endpoint) -> None:
+        """Open and close one connection to a target, which no counter shows. Raises TunnelError."""
+        link = await self.pool.acquire(self.opener.hold_deadline())
+        channel = await self.opener.open_on(link, target, Counters())
+        channel.discard()
+
+    async def connect(self, target: Endpoint) -> Stream:
+        self._check_open()
+        return Stream(await self.opener.open(target, self._streams.counters), self._streams)
+
+    async def open_remote(self, command: str | Sequence[str], kind: type[Remote], with_agent: bool = True) -> Remote:
+        """Start a command on the gateway, and give it as that `kind` of stream."""
+        self._check_open()
+        return kind(await self._sessions.open(command, with_agent), self._streams)
+
+    def status(self) -> Status:
+        self._check_not_forked()
+        reason = self._why_not_ready()
+        return Status(
+            name=self.plan.name,
+            gateway=self.plan.gateway,
+            pid=os.getpid(),
+            state=self.state,
+            forwards=[forward.status() for forward in self.forwards],
+            ready=reason is None,
+            reason=reason,
+            reconnects=self.pool.reconnects,
+            **self._totals(),
+        )
+
+    async def wait_ready(self) -> None:
+        """Raises TunnelError if the tunnel fails or closes instead."""
+        while self._why_not_ready() is not None:
+            self._raise_any_failure()
+            self._check_open()
+            await self._changes.wait()
+
+    async def wait(self) -> None:
+        """Wait until the tunnel is closed. If it fails instead, raise the cause."""
+        self._check_not_forked()
+        await self._changes.until(lambda: self.state in ("closed", "failed"))
+        self._raise_any_failure()
+
+    def fail(self, error: TunnelError) -> None:
+        """Give up for good, keeping the ports. Only the first failure counts, and none once the tunnel is closing."""
+        if self.lifecycle.can_enter(Phase.FAILED):
+            self.lifecycle.fail(error)
+            self.pool.stop(error)
+            self._announce(str(error))
+
+    async def close(self, *, drain: bool = False) -> None:
+        """Stop listening, pass on what was received, and release everything. If cancelled, it releases at once.
+
+        With `drain`, open connections first get the `drain` setting's time to finish. A forked child does nothing.
+        """
+        if self._owner.was_forked:
+            return
+        if self.lifecycle.is_ending:
+            return await self._changes.until(lambda: self.lifecycle.phase is Phase.CLOSED)
+        self.lifecycle.enter(Phase.CLOSING)
+        patience = self.plan.settings.drain
+        try:
+            self.forwards.stop_listening(serve_waiting=True)
+            if drain:
+                await shutdown.drain(list(self.forwards), self.opener.channels, patience)
+            self._streams.close()
+            await self._flush(list(self.forwards), 0 if drain else patience)
+        finally:
+            await self._release()
+
+    async def close_in_background(self, *, drain: bool = False) -> None:
+        """As `close`, but it goes on in its own time if this call is cancelled."""
+        self._closer.spawn(partial(self.close, drain=drain))
+        await self._changes.until(lambda: self.lifecycle.phase is Phase.CLOSED)
+
+    async def _keep_link(self, gateway: Gateway) -> None:
+        try:
+            await self.pool.keep(gateway, self.plan.settings.connect_retries)
+        except TunnelError as error:
+            self.pool.stop(error)  # A tunnel that is closing cannot fail, but must not hold its clients either.
+            self.fail(error)
+
+    async def _close_when_idle(self) -> None:
+        limit = self.plan.settings.idle_timeout
+        await self._idleness.wait(limit)
+        log.info("Closing, as nothing has used the tunnel for %g s.", limit)
+        await self.close_in_background()
+
+    async def _flush(self, forwards: Sequence[Forward], seconds: float, only: Counters | None = None) -> None:
+        channels = self.opener.channels
+        await shutdown.flush(forwards, lambda: [c for c in channels if only in (None, c.counters)], self.pool, seconds)
+
+    async def _release(self) -> None:
+        """Both `start` and `close` may come here, when the tunnel is closed while it starts."""
+        if not self.lifecycle.is_ending:
+            self.lifecycle.enter(Phase.CLOSING)
+        self.forwards.stop_listening()
+        for forward in self.forwards:
+            forward.reset_clients()
+        self._streams.close()
+        self._commons.close()
+        if self._agent is not None:
+            self._agent.close()
+        self.pool.stop(tunnel_closed())
+        self.tasks.cancel()
+        try:
+            with anyio.move_on_after(shutdown.FLUSH_PATIENCE):
+                await self.tasks.wait()
+            await anyio.lowlevel.checkpoint()  # Transports that were aborted close their sockets in the next turn.
+        finally:
+            if self.lifecycle.phase is Phase.CLOSING:
+                self.lifecycle.enter(Phase.CLOSED)
+                self._announce("The tunnel is closed.")
+
+    def _announce(self, message: str) -> None:
+        self._changes.notify()
+        self.reporter.announce(self.state, message, self.lifecycle.failure or self.pool.error)
+
+    def _why_not_ready(self) -> str | None:
+        state = self.state
+        if state in ("closed", "failed"):
+            return f"The tunnel is {state}. {self.lifecycle.failure or ''}".strip()
+        if self.lifecycle.is_ending:
+            return "The tunnel is shutting down."
+        if state != "up":
+            return f"The tunnel is {state}. {self.pool.error or ''}".strip()
+        for forward in self.forwards.waiting:
+            return str(forward.problem or f"The forward {forward.name} is being set up.")
+        return None
+
+    def _totals(self) -> Totals:
+        return totals([self._streams.counters, *self.forwards.counters])
+
+    def _raise_any_failure(self) -> None:
+        if self.lifecycle.failure is not None:
+            raise copy.copy(self.lifecycle.failure) from self.lifecycle.failure.__cause__
+
+    def _check_open(self) -> None:
+        self._check_not_forked()
+        if self.lifecycle.is_ending:
+            raise tunnel_closed()
+
+    def _check_not_forked(self) -> None:
+        if self._owner.was_forked:
+            raise tunnel_forked(self._owner.pid)

@@ -1,0 +1,81 @@
+"""The forwards of one tunnel."""
+
+import asyncio
+import logging
+from collections.abc import Iterator
+
+from tunnelkit.errors import TunnelError, tunnel_closed
+from tunnelkit.forward.base import Forward, Resources
+from tunnelkit.forward.local import LocalForward
+from tunnelkit.forward.reverse import ReverseForward
+from tunnelkit.model.addresses import ForwardSpec, named
+from tunnelkit.relay.counters import Counters
+from tunnelkit.ssh.link import Link
+
+log = logging.getLogger(__name__)
+
+
+class ForwardSet:
+    """Owns the forwards by name, in the order that they were added, and the counts of those that have gone."""
+
+    def __init__(self, resources: Resources) -> None:
+        self._resources = resources
+        self._by_name: dict[str, Forward] = {}
+        self._removed = Counters()
+        self._binding = asyncio.Lock()
+        self._is_stopped = False
+
+    def __iter__(self) -> Iterator[Forward]:
+        return iter(list(self._by_name.values()))
+
+    def get(self, name: str) -> Forward | None:
+        return self._by_name.get(name)
+
+    @property
+    def counters(self) -> list[Counters]:
+        return [self._removed, *(forward.counters for forward in self)]
+
+    @property
+    def waiting(self) -> list[Forward]:
+        """Those that are not set up on any live link."""
+        return [forward for forward in self if not forward.is_set_up]
+
+    async def bind(self, spec: ForwardSpec, remembered_port: int = 0) -> Forward:
+        """Add a forward, with a name of its own if it has none. If this raises, nothing was added."""
+        async with self._binding:  # A name is taken only once its listener is bound.
+            (spec,) = named([spec], self._by_name)
+            kind = ReverseForward if spec.kind == "reverse" else LocalForward
+            forward = kind(spec, self._resources)
+            await forward.bind(remembered_port)
+            if self._is_stopped:
+                forward.stop_listening()
+                raise tunnel_closed()
+            self._by_name[spec.name] = forward
+        return forward
+
+    def drop(self, forward: Forward) -> None:
+        """Stop a forward at once, resetting its clients."""
+        forward.stop_listening()
+        forward.reset_clients()
+        if self.get(forward.name) is forward:
+            del self._by_name[forward.name]
+            self._removed.add(forward.counters)
+            self._removed.connections = 0
+
+    async def set_up(self, link: Link, patient: bool) -> None:
+        """Set up each that is waiting. A failure is raised or, if `patient`, left in its forward and logged once."""
+        for forward in self.waiting:
+            known = forward.problem
+            try:
+                await forward.set_up(link)
+            except TunnelError as error:
+                if not patient:
+                    raise
+                if str(error) != str(known):
+                    log.warning("%s Trying again.", error)
+
+    def stop_listening(self, serve_waiting: bool = False) -> None:
+        """No forward can be added after this."""
+        self._is_stopped = True
+        for forward in self:
+            forward.stop_listening(serve_waiting)

@@ -1,0 +1,67 @@
+"""Where a tunnel is in its life. Every change is in one table, and one that is not there is a bug."""
+
+from enum import Enum, auto
+
+from tunnelkit.errors import TunnelError
+from tunnelkit.model.status import State
+
+
+class Phase(Enum):
+    """Links come and go within STARTING, RUNNING and CLOSING, so they are no part of this."""
+
+    NEW = auto()
+    STARTING = auto()
+    """It has not been ready yet."""
+    RUNNING = auto()
+    FAILED = auto()
+    """It keeps its ports, but will have no link again."""
+    CLOSING = auto()
+    CLOSED = auto()
+
+
+TRANSITIONS = {
+    Phase.NEW: {Phase.STARTING, Phase.FAILED, Phase.CLOSING},
+    Phase.STARTING: {Phase.RUNNING, Phase.FAILED, Phase.CLOSING},
+    Phase.RUNNING: {Phase.FAILED, Phase.CLOSING},
+    Phase.FAILED: {Phase.CLOSING},
+    Phase.CLOSING: {Phase.CLOSED},
+    Phase.CLOSED: set(),
+}
+
+
+class IllegalTransition(RuntimeError):
+    """The engine tried a change of phase that the table does not have."""
+
+
+class Lifecycle:
+    """Owns the phase, and the failure that ended the tunnel's work."""
+
+    def __init__(self) -> None:
+        self.phase = Phase.NEW
+        self.failure: TunnelError | None = None
+
+    @property
+    def is_ending(self) -> bool:
+        return self.phase in (Phase.CLOSING, Phase.CLOSED)
+
+    def can_enter(self, phase: Phase) -> bool:
+        return phase in TRANSITIONS[self.phase]
+
+    def enter(self, phase: Phase) -> None:
+        if not self.can_enter(phase):
+            raise IllegalTransition(f"A tunnel cannot go from {self.phase.name} to {phase.name}.")
+        self.phase = phase
+
+    def fail(self, error: TunnelError) -> None:
+        self.enter(Phase.FAILED)
+        self.failure = error
+
+    def state(self, has_link: bool, has_had_link: bool) -> State:
+        """The state that users see."""
+        if self.phase is Phase.CLOSED:
+            return "closed"
+        if self.failure is not None:
+            return "failed"
+        if has_link:
+            return "up"
+        return "reconnecting" if has_had_link else "connecting"

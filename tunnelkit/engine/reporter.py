@@ -1,0 +1,94 @@
+"""Telling the program, and the log, what happens to a tunnel."""
+
+import inspect
+import logging
+import time
+from collections.abc import Awaitable
+
+from tunnelkit.errors import TunnelError
+from tunnelkit.model.events import Event, EventHandler, EventKind
+from tunnelkit.model.status import Cause, State
+from tunnelkit.runtime.tasks import TaskScope
+
+log = logging.getLogger(__name__)
+connections_log = logging.getLogger("tunnelkit.connections")
+"""Connections that failed. A program that gets these as exceptions anyway can silence it."""
+
+_LOG_INTERVAL = 5.0
+"""The log gets at most one line in this time for each forward and cause."""
+_EVENT_KINDS: dict[Cause, EventKind] = {
+    "target_refused": "target_error",
+    "target_timeout": "target_error",
+    "target_unreachable": "target_error",
+    "target_prohibited": "target_error",
+    "not_allowed": "client_rejected",
+    "bad_request": "client_rejected",
+}
+
+
+class Reporter:
+    """Owns the calls to `on_event`, the rate limit on the log, and the latest failure."""
+
+    def __init__(self, on_event: EventHandler | None) -> None:
+        self._on_event = on_event
+        self._callbacks = TaskScope()
+        """Running async `on_event` calls. They are the program's, so closing the tunnel does not cancel them."""
+        self._state: State | None = None
+        self._latest_failure: tuple[float, str] | None = None
+        self._logged_at: dict[tuple[str | None, Cause], float] = {}
+        self._unlogged: dict[tuple[str | None, Cause], int] = {}
+
+    def announce(self, state: State, message: str, cause: TunnelError | None = None) -> None:
+        """Log a change to the links or the tunnel. It is an event if it has changed the `state`."""
+        if state == "reconnecting":
+            log.warning("%s", message)
+        elif "failed" in (state, self._state):  # Whoever waits for the tunnel gets the error, and tells of it.
+            log.debug("%s", message)
+        else:
+            log.info("%s", message)
+        if state in ("reconnecting", "failed"):
+            self._latest_failure = (time.monotonic(), str(cause))
+        if state != self._state:
+            self._state = state
+            self._emit(Event(state, message))
+
+    def connection_failed(self, forward: str | None, cause: Cause, message: str) -> None:
+        now = time.monotonic()
+        key = (forward, cause)
+        self._latest_failure = (now, message)
+        if key in self._logged_at and now - self._logged_at[key] < _LOG_INTERVAL:
+            self._unlogged[key] = self._unlogged.get(key, 0) + 1
+        else:
+            self._logged_at[key] = now
+            more = self._unlogged.pop(key, 0)
+            connections_log.warning("%s%s", message, f" ({more} more like it were not logged.)" if more else "")
+        if cause in _EVENT_KINDS:
+            self._emit(Event(_EVENT_KINDS[cause], message, forward))
+
+    def agent_signed(self, fingerprint: str) -> None:
+        message = f"The gateway used the forwarded agent to sign with {fingerprint}."
+        log.info("%s", message)
+        self._emit(Event("agent_sign", message))
+
+    def note_for(self, error_text: str) -> str | None:
+        """A note for an exception that leaves the `with` block: a driver can only say that its connection closed."""
+        if self._latest_failure is None:
+            return None
+        when, message = self._latest_failure
+        return None if message == error_text else f"tunnelkit, {time.monotonic() - when:.1f} s earlier: {message}"
+
+    def _emit(self, event: Event) -> None:
+        try:
+            result = self._on_event(event) if self._on_event else None
+        except Exception:
+            log.exception("on_event failed.")
+        else:
+            if inspect.isawaitable(result):
+                self._callbacks.spawn(_finish_callback, result)
+
+
+async def _finish_callback(call: Awaitable[object]) -> None:
+    try:
+        await call
+    except Exception:
+        log.exception("on_event failed.")

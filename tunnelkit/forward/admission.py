@@ -1,0 +1,69 @@
+"""How many clients a tunnel has at once."""
+
+import os
+from collections.abc import Callable
+from enum import Enum, auto
+
+from tunnelkit.runtime.limits import descriptor_limit
+
+RESERVE = 32
+"""Descriptors that clients leave free for the next dial, or a quarter of a small limit."""
+
+
+class Shortage(Enum):
+    """Why there is no room for another client."""
+
+    CONNECTIONS = auto()
+    DESCRIPTORS = auto()
+
+
+class Admission:
+    """Owns the `max_connections` slots, which all forwards share. A slot stands for a descriptor too.
+
+    A forward takes one before its first await, so that clients who come together cannot all pass the same check.
+    """
+
+    def __init__(self, limit: int) -> None:
+        self.taken = 0
+        self._limit = limit
+        self._latest_descriptor = 0
+        self._waiting: dict[Callable[[], None], None] = {}
+
+    def shortage(self) -> Shortage | None:
+        if self.taken >= self._limit:
+            return Shortage.CONNECTIONS
+        # One client is always let in: the program itself may be living close to its limit.
+        if self.taken and not self._has_spare_descriptor():
+            return Shortage.DESCRIPTORS
+        return None
+
+    def take(self) -> None:
+        self.taken += 1
+
+    def note_descriptor(self, number: int) -> None:
+        """A client has been given this one."""
+        self._latest_descriptor = number
+
+    def release(self) -> None:
+        self.taken -= 1
+        waiting = self._waiting
+        self._waiting = {}
+        for callback in waiting:
+            callback()
+
+    def when_released(self, callback: Callable[[], None]) -> None:
+        """Call it once, when the next slot comes free."""
+        self._waiting[callback] = None
+
+    def _has_spare_descriptor(self) -> bool:
+        """The system hands out the lowest free number, so a high one shows that all below it are in use."""
+        limit = descriptor_limit()
+        ceiling = limit - min(RESERVE, limit // 4)
+        if self._latest_descriptor < ceiling:
+            return True
+        try:
+            self._latest_descriptor = os.open(os.devnull, os.O_RDONLY)
+        except OSError:
+            return False
+        os.close(self._latest_descriptor)
+        return self._latest_descriptor < ceiling

@@ -1,0 +1,148 @@
+"""What every kind of forward has: a place where it listens, its clients, and a set-up that a link must have."""
+
+import asyncio
+import logging
+import socket
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+
+from tunnelkit.config.settings import TunnelSettings
+from tunnelkit.errors import TunnelError
+from tunnelkit.forward.admission import Admission
+from tunnelkit.model.addresses import ForwardSpec
+from tunnelkit.model.status import ForwardStatus
+from tunnelkit.relay.counters import Counters, Report, totals
+from tunnelkit.relay.opener import LinkDied, Opener
+from tunnelkit.relay.relay import Relay, RelayCommons
+from tunnelkit.relay.upstream import Upstream
+from tunnelkit.runtime import sockets
+from tunnelkit.runtime.tasks import Job, TaskScope
+from tunnelkit.ssh.link import Link
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Resources:
+    """What a tunnel lends to each of its forwards."""
+
+    settings: TunnelSettings
+    opener: Opener
+    admission: Admission
+    commons: RelayCommons
+    tasks: TaskScope
+    report: Report
+
+
+class Forward(ABC):
+    """Owns a listener and the relays of its clients. Whatever goes wrong for one client resets that client alone."""
+
+    def __init__(self, spec: ForwardSpec, resources: Resources) -> None:
+        self.spec = spec
+        self.name = spec.name
+        self.listening_on = spec.listen
+        """Once bound, an address that can be dialled. For a reverse forward it is on the gateway."""
+        self.counters = Counters(spec.name, resources.report)
+        self.relays: set[Relay] = set()
+        self.problem: TunnelError | None = None
+        """Why the latest set-up failed."""
+        self._resources = resources
+        self._joining: dict[Relay, Job] = {}
+        self._link: Link | None = None
+        self._setting_up = asyncio.Lock()
+
+    @property
+    def is_set_up(self) -> bool:
+        """Whether it has been set up on a link that is still alive."""
+        return not self.needs_set_up or (self._link is not None and not self._link.is_dead)
+
+    @property
+    @abstractmethod
+    def needs_set_up(self) -> bool:
+        """Whether anything has to be done on a link before it is ready."""
+
+    @abstractmethod
+    async def bind(self, remembered_port: int) -> None:
+        """Take whatever it needs on this machine. Raises ListenError."""
+
+    @abstractmethod
+    def stop_listening(self, serve_waiting: bool = False) -> None:
+        """Take no more clients. With `serve_waiting`, those already in the backlog are still taken."""
+
+    @abstractmethod
+    async def wait_until_free(self) -> None:
+        """After `stop_listening`, return once another can listen in its place."""
+
+    @abstractmethod
+    async def _set_up_on(self, link: Link) -> None:
+        """Raises TunnelError."""
+
+    async def set_up(self, link: Link) -> None:
+        """Set it up on this link, unless it is on a live one. Raises TunnelError; returns early if the link dies."""
+        async with self._setting_up:
+            if self.is_set_up:
+                return
+            try:
+                await self._set_up_on(link)
+            except LinkDied:
+                return
+            except TunnelError as error:
+                self.problem = error
+                raise
+            self._link = link
+            self.problem = None
+
+    def status(self) -> ForwardStatus:
+        place = self.listening_on
+        return ForwardStatus(
+            name=self.name,
+            target=str(self.spec.target) if self.spec.target else None,
+            host=None if place.path else place.host,
+            port=None if place.path else place.port,
+            address=str(place),
+            kind=self.spec.kind,
+            **totals([self.counters]),
+        )
+
+    def reset_clients(self) -> None:
+        for relay in list(self.relays):
+            if not relay.is_ending:
+                self.counters.failed("closed")
+                self.relays.remove(relay)
+                if relay in self._joining:
+                    self._joining[relay].cancel()
+                else:
+                    relay.abandon()
+
+    def _serve(self, sock: socket.socket, open_upstream: Callable[[socket.socket], Awaitable[Upstream]]) -> None:
+        """Relay a socket to the upstream that is opened for it. The caller has taken a slot, which this takes over."""
+        relay = Relay(sock, self._resources.commons, self.counters, self._forget)
+        self._resources.admission.note_descriptor(sock.fileno())
+        self.relays.add(relay)
+        self.counters.opened()
+        self._joining[relay] = self._resources.tasks.spawn(self._join, relay, open_upstream)
+
+    async def _join(self, relay: Relay, open_upstream: Callable[[socket.socket], Awaitable[Upstream]]) -> None:
+        has_joined = False
+        try:
+            upstream = await open_upstream(relay.sock)
+            if sockets.was_reset(relay.sock):
+                upstream.discard()
+            else:
+                await relay.join(upstream)
+                has_joined = relay in self.relays  # It may have been reset too late for the cancellation to arrive.
+        except (TunnelError, OSError):
+            pass  # It was counted where it was raised, or it is the client's own doing.
+        except Exception:
+            log.exception("A connection could not be relayed. This is a bug in tunnelkit: please report it.")
+            self.counters.failed("internal")
+        finally:
+            del self._joining[relay]
+            if not has_joined:
+                relay.abandon()
+
+    def _forget(self, relay: Relay) -> None:
+        self.relays.discard(relay)
+        self.counters.connections -= 1
+        self._resources.admission.release()

@@ -1,0 +1,34 @@
+"""What a proxy protocol must do: read where a client wants to go, and say how to answer it. It does no I/O itself."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+
+from tunnelkit.errors import TunnelError
+from tunnelkit.model.addresses import Endpoint
+
+HANDSHAKE_TIMEOUT = 10.0
+
+Read = Callable[[int], Awaitable[bytes]]
+"""Gives exactly so many bytes, so that what a client sends early is left for the relay."""
+Write = Callable[[bytes], Awaitable[None]]
+
+
+class BadRequest(Exception):
+    """Why a client is turned away, and the `reply` that tells it so."""
+
+    def __init__(self, why: str, reply: bytes = b"") -> None:
+        super().__init__(why)
+        self.reply = reply
+
+
+@dataclass(frozen=True)
+class ProxyRequest:
+    """The target that a client has asked for, and the answers that it understands."""
+
+    target: Endpoint
+    success: bytes
+    refusal: Callable[[TunnelError], bytes]
+
+
+Handshake = Callable[[Read, Write], Awaitable[ProxyRequest]]
+"""Raises BadRequest."""

@@ -1,0 +1,103 @@
+"""Where a local forward's clients are led: to one target, or to whichever each names in a proxy handshake."""
+
+import asyncio
+import contextlib
+import socket
+from functools import partial
+from typing import Protocol
+
+import anyio
+
+from tunnelkit.errors import TunnelError
+from tunnelkit.forward.handshake import HANDSHAKE_TIMEOUT, BadRequest, Handshake
+from tunnelkit.model.addresses import Endpoint
+from tunnelkit.relay.counters import Counters
+from tunnelkit.relay.opener import Opener
+from tunnelkit.relay.upstream import Upstream
+from tunnelkit.runtime import sockets
+from tunnelkit.ssh.link import Link
+
+_UNREAD = 65536
+
+
+class TargetSource(Protocol):
+    """Chooses the target for each client of a forward."""
+
+    async def open_for(self, client: socket.socket) -> Upstream:
+        """Raises TunnelError or OSError, having counted any failure that is not the client's own doing."""
+
+    async def check(self, link: Link) -> None:
+        """See that the target answers on this link. Raises TargetError or LinkDied."""
+
+
+class FixedTarget:
+    """Leads every client to the same target."""
+
+    def __init__(self, target: Endpoint, opener: Opener, counters: Counters) -> None:
+        self._target = target
+        self._opener = opener
+        self._counters = counters
+
+    async def open_for(self, client: socket.socket) -> Upstream:
+        return await self._opener.open(self._target, self._counters, partial(sockets.was_reset, client))
+
+    async def check(self, link: Link) -> None:
+        channel = await self._opener.open_on(link, self._target, Counters())
+        channel.discard()
+
+
+class ProxyTargets:
+    """Leads each client to the target that it asks for. It is told of success only once the upstream is open."""
+
+    def __init__(self, handshake: Handshake, opener: Opener, counters: Counters) -> None:
+        self._handshake = handshake
+        self._opener = opener
+        self._counters = counters
+
+    async def open_for(self, client: socket.socket) -> Upstream:
+        send = partial(asyncio.get_running_loop().sock_sendall, client)
+        try:
+            with anyio.fail_after(HANDSHAKE_TIMEOUT):
+                request = await self._handshake(partial(_read_exactly, client), send)
+        except TimeoutError:
+            self._turn_away(f"it had not said where to connect after {HANDSHAKE_TIMEOUT:g} s")
+            raise
+        except BadRequest as problem:
+            self._turn_away(str(problem))
+            _refuse(client, problem.reply)
+            raise ConnectionAbortedError from None
+        try:
+            upstream = await self._opener.open(request.target, self._counters, partial(sockets.was_reset, client))
+        except TunnelError as error:
+            _refuse(client, request.refusal(error))
+            raise
+        try:
+            await send(request.success)
+        except BaseException:
+            upstream.discard()
+            raise
+        return upstream
+
+    async def check(self, link: Link) -> None:
+        """There is no target until a client names one."""
+
+    def _turn_away(self, why: str) -> None:
+        self._counters.failed("bad_request", f"A SOCKS client was turned away: {why}.")
+
+
+async def _read_exactly(client: socket.socket, size: int) -> bytes:
+    data = b""
+    while len(data) < size:
+        chunk = await asyncio.get_running_loop().sock_recv(client, size - len(data))
+        if not chunk:
+            raise ConnectionResetError
+        data += chunk
+    return data
+
+
+def _refuse(client: socket.socket, reply: bytes) -> None:
+    """The reply says it all, and a reset could overtake it. Closing with something unread would be a reset too."""
+    sockets.reset_on_close(client, False)
+    with contextlib.suppress(OSError):
+        client.send(reply)
+        client.recv(_UNREAD)

@@ -1,0 +1,1 @@
+"""Addresses, status and events: plain values, and the rules for showing them."""

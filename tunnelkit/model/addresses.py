@@ -1,0 +1,266 @@
+"""The grammar of gateways and forwards.
+
+Parsers here do no I/O, take at most `MAX_ADDRESS` characters, and raise only SettingsError.
+"""
+
+import ipaddress
+import os
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal
+from urllib.parse import unquote
+
+from tunnelkit.errors import SettingsError
+from tunnelkit.model.account import expand_home
+from tunnelkit.model.secrets import is_key_text, shown
+
+MAX_ADDRESS = 1024
+PATH_STARTS = ("/", "./", "../", "~/")
+
+ForwardKind = Literal["local", "reverse", "socks"]
+
+_NAME = re.compile(r"[a-z][a-z0-9_]{0,63}")
+_HOST = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,252}")
+_ALIAS = re.compile(r"[^\W][\w.+%/=~^-]*")
+_FIELD = re.compile(r"(\[[^\]]*\]|[^:]*)(:|\Z)")
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """A TCP address, or a unix socket if `path` is set. A listener's empty host stands for the default."""
+
+    host: str = ""
+    port: int = 0
+    path: str = ""
+
+    def __str__(self) -> str:
+        return self.path or (f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}")
+
+    @property
+    def diallable(self) -> "Endpoint":
+        """Where to connect to reach a TCP listener at this address."""
+        return replace(self, host={"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host))
+
+
+@dataclass(frozen=True)
+class GatewayAddress:
+    """A hop as it was typed. None leaves the choice to ssh_config."""
+
+    host: str
+    user: str | None = None
+    port: int | None = None
+
+
+@dataclass(frozen=True)
+class ForwardSpec:
+    """A forward as it was asked for. SOCKS has no target; the name is empty until `named` gives one."""
+
+    kind: ForwardKind
+    listen: Endpoint
+    target: Endpoint | None
+    name: str = ""
+    listen_given: bool = field(default=True, compare=False)
+
+
+class _Malformed(Exception):
+    """What is wrong with an address; the public parsers add which address it was."""
+
+
+def parse_gateway(text: str, what: str = "gateway") -> GatewayAddress:
+    """Parse `[user@]host[:port]` or `ssh://[user@]host[:port]`."""
+    try:
+        rest = _checked(text)
+        is_url = rest.startswith("ssh://")
+        if is_url:
+            rest = rest.removeprefix("ssh://").removesuffix("/")
+        elif "://" in rest:
+            raise _Malformed("only ssh:// URLs are understood")
+        user, at, place = rest.rpartition("@")
+        if ":" in user:
+            raise _Malformed("a password does not belong in an address; set TUNNELKIT_PASSWORD")
+        user = unquote(user) if is_url else user
+        if at and (not user or user.startswith("-") or not user.isprintable()):
+            raise _Malformed("the user name is empty, starts with '-' or holds a control character")
+        host, *ports = _fields(place)
+        if len(ports) > 1:
+            raise _Malformed("write [user@]host[:port], with an IPv6 address in brackets")
+        if host.isdigit() or not _ALIAS.fullmatch(host):
+            host = _host(host)
+        return GatewayAddress(host, user or None, _port(ports[0]) if ports else None)
+    except _Malformed as problem:
+        raise SettingsError(f"Bad {what} {shown(text)}: {problem}.") from None
+
+
+def parse_target(text: str) -> Endpoint:
+    """Parse `host:port` or the path of a socket on the gateway."""
+    spec = parse_forward(text)
+    if spec.name or spec.listen_given or spec.target is None:
+        raise SettingsError(f"Bad target {shown(text)}: nothing listens here, so write only host:port or a path.")
+    return spec.target
+
+
+def parse_forward(text: str, kind: ForwardKind = "local", base: str = "") -> ForwardSpec:
+    """Parse a target as typed, or ssh's -R or -D spelling. Sockets on this machine are relative to `base`."""
+    try:
+        name, rest = _split_name(_checked(text))
+        if "://" in rest:
+            raise _Malformed("write host:port, without a scheme")
+        fields = _fields(rest)
+        if kind == "socks":
+            return ForwardSpec(kind, _listen(fields, base), None, name)
+        if fields[-1].startswith(PATH_STARTS):
+            target = _socket(fields.pop(), base if kind == "reverse" else None)
+        elif len(fields) >= 2 and not fields[-2].isdigit():
+            target = Endpoint(_host(fields[-2]), _port(fields[-1]))
+            del fields[-2:]
+        elif fields[-1].isdigit():
+            example = ":".join([*fields[-2:-1], "localhost", fields[-1]])
+            side = "this machine" if kind == "reverse" else "the gateway itself"
+            raise _Malformed(f"the host is missing; write HOST:PORT, as in {example} for a port on {side}")
+        else:
+            raise _Malformed("the port is missing; write HOST:PORT, or a socket's path starting with /")
+        listen = _listen(fields, None if kind == "reverse" else base) if fields else Endpoint()
+        return ForwardSpec(kind, listen, target, name, bool(fields))
+    except _Malformed as problem:
+        what = {"local": "target", "reverse": "reverse forward", "socks": "SOCKS address"}[kind]
+        raise SettingsError(f"Bad {what} {shown(text)}: {problem}.") from None
+
+
+def parse_listen(text: str, what: str) -> Endpoint:
+    """Parse `[address:]port`."""
+    try:
+        return _tcp_listen(_fields(_checked(text)))
+    except _Malformed as problem:
+        raise SettingsError(f"Bad {what} {shown(text)}: {problem}.") from None
+
+
+def named(specs: Sequence[ForwardSpec], taken: Iterable[str] = ()) -> list[ForwardSpec]:
+    """Give each spec a name that no other has. Names that were typed or are `taken` never change."""
+    used = set(taken)
+    for name in (spec.name for spec in specs if spec.name):
+        if name in used:
+            raise SettingsError(f"Two forwards are named {name!r}. Give one another name with NAME=TARGET.")
+        used.add(name)
+    result = []
+    for spec in specs:
+        name = spec.name
+        if not name:
+            name = stem = _derived_name(spec.target)
+            if name in used and spec.target and spec.target.port:
+                name = stem = f"{stem}_{spec.target.port}"
+            count = 1
+            while name in used:
+                count += 1
+                name = f"{stem}_{count}"
+            used.add(name)
+        result.append(replace(spec, name=name))
+    return result
+
+
+def is_ip_address(host: str) -> bool:
+    try:
+        ipaddress.ip_address(host)
+    except ValueError:
+        return False
+    return True
+
+
+def is_host(host: str) -> bool:
+    if not all(0 < len(label) < 64 for label in host.removesuffix(".").split(".")):
+        return False  # getaddrinfo would raise UnicodeError, where callers expect OSError
+    _, percent, zone = host.partition("%")  # ipaddress lets a zone be any text at all
+    return bool(_HOST.fullmatch(host)) or (is_ip_address(host) and (not percent or bool(_HOST.fullmatch(zone))))
+
+
+def local_path(path: str, base: str = "") -> str:
+    """An absolute path for one that was typed in the folder `base` (by default, the current one)."""
+    try:
+        return os.path.abspath(os.path.join(base, expand_home(path)))
+    except OSError:
+        raise SettingsError(
+            f"{shown(path)} is relative to a folder that no longer exists. Change to another."
+        ) from None
+
+
+def _derived_name(target: Endpoint | None) -> str:
+    if target is None:
+        return "socks"
+    if is_ip_address(target.host):
+        return f"port{target.port}"
+    label = os.path.splitext(os.path.basename(target.path))[0] if target.path else target.host.split(".")[0]
+    name = re.sub(r"[^a-z0-9]+", "_", label.lower()).strip("_")[:40]
+    return name if name[:1].isalpha() else f"{'socket' if target.path else 'host'}_{name}".rstrip("_")
+
+
+def _checked(text: object) -> str:
+    if not isinstance(text, str):
+        raise _Malformed(f"it must be a string, not {type(text).__name__}")
+    if len(text) > MAX_ADDRESS:
+        raise _Malformed(f"it is longer than {MAX_ADDRESS} characters")
+    if not text.strip():
+        raise _Malformed("it is empty")
+    if not text.strip().isprintable() or (is_key_text(text) and not text.startswith("/")):
+        raise _Malformed("it is not an address")
+    return text.strip()
+
+
+def _split_name(text: str) -> tuple[str, str]:
+    name, equals, rest = text.partition("=")
+    if not equals or "/" in name or ":" in name:
+        return "", text
+    if not _NAME.fullmatch(name):
+        raise _Malformed("a name starts with a-z and goes on with up to 63 of a-z, 0-9 and _")
+    return name, rest
+
+
+def _fields(text: str) -> list[str]:
+    if "[" not in text and ("::" in text or text.count(":") > 3):
+        raise _Malformed("there are too many colons; an IPv6 address goes in brackets, as in [::1]:22")
+    fields = []
+    for match in _FIELD.finditer(text):
+        fields.append(match[1])
+        if not match[2]:
+            break
+    return fields
+
+
+def _host(part: str) -> str:
+    if part.startswith("[") and part.endswith("]"):
+        part = part[1:-1]
+    if not part or part.isdigit():
+        raise _Malformed("the host is missing")
+    if not is_host(part):
+        raise _Malformed("the host is neither a name nor an IP address")
+    return part
+
+
+def _port(part: str, lowest: int = 1) -> int:
+    if not (part.isascii() and part.isdigit() and lowest <= int(part) <= 65535):
+        raise _Malformed(f"a port is a number from {lowest} to 65535")
+    return int(part)
+
+
+def _socket(part: str, base: str | None) -> Endpoint:
+    """A socket on this machine, or on the gateway if `base` is None."""
+    if base is not None:
+        return Endpoint(path=local_path(part, base))
+    if not part.startswith("/"):
+        raise _Malformed("a socket on the gateway needs an absolute path, as sshd expands neither ~ nor .")
+    return Endpoint(path=part)
+
+
+def _listen(fields: list[str], base: str | None) -> Endpoint:
+    if len(fields) == 1 and fields[0].startswith(PATH_STARTS):
+        return _socket(fields[0], base)
+    return _tcp_listen(fields, ", or as a path starting with /, ./, ../ or ~/")
+
+
+def _tcp_listen(fields: list[str], otherwise: str = "") -> Endpoint:
+    if len(fields) > 2 or not fields[-1].isdigit():
+        raise _Malformed(f"say where to listen as PORT or ADDRESS:PORT{otherwise}")
+    if len(fields) == 1:
+        return Endpoint(port=_port(fields[0], 0))
+    if not fields[0]:  # to ssh this means every interface, but it is also what an unset variable leaves
+        raise _Malformed("the listen address is empty; write 0.0.0.0 to listen on every interface")
+    return Endpoint("0.0.0.0" if fields[0] == "*" else _host(fields[0]), _port(fields[1], 0))

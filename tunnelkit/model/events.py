@@ -1,0 +1,62 @@
+"""What a tunnel tells and asks the program that opened it."""
+
+import inspect
+import logging
+import time as clock
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from typing import Literal
+
+from tunnelkit.model.status import State
+from tunnelkit.runtime.threads import in_thread
+
+log = logging.getLogger(__name__)
+
+EventKind = State | Literal["target_error", "client_rejected", "agent_sign"]
+PromptKind = Literal["host_key", "passphrase", "password", "challenge"]
+
+
+@dataclass(frozen=True)
+class Event:
+    """Something happened. A change of state has the new state as its `kind`; more kinds may be added."""
+
+    kind: EventKind
+    message: str
+    forward: str | None = None
+    """The name of the forward that it concerns, if any."""
+    time: float = field(default_factory=clock.time)
+    """Seconds since the epoch."""
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """A question for a person. Answer with a string ("yes" trusts a host key), or None if nobody can."""
+
+    kind: PromptKind
+    text: str
+    host: str
+    echo: bool = False
+    """Whether the answer may be shown as it is typed."""
+
+    def __str__(self) -> str:
+        return self.text
+
+
+EventHandler = Callable[[Event], object]
+PromptHandler = Callable[[Prompt], str | Awaitable[str | None] | None]
+
+
+async def ask(handler: PromptHandler | None, prompt: Prompt) -> str | None:
+    """Put a question to `on_prompt`. A plain function may block, so it gets a thread."""
+    if handler is None:
+        return None
+    try:
+        answer: object = handler(prompt) if inspect.iscoroutinefunction(handler) else await in_thread(handler, prompt)
+        if inspect.isawaitable(answer):
+            answer = await answer
+    except Exception:
+        log.exception("on_prompt failed, so the question goes unanswered.")
+        return None
+    if isinstance(answer, bool):
+        return ("yes" if answer else "no") if prompt.kind == "host_key" else None
+    return None if answer is None else str(answer)

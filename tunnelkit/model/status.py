@@ -1,0 +1,94 @@
+"""What a tunnel reports. The fields of Status are the keys of `tunnelkit status --json`."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+from tunnelkit.model.addresses import Endpoint, ForwardKind
+
+State = Literal["connecting", "up", "reconnecting", "failed", "closed"]
+
+Cause = Literal[
+    "target_refused",
+    "target_timeout",
+    "target_unreachable",
+    "target_prohibited",
+    "link_lost",
+    "no_link",
+    "not_allowed",
+    "bad_request",
+    "limit",
+    "descriptors",
+    "closed",
+    "internal",
+]
+"""Why a connection failed. These are the keys of `errors`."""
+
+MAX_OUTPUT = 64 * 1024 * 1024
+"""The default limit on what `remote` collects."""
+
+
+@dataclass(frozen=True)
+class ForwardStatus:
+    """One forward, at one moment."""
+
+    name: str
+    target: str | None
+    """None for SOCKS, whose clients choose."""
+    host: str | None
+    port: int | None
+    """Like `host`, None if the listener is a unix socket."""
+    address: str
+    kind: ForwardKind
+    connections: int
+    """Open now, held ones included."""
+    connections_total: int
+    bytes_sent: int
+    """Towards the gateway."""
+    bytes_received: int
+    errors: Mapping[str, int]
+    """Connections that failed, by cause."""
+
+
+def listener_of(status: ForwardStatus) -> Endpoint:
+    return Endpoint(path=status.address) if status.host is None else Endpoint(status.host, status.port or 0)
+
+
+def url_of(kind: ForwardKind, listener: Endpoint) -> str:
+    return f"{'socks5h' if kind == 'socks' else 'http'}://{listener}"
+
+
+@dataclass(frozen=True)
+class Status:
+    """A tunnel, at one moment."""
+
+    name: str | None
+    gateway: str
+    pid: int
+    state: State
+    forwards: list[ForwardStatus]
+    ready: bool
+    """The link is up, every forward is in place and, with `check`, every target has answered on this link."""
+    reason: str | None
+    """Why it is not ready."""
+    reconnects: int
+    connections: int
+    """This and the other counters cover every forward, stream and remote command since the tunnel opened."""
+    connections_total: int
+    bytes_sent: int
+    bytes_received: int
+    errors: Mapping[str, int]
+
+    def to_json(self) -> dict[str, Any]:
+        """The same as plain dicts and lists."""
+        return asdict(self)
+
+
+@dataclass(frozen=True)
+class RemoteResult:
+    """How a command on the gateway ended."""
+
+    exit_status: int
+    """128 + N if signal N killed it, and 255 if the server did not say."""
+    stdout: bytes
+    stderr: bytes

@@ -1,0 +1,64 @@
+"""What has gone through one forward, or through a whole tunnel."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import TypedDict
+
+from tunnelkit.model.status import Cause
+
+Report = Callable[[str | None, Cause, str], None]
+"""Told of a connection that failed: the forward's name, the cause, and a message for a person."""
+
+
+class Totals(TypedDict):
+    """The counter fields of a Status or a ForwardStatus."""
+
+    connections: int
+    connections_total: int
+    bytes_sent: int
+    bytes_received: int
+    errors: dict[str, int]
+
+
+@dataclass(slots=True, eq=False)
+class Counters:
+    """The counts of one forward or, with no name, of a tunnel's streams."""
+
+    name: str | None = None
+    report: Report | None = None
+    connections: int = 0
+    connections_total: int = 0
+    bytes_sent: int = 0
+    bytes_received: int = 0
+    errors: Counter[str] = field(default_factory=Counter)
+
+    def opened(self) -> None:
+        self.connections += 1
+        self.connections_total += 1
+
+    def failed(self, cause: Cause, message: str | None = None) -> None:
+        """Count a connection that failed. It is reported too, unless something else tells of it: a lost link, say."""
+        self.errors[cause] += 1
+        if message is not None and self.report is not None:
+            self.report(self.name, cause, message)
+
+    def add(self, other: "Counters") -> None:
+        self.connections += other.connections
+        self.connections_total += other.connections_total
+        self.bytes_sent += other.bytes_sent
+        self.bytes_received += other.bytes_received
+        self.errors += other.errors
+
+
+def totals(parts: Iterable[Counters]) -> Totals:
+    total = Counters()
+    for part in parts:
+        total.add(part)
+    return Totals(
+        connections=total.connections,
+        connections_total=total.connections_total,
+        bytes_sent=total.bytes_sent,
+        bytes_received=total.bytes_received,
+        errors=dict(total.errors),
+    )

@@ -1,0 +1,97 @@
+"""A command on the gateway, once it has started."""
+
+import contextlib
+from collections.abc import AsyncIterator
+
+import anyio
+
+from tunnelkit.errors import GatewayError, SettingsError, TunnelError
+from tunnelkit.model.status import RemoteResult
+from tunnelkit.relay.channel import Channel, Stderr
+from tunnelkit.relay.stream import Stream, StreamSet
+
+KEPT_STDERR = 64 * 1024
+STDOUT = 1
+STDERR = 2
+
+_NO_STATUS = 255
+_SIGNALLED = 128
+
+
+class RemoteStream(Stream):
+    """A command's stdin and stdout, as a Stream."""
+
+    def __init__(self, channel: Channel, streams: StreamSet) -> None:
+        super().__init__(channel, streams)
+        self._channel = channel
+        self.stderr = b""
+        """The last 64 KiB of stderr that came before the stdout received so far."""
+
+    async def wait(self) -> int:
+        """The exit status, as in RemoteResult. Receive to the end first: a command with unread output may not exit."""
+        while not self._channel.closed:
+            self._check_open()
+            await self._changes.wait()
+        code = self._channel.ssh.get_returncode()
+        if code is None:
+            self._check_open()
+            return _NO_STATUS
+        return code if code >= 0 else _SIGNALLED - code
+
+    async def _next_data(self) -> bytes:
+        while isinstance(chunk := await self._next_chunk(), Stderr):
+            self.stderr = (self.stderr + chunk)[-KEPT_STDERR:]
+        return chunk
+
+
+class RemoteCommand(RemoteStream):
+    """A RemoteStream with what only tunnelkit itself uses: all of its stderr, and signals."""
+
+    async def output(self) -> AsyncIterator[tuple[int, bytes]]:
+        """Both outputs in the order that they came, each chunk after its descriptor: STDOUT or STDERR."""
+        with contextlib.suppress(anyio.EndOfStream):
+            while True:
+                chunk = await self._next_chunk()
+                yield (STDERR if isinstance(chunk, Stderr) else STDOUT), chunk
+
+    def signal(self, name: str) -> None:
+        """`name` is without SIG."""
+        self._channel.ssh.send_signal(name)
+
+    async def run_to_end(self, stdin: bytes, max_output: int) -> RemoteResult:
+        """Feed it, collect its output and close it. If that is given up, the command is sent SIGTERM."""
+        outcome: RemoteResult | TunnelError | None = None
+        try:
+            async with anyio.create_task_group() as feeding:
+                feeding.start_soon(self._feed, stdin)
+                try:
+                    outcome = await self._collect(max_output)
+                except TunnelError as error:  # Raised in here, it would reach the caller inside an ExceptionGroup.
+                    outcome = error
+                feeding.cancel_scope.cancel()
+        finally:
+            if not isinstance(outcome, RemoteResult) and not self._closed:
+                self.signal("TERM")
+            self._close()
+        if isinstance(outcome, TunnelError):
+            raise outcome
+        assert outcome is not None
+        return outcome
+
+    async def _feed(self, stdin: bytes) -> None:
+        with contextlib.suppress(anyio.BrokenResourceError, anyio.ClosedResourceError):  # It need not read it all.
+            await self.send(stdin)
+            await self.send_eof()
+
+    async def _collect(self, max_output: int) -> RemoteResult:
+        collected = {STDOUT: bytearray(), STDERR: bytearray()}
+        try:
+            async for descriptor, chunk in self.output():
+                collected[descriptor] += chunk
+                if sum(map(len, collected.values())) > max_output:
+                    raise SettingsError(
+                        f"The command wrote more than max_output ({max_output} bytes). Raise that, or use open_remote."
+                    )
+            return RemoteResult(await self.wait(), bytes(collected[STDOUT]), bytes(collected[STDERR]))
+        except anyio.ClosedResourceError:
+            raise GatewayError("The tunnel was closed while the command was running.") from None

@@ -1,0 +1,129 @@
+"""Starting commands on the gateway. None is started twice: once its session is open, a lost link is an error."""
+
+import asyncio
+import contextlib
+import os
+import re
+import shlex
+from collections.abc import Sequence
+from functools import partial
+from typing import cast
+
+import anyio
+import asyncssh
+
+from tunnelkit.errors import GatewayError, SettingsError, TargetError
+from tunnelkit.links.pool import LinkPool
+from tunnelkit.model.secrets import printable
+from tunnelkit.relay.channel import Channel
+from tunnelkit.relay.opener import LinkDied, Opener, Sizes
+from tunnelkit.relay.stream import StreamSet
+from tunnelkit.ssh import asyncssh_compat
+
+MAX_COMMAND = 128 * 1024
+"""Linux's limit on one argument, which is what the remote shell gets."""
+
+_TRIES_ALONE = 5
+_RETRY = 0.05
+"""sshd frees a session a moment after it has closed, so even with none of ours open, one refusal is not final."""
+_RECHECK = 1.0
+
+
+class _Session(Channel):
+    """A command's channel."""
+
+    with_agent = True
+
+    def connection_made(self, chan: asyncssh.SSHClientChannel[bytes]) -> None:
+        if not self.with_agent:
+            asyncssh_compat.withhold_agent(chan)
+        super().connection_made(chan)
+
+
+class Sessions:
+    """Owns the queue of commands that wait while the server has no more sessions to give (MaxSessions)."""
+
+    def __init__(self, opener: Opener, pool: LinkPool, streams: StreamSet) -> None:
+        self._opener = opener
+        self._pool = pool
+        self._streams = streams
+        self._queue = asyncio.Lock()
+
+    async def open(self, command: str | Sequence[str], with_agent: bool) -> Channel:
+        """A string is read by the remote shell; the items of a list reach the command as they are."""
+        line = _command_line(command)
+        if not self._queue.locked():
+            with contextlib.suppress(asyncssh.ChannelOpenError):
+                return await self._try(line, with_agent)
+        async with self._queue:
+            return await self._keep_trying(line, with_agent)
+
+    async def _keep_trying(self, line: bytes, with_agent: bool) -> Channel:
+        tries_alone = 0
+        while True:
+            open_before = self._count_open()
+            try:
+                return await self._try(line, with_agent)
+            except asyncssh.ChannelOpenError as error:
+                open_now = self._count_open()
+                tries_alone = 0 if open_now else tries_alone + 1
+                if tries_alone == _TRIES_ALONE:
+                    raise TargetError(
+                        f"The gateway refuses to open a session: {printable(error.reason)}. "
+                        "It may allow forwarding only: see MaxSessions in its sshd_config.",
+                        "prohibited",
+                    ) from error
+            if open_now and open_now >= open_before:
+                with anyio.move_on_after(_RECHECK):
+                    await self._streams.endings.wait()
+            else:
+                await anyio.sleep(_RETRY)
+
+    def _count_open(self) -> int:
+        return sum(isinstance(channel, _Session) for channel in self._opener.channels)
+
+    async def _try(self, line: bytes, with_agent: bool) -> Channel:
+        opener = self._opener
+        while True:
+            link = await self._pool.acquire(opener.hold_deadline())
+            session = _Session(link, opener.budget, self._streams.counters, opener.channels)
+            session.with_agent = with_agent
+            try:
+                await opener.see_through(session, partial(_request, session, line, opener.sizes(session.first_window)))
+                return session
+            except LinkDied as error:
+                if session.has_opened:
+                    raise GatewayError(f"{error} The command may or may not have run.") from None
+            except TimeoutError:
+                raise TargetError(
+                    f"Starting a command on {link.hop} timed out. Raise target_timeout.", "timeout"
+                ) from None
+            except asyncssh.ChannelOpenError as error:
+                if not session.has_opened:
+                    raise
+                raise TargetError(f"The {link.hop} does not let this user run commands.", "prohibited") from error
+
+
+async def _request(session: Channel, line: bytes, sizes: Sizes) -> None:
+    command = cast(str, line)  # asyncssh sends bytes as they are, so a command need not be UTF-8.
+    await session.link.connection.create_session(lambda: session, command, request_pty=False, encoding=None, **sizes)
+
+
+def _command_line(command: str | Sequence[str]) -> bytes:
+    if isinstance(command, str | bytes):
+        text = _text(command)
+    else:
+        text = shlex.join(map(_text, [command] if isinstance(command, os.PathLike) else command))
+        if re.match(r"\w+=|-", text):  # Unquoted, the shell would take it for an assignment or an option of its own.
+            text = "''" + text
+    try:
+        line = text.encode("utf-8", "surrogateescape")
+    except UnicodeError:
+        raise SettingsError("A remote command must be text that UTF-8 can encode.") from None
+    if not line.strip() or b"\0" in line or len(line) > MAX_COMMAND:
+        raise SettingsError(f"A remote command must not be empty, hold a NUL, or be longer than {MAX_COMMAND} bytes.")
+    return line
+
+
+def _text(word: object) -> str:
+    return word.decode("utf-8", "surrogateescape") if isinstance(word, bytes) else str(word)

@@ -1,0 +1,154 @@
+"""An upstream as an anyio ByteStream, for programs that need no listener."""
+
+from collections.abc import Callable
+
+import anyio
+import anyio.abc
+import anyio.lowlevel
+
+from tunnelkit.errors import GatewayError, TargetError
+from tunnelkit.relay.counters import Counters
+from tunnelkit.relay.upstream import READ_SIZE, Upstream
+from tunnelkit.runtime.tasks import Changes
+
+
+class LinkLost(GatewayError, anyio.BrokenResourceError):
+    """The link died under a stream. Its `__cause__` is the link's own error."""
+
+
+class PeerGone(TargetError, anyio.BrokenResourceError):
+    """The target has closed, so nothing more can be sent to it."""
+
+
+class StreamSet:
+    """Owns a tunnel's open streams and their counters. Each stream is known by the function that closes it."""
+
+    def __init__(self, counters: Counters) -> None:
+        self.counters = counters
+        self.endings = Changes()
+        self._open: set[Callable[[], None]] = set()
+        self._is_closed = False
+
+    def add(self, close: Callable[[], None]) -> None:
+        self._open.add(close)
+        self.counters.opened()
+        if self._is_closed:
+            close()
+
+    def remove(self, close: Callable[[], None], was_cut: bool) -> None:
+        if close in self._open:
+            self._open.remove(close)
+            self.counters.connections -= 1
+            if was_cut:
+                self.counters.failed("link_lost")
+            self.endings.notify()
+
+    def close(self) -> None:
+        """Close every stream, and any that opens from now on."""
+        self._is_closed = True
+        for close in list(self._open):
+            close()
+
+
+class Stream(anyio.abc.ByteStream):
+    """A connection to a target.
+
+    `receive` raises anyio.EndOfStream only after the target's own EOF. If the link dies first, it gives what had
+    arrived and then raises GatewayError, as does `send`. Sending to a target that has closed raises TargetError.
+    Both are also anyio.BrokenResourceError. After `aclose`, or once the tunnel has closed, calls raise
+    anyio.ClosedResourceError.
+    """
+
+    def __init__(self, upstream: Upstream, streams: StreamSet) -> None:
+        self._upstream = upstream
+        self._streams = streams
+        self._changes = Changes()
+        self._rest = b""
+        self._closed = False
+        self._sent_eof = False
+        self._receiving = anyio.ResourceGuard("reading from")
+        self._sending = anyio.ResourceGuard("writing to")
+        upstream.on_change = self._on_change
+        streams.add(self._close)
+        self._on_change()
+
+    @property
+    def readable(self) -> bool:
+        """Whether `receive` would return or raise without waiting. An idle pooled connection that is, is spent."""
+        upstream = self._upstream
+        return bool(self._rest or upstream.backlog or upstream.eof or upstream.closed or self._closed)
+
+    async def receive(self, max_bytes: int = 65536) -> bytes:
+        if max_bytes < 1:
+            raise ValueError("max_bytes must be at least 1")
+        with self._receiving:
+            if self.readable:
+                await anyio.lowlevel.checkpoint()
+            if not self._rest or self._closed:
+                self._rest = await self._next_data()
+            data = self._rest[:max_bytes]
+            self._rest = self._rest[max_bytes:]
+            return data
+
+    async def send(self, item: bytes) -> None:
+        """Returns once the bytes are queued on the link, which waits while the target is not reading."""
+        with self._sending:
+            await anyio.lowlevel.checkpoint()
+            view = memoryview(item)
+            for start in range(0, len(view) or 1, READ_SIZE):
+                self._check_can_send()
+                while not self._upstream.has_room():
+                    await self._changes.wait()
+                    self._check_can_send()
+                self._upstream.write(view[start : start + READ_SIZE])
+
+    async def send_eof(self) -> None:
+        """Say that nothing more will be sent. Receiving goes on. It may be called again."""
+        with self._sending:
+            await anyio.lowlevel.checkpoint()
+            if self._closed or not self._sent_eof:
+                self._check_open()
+            self._sent_eof = True
+            self._upstream.write_eof()
+
+    async def aclose(self) -> None:
+        """What was sent is still delivered, if the target reads it. The channel is released even if cancelled."""
+        self._close()
+        await anyio.lowlevel.checkpoint()
+
+    def _close(self) -> None:
+        if not self._closed:
+            self._closed = True
+            self._upstream.discard(flush=True)
+            self._on_change()
+
+    def _on_change(self) -> None:
+        self._changes.notify()
+        if self._closed or self._upstream.closed:
+            self._streams.remove(self._close, was_cut=self._upstream.cut and not self._upstream.eof)
+
+    async def _next_data(self) -> bytes:
+        return await self._next_chunk()
+
+    async def _next_chunk(self) -> bytes:
+        upstream = self._upstream
+        while self._closed or not upstream.backlog:
+            if upstream.eof and not self._closed:
+                raise anyio.EndOfStream
+            self._check_open()
+            await self._changes.wait()
+        return upstream.take()
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise anyio.ClosedResourceError
+        if self._upstream.cut:
+            cause = self._upstream.error
+            raise LinkLost(f"{cause} The stream was cut short; open it again.") from cause
+
+    def _check_can_send(self) -> None:
+        if self._sent_eof:
+            raise anyio.ClosedResourceError
+        self._check_open()
+        if not self._upstream.accepts_data:
+            raise PeerGone("The other side has closed the stream, so nothing more can be sent.")

@@ -1,0 +1,141 @@
+"""Receive windows: how much the gateway may send on each channel before its reader has taken any.
+
+A download runs at window ÷ round trip, and a stalled reader costs its whole window in memory. So each window
+follows what its reader drains in a round trip, within what the tunnel's budget allows. A granted window cannot be
+taken back; it shrinks only by withholding refills.
+
+Whatever of a window the path cannot hold becomes a queue, and every other channel's replies wait behind it. So
+while others are sending, a window gives up its margin and follows the path closely.
+"""
+
+import time
+from collections.abc import Callable
+from typing import Protocol
+
+from tunnelkit.relay.budget import FLOOR, START, Budget
+
+RESTING = 1280 * 1024
+"""A window does not shrink below this by itself, so that a reply of 1 MiB still takes one round trip."""
+MAX = 1024 * 1024 * 1024
+
+_QUIET = 0.25
+"""A channel that holds nothing is idle once nothing has come for this long, and two round trips."""
+_SHORTEST_TRIP = 0.012
+"""Below this, scheduling delays the refills more than the path does."""
+_MIN_STEP = 32 * 1024
+_MAX_STEP = 512 * 1024
+_STEPS_ALONE = 4
+_STEPS_IN_COMPANY = 32
+"""Refills in each window. Each comes back as a burst, which is a queue of its own, so in company they are small."""
+_SHARED_FOR = 0.25
+"""How long after another channel's last write the link still counts as shared."""
+_SHARED_RATE = 25e6
+"""A queue may be of others' making, so a window keeps enough for this many bytes a second."""
+_NO_QUEUE = 1.04
+_WANTED_QUEUE = 1.06
+"""In company, a window grows while a sample takes under _NO_QUEUE round trips, and else aims at _WANTED_QUEUE."""
+_CAUTIOUS_GROWTH = 1.125
+_SLACK = 0.0005
+"""What a sample may be late by for the loop's own sake, in seconds."""
+
+
+class Path(Protocol):
+    """A link, as a window sees it."""
+
+    round_trip: float
+    writes: int
+
+
+class Window:
+    """Owns one channel's share of the budget, and decides when to grant the gateway more."""
+
+    def __init__(self, budget: Budget, path: Path) -> None:
+        self._budget = budget
+        self._path = path
+        self.size = budget.opening_size()
+        """Granted and not yet refilled: what may be in flight or buffered."""
+        self.buffered = 0
+        self.writes = 0
+        """How many of the link's writes were this channel's."""
+        self.grant: Callable[[int], None] | None = None
+        """Lets the gateway send so many more bytes. Until it is set, and after `release`, nothing is refilled."""
+        self._wanted = self.size
+        self._step = self.size // _STEPS_ALONE
+        self._drained = 0
+        self._active_at = time.monotonic()
+        self._other_writes = path.writes
+        self._shared_until = 0.0
+        # The sample that is being taken: when it began, what has been drained since, and what was in flight before it.
+        self._since = 0.0
+        self._moved = 0
+        self._mark = 0
+        budget.charge(self)
+
+    def is_idle(self, now: float) -> bool:
+        return not self.buffered and now - self._active_at > _QUIET + 2 * self._path.round_trip
+
+    def received(self, size: int) -> None:
+        self.buffered += size
+        if self not in self._budget.busy and self.grant is not None:
+            self._budget.charge(self)
+
+    def drained(self, size: int) -> None:
+        """The reader has taken `size` bytes."""
+        self.buffered -= size
+        self._drained += size
+        self._active_at = time.monotonic()
+        if self._drained >= self._step and self.grant is not None:
+            self.grant(self._refill())
+
+    def release(self) -> None:
+        self._budget.release(self)
+        self.grant = None
+
+    def _refill(self) -> int:
+        """Resize the window, and return how much to grant."""
+        now = self._active_at
+        drained = self._drained
+        self._drained = 0
+        self._moved += drained
+        is_shared = self._is_shared(now)
+        elapsed = now - self._since
+        wanted = self._wanted_in_company(elapsed) if is_shared else self._wanted_alone(elapsed)
+        if wanted is not None:
+            self._wanted = min(wanted, MAX)
+            self._since = now
+            self._moved = 0
+            self._mark = self.size - drained
+
+        change = self._wanted - self.size
+        change = self._budget.growth(self, change) if change > 0 else max(change, -drained // 2)
+        self._budget.resize(self, self.size + change)
+        step = self.size // (_STEPS_IN_COMPANY if is_shared else _STEPS_ALONE)
+        self._step = min(max(step, _MIN_STEP), _MAX_STEP)
+        if self._moved <= self._mark:  # Look again as soon as the mark is passed.
+            self._step = min(self._step, self._mark - self._moved + 1)
+        return drained + change
+
+    def _is_shared(self, now: float) -> bool:
+        other_writes = self._path.writes - self.writes
+        if other_writes != self._other_writes:
+            self._other_writes = other_writes
+            self._shared_until = now + _SHARED_FOR + self._path.round_trip
+        return now < self._shared_until
+
+    def _wanted_alone(self, elapsed: float) -> int | None:
+        """The size that the sample calls for, or None if it is too soon to tell."""
+        trip = max(self._path.round_trip, _SHORTEST_TRIP)
+        if elapsed > trip:  # Twice what the path holds keeps it full. Bursts make one sample a poor guide downwards.
+            return max(int(2 * self._moved * trip / elapsed), self._wanted * 7 // 8, RESTING)
+        if self._moved >= self.size * 5 // 8:  # Most of the window went within one trip, so the window is the limit.
+            return max(self.size * 4, START)
+        return None
+
+    def _wanted_in_company(self, elapsed: float) -> int | None:
+        # Past the mark come the first bytes that the sample's first grant let through: they took a trip and the queue.
+        if self._moved <= self._mark:
+            return None
+        trip = self._path.round_trip
+        has_queue = elapsed >= trip * _NO_QUEUE + _SLACK
+        factor = (trip * _WANTED_QUEUE + _SLACK) / elapsed if has_queue else _CAUTIOUS_GROWTH
+        return max(int(self.size * factor), min(int(trip * _SHARED_RATE), RESTING), FLOOR)

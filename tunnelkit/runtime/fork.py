@@ -1,0 +1,87 @@
+"""What happens to a tunnel in a forked child, such as a prefork server's worker.
+
+The tunnel stays its parent's. The child may connect to its ports like any other program, but it must neither hold
+its sockets open nor, as it exits, clean up what the parent is still using.
+"""
+
+import asyncio
+import contextlib
+import os
+import selectors
+import socket
+import sys
+import weakref
+from collections.abc import Callable
+
+_sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+_loops: weakref.WeakSet[asyncio.AbstractEventLoop] = weakref.WeakSet()
+_callbacks: set[weakref.WeakMethod[Callable[[], None]]] = set()
+_replaced: list[object] = []
+"""Parts of a loop that a child has set aside. Collecting them would print a warning for each socket."""
+
+
+class Owner:
+    """Remembers which process made something."""
+
+    def __init__(self) -> None:
+        self.pid = os.getpid()
+
+    @property
+    def was_forked(self) -> bool:
+        """Whether this process is a copy of the one that made it."""
+        return os.getpid() != self.pid
+
+
+def keep_from_forks(sock: socket.socket) -> None:
+    """Take a socket from any forked child, whose copy would keep a port open and hold back every reset and close."""
+    _sockets.add(sock)
+
+
+def keep_loop_from_forks() -> None:
+    """Keep a child that is forked from a coroutine, and then exits, from breaking the running loop in its parent."""
+    loop = asyncio.get_running_loop()
+    if isinstance(loop, asyncio.SelectorEventLoop):
+        _loops.add(loop)
+
+
+def when_forked(method: Callable[[], None]) -> None:
+    """Call a bound method in each forked child, for as long as its object lives."""
+    _callbacks.add(weakref.WeakMethod(method, _callbacks.discard))
+
+
+def _in_child() -> None:
+    with contextlib.suppress(OSError):
+        _let_go_of_sockets()
+        for loop in _loops:
+            _give_own_selector(loop)
+    for reference in list(_callbacks):
+        if method := reference():
+            method()
+    _sockets.clear()
+    _loops.clear()
+    _callbacks.clear()
+
+
+def _let_go_of_sockets() -> None:
+    """Each is replaced, not closed: the object that holds its number may still close that later."""
+    if _sockets:
+        with open(os.devnull, "r+b", buffering=0) as nothing:
+            for sock in _sockets:
+                if sock.fileno() >= 0:
+                    os.dup2(nothing.fileno(), sock.fileno(), inheritable=False)
+
+
+def _give_own_selector(loop: asyncio.AbstractEventLoop) -> None:
+    """Parent and child share one epoll set, so a child that closes the loop takes the parent's wake-up out of it.
+
+    The parent would then never hear from a thread again. asyncio has no public way to part them.
+    """
+    make_self_pipe = getattr(loop, "_make_self_pipe", None)
+    if loop.is_running() and make_self_pipe and "_selector" in vars(loop):
+        _replaced.extend(vars(loop).values())
+        vars(loop)["_selector"] = selectors.DefaultSelector()
+        make_self_pipe()
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_in_child)

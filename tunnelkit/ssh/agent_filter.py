@@ -1,0 +1,150 @@
+"""The agent that the gateway sees: it may list and sign, with the allowed keys only, and nothing else.
+
+asyncssh sends the gateway's agent channels to a socket path, so the filter listens on a private one.
+"""
+
+import asyncio
+import contextlib
+import logging
+import os
+import shutil
+import socket
+import tempfile
+from collections.abc import Awaitable, Callable, Collection
+
+from asyncssh.packet import PacketDecodeError, SSHPacket, String, UInt32
+
+from tunnelkit.config.values import fingerprint, key_id
+from tunnelkit.errors import SettingsError
+from tunnelkit.model.secrets import shown
+from tunnelkit.runtime.fork import keep_from_forks
+from tunnelkit.runtime.tasks import ClientSet
+from tunnelkit.runtime.threads import in_thread
+from tunnelkit.ssh.login.keytext import MAX_KEY
+from tunnelkit.ssh.route import Hop
+from tunnelkit.ssh.trust.known_hosts import key_fingerprint
+
+log = logging.getLogger(__name__)
+
+MAX_MESSAGE = 256 * 1024  # ssh-agent's own limit
+MAX_CLIENTS = 256
+_FAILURE, _LIST, _LIST_ANSWER, _SIGN, _SIGN_ANSWER = (bytes([kind]) for kind in (5, 11, 12, 13, 14))
+
+
+async def answer(
+    request: bytes,
+    agent: Callable[[bytes], Awaitable[bytes]],
+    allowed: Collection[str] | None,
+    on_sign: Callable[[str], None],
+) -> bytes:
+    """The reply to one message from the gateway. Only what is allowed is passed to the real `agent`."""
+
+    def is_allowed(key: bytes) -> bool:
+        return allowed is None or fingerprint(key) in allowed or key_fingerprint(key) in allowed
+
+    with contextlib.suppress(PacketDecodeError):
+        if request == _LIST:
+            reply = await agent(request)
+            if reply[:1] == _LIST_ANSWER:
+                packet = SSHPacket(reply[1:])
+                keys = [(packet.get_string(), packet.get_string()) for _ in range(packet.get_uint32())]
+                kept = [String(key) + String(note) for key, note in keys if is_allowed(key)]
+                return _LIST_ANSWER + UInt32(len(kept)) + b"".join(kept)
+        elif request[:1] == _SIGN:
+            key = SSHPacket(request[1:]).get_string()
+            if is_allowed(key):
+                reply = await agent(request)
+                if reply[:1] == _SIGN_ANSWER:
+                    on_sign(key_fingerprint(key))
+                    return reply
+    return _FAILURE
+
+
+class AgentFilter:
+    """Owns the private socket, its folder and its clients, from `start` to `close`."""
+
+    def __init__(self, gateway: Hop, on_sign: Callable[[str], None]) -> None:
+        self._gateway = gateway
+        self._on_sign = on_sign
+        self._agent_path = gateway.config.forward_agent_path or gateway.config.identity_agent
+        self._allowed: set[str] | None = None
+        self._folder = ""
+        self._server: asyncio.Server | None = None
+        self._clients = ClientSet(self._serve, MAX_CLIENTS)
+
+    async def start(self) -> str | None:
+        """Listen, if the agent is to be forwarded, and return the socket's path."""
+        gateway = self._gateway
+        settings = gateway.settings
+        if not (gateway.config.forward_agent if settings.forward_agent is None else settings.forward_agent):
+            return None
+        if gateway.policy == "insecure" and not gateway.pins:
+            refusal = (
+                "The agent is not forwarded under host_key_policy insecure: an impostor could sign with your keys."
+            )
+            if settings.forward_agent:
+                raise SettingsError(f"{refusal} Trust or pin the host key, or leave out forward_agent (-A).")
+            log.warning("%s", refusal)
+            return None
+        if settings.forward_agent_keys is not None:
+            self._allowed = {await in_thread(_fingerprint_of, key) for key in settings.forward_agent_keys}
+        if not self._agent_path:
+            log.warning("There is no agent to forward: SSH_AUTH_SOCK is not set.")
+            return None
+        try:
+            self._folder = tempfile.mkdtemp(prefix="tunnelkit-")
+            path = os.path.join(self._folder, "agent")
+            self._server = await asyncio.start_server(self._clients.accept, sock=_bound(path))
+        except OSError as error:
+            raise SettingsError(f"Forwarding the agent takes a writable, short TMPDIR: {error}.") from error
+        return path
+
+    def close(self) -> None:
+        if self._server is not None:
+            self._server.close()
+        self._clients.close()
+        if self._folder:
+            shutil.rmtree(self._folder, ignore_errors=True)
+
+    async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        while True:
+            reply = await answer(await _read(reader), self._ask_agent, self._allowed, self._on_sign)
+            writer.write(String(reply))
+            await writer.drain()
+
+    async def _ask_agent(self, request: bytes) -> bytes:
+        try:
+            reader, writer = await asyncio.open_unix_connection(self._agent_path)
+        except OSError as error:
+            log.warning(
+                "The gateway asked for the agent, but %s does not answer: %s.", self._agent_path, error.strerror
+            )
+            return _FAILURE
+        with contextlib.closing(writer):
+            writer.write(String(request))
+            return await _read(reader)
+
+
+def _bound(path: str) -> socket.socket:
+    with contextlib.ExitStack() as undo:
+        sock = undo.enter_context(socket.socket(socket.AF_UNIX))
+        keep_from_forks(sock)
+        sock.bind(path)
+        undo.pop_all()
+    return sock
+
+
+async def _read(reader: asyncio.StreamReader) -> bytes:
+    size = int.from_bytes(await reader.readexactly(4))
+    if size > MAX_MESSAGE:
+        raise EOFError
+    return await reader.readexactly(size)
+
+
+def _fingerprint_of(key: str) -> str:
+    if key.startswith("SHA256:"):
+        return key
+    for path in (key + ".pub", key):
+        with contextlib.suppress(OSError, ValueError), open(path, "rb") as file:
+            return key_id(file.read(MAX_KEY))
+    raise SettingsError(f"forward_agent_keys: {shown(key)} is no public key file. Give a .pub file or SHA256:….")

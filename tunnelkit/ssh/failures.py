@@ -1,0 +1,78 @@
+"""Telling a person why a dial failed, and what to do about it.
+
+asyncssh and servers give some causes only in words, so this is the one place that reads their messages.
+"""
+
+import os
+
+import asyncssh
+
+from tunnelkit.errors import GatewayError, HostKeyError, TunnelError
+from tunnelkit.model.secrets import printable
+from tunnelkit.runtime import files
+from tunnelkit.ssh.carrier import Carrier, Stage
+from tunnelkit.ssh.login.login import Login
+from tunnelkit.ssh.route import Hop
+from tunnelkit.ssh.trust.judge import CertificateRejected
+
+_MAX_VERSION_LINE = 255
+"""A server that has sent more than this has begun the key exchange."""
+_OLD_ALGORITHMS = "allowed in ssh_config, as in HostKeyAlgorithms +ssh-rsa."
+
+
+def explain(error: Exception, hop: Hop, carrier: Carrier, login: Login | None) -> TunnelError:
+    """The error to raise for one of NETWORK_ERRORS. There is a `login` once the host has proved its key."""
+    detail = printable(str(getattr(error, "reason", None) or error))
+    if isinstance(error, OSError) and error.errno:
+        detail = os.strerror(error.errno)
+        if error.errno in files.OUT_OF_DESCRIPTORS:
+            return files.Unavailable(f"Cannot connect to {hop}", error)
+    if login is not None and isinstance(error, asyncssh.PermissionDenied):
+        return login.rejection()
+    if login is not None and isinstance(error, asyncssh.DisconnectError) and "authentication" in detail.lower():
+        return login.rejection(f" ({detail.lower()})")
+    if isinstance(error, asyncssh.HostKeyNotVerifiable):
+        return CertificateRejected(detail.rpartition(" for host ")[0].lower())
+    if isinstance(error, asyncssh.KeyExchangeFailed) and "hash mismatch" in detail:
+        return HostKeyError(
+            f"The {hop} showed a host key, but could not prove that it holds it. "
+            "Someone may be intercepting the connection: tell the host's owner."
+        )
+    if isinstance(error, TimeoutError):
+        message = _timed_out(hop, carrier, in_login=login is not None)
+    elif isinstance(error, asyncssh.KeyExchangeFailed):
+        offers = f"It offers {detail.rpartition(' received ')[2]}; " if " received " in detail else ""
+        cause = detail.partition(", sent ")[0]
+        message = f"Key exchange with {hop} failed: {cause}. {offers}older algorithms are {_OLD_ALGORITHMS}"
+    else:
+        message = _ended(error, detail, hop, carrier, in_login=login is not None)
+    return GatewayError(message + (carrier.proxy.report if carrier.proxy else ""))
+
+
+def _timed_out(hop: Hop, carrier: Carrier, in_login: bool) -> str:
+    waited = f"timed out after {hop.connect_timeout:g} s"
+    if carrier.stage is Stage.DNS:
+        return f"Resolving the name of {hop} {waited} (DNS). Check your network and VPN."
+    if carrier.stage is Stage.TCP:
+        return f"Connecting to {hop} {waited}. Check the address, your VPN, and any firewall on the way."
+    if not carrier.wire.received:
+        return f"The {hop} took the connection but stayed silent: {waited}. Check that this is its SSH port."
+    stage = "login" if in_login else "SSH handshake"
+    return f"The {stage} with {hop} {waited}. If it is slow, or a key needs a touch, raise connect_timeout."
+
+
+def _ended(error: Exception, detail: str, hop: Hop, carrier: Carrier, in_login: bool) -> str:
+    hung_up = isinstance(error, asyncssh.ConnectionLost | ConnectionError)
+    if carrier.proxy and not carrier.wire.received:
+        return f"The connection to {hop} ended before any SSH server answered. Try its ProxyCommand in a shell."
+    if hung_up and carrier.wire.received > _MAX_VERSION_LINE and not in_login:
+        return (
+            f"The {hop} hung up in the SSH handshake. If it always does, it has no algorithm in common with "
+            f"tunnelkit: older ones are {_OLD_ALGORITHMS}"
+        )
+    if carrier.stage is Stage.SSH:
+        return (
+            f"The connection to {hop} ended {'during login' if in_login else 'before login'}: {detail}. "
+            "Check that this is an SSH port; a server that is busy, or has blocked you for now, also does this."
+        )
+    return f"Cannot connect to {hop}: {detail}. Check the address, your network and VPN."

@@ -1,0 +1,134 @@
+"""A gateway, and the way to it hop by hop."""
+
+from collections.abc import Awaitable, Callable, Collection, Sequence
+from typing import TypeVar
+
+import asyncssh
+
+from tunnelkit.errors import AuthError, GatewayError, HostKeyError, UnknownHostKeyError
+from tunnelkit.model.events import PromptHandler
+from tunnelkit.ssh import algorithms
+from tunnelkit.ssh.carrier import Trace
+from tunnelkit.ssh.dial import DialAttempt, DialContext, HopMemory, log_step
+from tunnelkit.ssh.link import Link
+from tunnelkit.ssh.login.keyring import KeyReads, Keyring
+from tunnelkit.ssh.route import Hop
+from tunnelkit.ssh.trust.check import HostCheck
+from tunnelkit.ssh.trust.judge import CertificateRejected, PinMismatch, describe
+
+T = TypeVar("T")
+
+Goal = Callable[[DialAttempt, Collection[str], asyncssh.SSHKey | None], Awaitable[T]]
+"""What a try is for: `DialAttempt.log_in` or `DialAttempt.record_key`."""
+
+
+class Gateway:
+    """Owns what is remembered from one dial to the next: proved host keys, decrypted keys and a typed password.
+
+    All that belongs to one try is in a DialAttempt, so dials may overlap.
+    """
+
+    def __init__(
+        self,
+        route: Sequence[Hop],
+        on_prompt: PromptHandler | None = None,
+        trace: Trace = log_step,
+        agent_path: str | None = None,
+    ) -> None:
+        self.hop = route[-1]
+        self._hops = [HopMemory(hop) for hop in route]
+        self._keyring = Keyring()
+        self._on_prompt = on_prompt
+        self._trace = trace
+        self._agent_path = agent_path
+        self._rejected = KeyReads()
+
+    def __str__(self) -> str:
+        return str(self.hop)
+
+    async def dial(self) -> Link:
+        """Connect and log in to every hop. Returns the link to the gateway, or raises TunnelError having closed all."""
+        context = self._new_context()
+        try:
+            link = await _through(self._hops, context)
+        except AuthError:
+            self._rejected = context.reads
+            raise
+        assert link is not None
+        return link
+
+    async def keys_have_changed(self) -> bool:
+        """Whether the keys are other than they were at the last login that failed."""
+        return await self._rejected.have_changed()
+
+    async def record_key(self) -> HostCheck:
+        """Have the gateway prove its host key, and record it, without logging in to it."""
+        context = self._new_context()
+        via = await _through(self._hops[:-1], context)
+        try:
+            return await _reach(self._hops[-1], via, context, DialAttempt.record_key)
+        finally:
+            if via is not None:
+                await via.aclose()
+
+    def _new_context(self) -> DialContext:
+        return DialContext(self._keyring, self._on_prompt, self._trace, self._agent_path)
+
+
+async def _through(hops: Sequence[HopMemory], context: DialContext) -> Link | None:
+    link = None
+    try:
+        for memory in hops:
+            link = await _reach(memory, link, context, DialAttempt.log_in)
+    except BaseException:
+        if link is not None:
+            await link.aclose()
+        raise
+    return link
+
+
+async def _reach(memory: HopMemory, via: Link | None, context: DialContext, goal: Goal[T]) -> T:
+    """Try one hop, again if need be, until its host key is settled."""
+    hop = memory.hop
+    offered = algorithms.host_key_algorithms(hop)
+    ruled_out: set[str] = set()
+    approved: asyncssh.SSHKey | None = None
+    first_mismatch: PinMismatch | None = None
+    about_certificate = ""
+    while True:
+        attempt = DialAttempt(memory, via, context)
+        try:
+            return await goal(attempt, ruled_out, approved)
+        except CertificateRejected as error:
+            if about_certificate or all(map(algorithms.is_certificate, offered)):
+                raise HostKeyError(f"The host key of {hop} cannot be verified: {error}. Tell its owner.") from None
+            about_certificate = f"\nIts host certificate was not accepted: {error}."
+            ruled_out.update(filter(algorithms.is_certificate, offered))
+        except UnknownHostKeyError as error:
+            if hop.policy != "ask" or approved is not None or not await _is_approved(hop, attempt):
+                raise UnknownHostKeyError(f"{error}{about_certificate}") from None
+            approved = _shown_key(attempt)
+        except PinMismatch as error:
+            # A fingerprint does not say which of the host's keys it is of, so ask for its others in turn.
+            first_mismatch = first_mismatch or error
+            shown = _shown_key(attempt)
+            same_type = {name for name in offered if shown and algorithms.key_type(name) == shown.get_algorithm()}
+            if same_type <= ruled_out:
+                raise first_mismatch from None
+            ruled_out |= same_type
+        except GatewayError:
+            if first_mismatch and _shown_key(attempt) is None:  # The host has no other key.
+                raise first_mismatch from None
+            raise
+
+
+def _shown_key(attempt: DialAttempt) -> asyncssh.SSHKey | None:
+    return attempt.check.shown.key if attempt.check and attempt.check.shown else None
+
+
+async def _is_approved(hop: Hop, attempt: DialAttempt) -> bool:
+    key = _shown_key(attempt)
+    assert key is not None
+    text = f"The {hop} is unknown. Its host key is {describe(key)}.\nTrust it? Type yes, no or the fingerprint: "
+    answer = (await attempt.person.ask("host_key", text, echo=True) or "").strip()
+    return answer.lower() in ("yes", "y") or answer == key.get_fingerprint()

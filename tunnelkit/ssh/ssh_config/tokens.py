@@ -1,0 +1,53 @@
+"""Replacing `%` tokens and `${VARIABLES}` in a value. What each token stands for is up to the caller."""
+
+import os
+import re
+from collections.abc import Callable
+from functools import cache
+
+from tunnelkit.ssh.ssh_config.syntax import Invalid
+
+# Each keyword takes the tokens that ssh_config(5) lists for it.
+ALL_TOKENS = "CdhijkLlnpru"
+PROXY_TOKENS = "hknpr"
+USER_TOKENS = "dhijkLlnpu"  # %r and %C are left out, because they are made from the user name.
+
+NAME_TOKENS = "hjknru"
+"""The tokens that stand for a host or user name, which may come from someone other than the file's author."""
+
+_TOKEN = r"%.?"
+_VARIABLE = r"\$\{[^}]*\}?"
+
+
+def substitute(text: str, tokens: str, lookup: Callable[[str], str], *, variables: bool) -> str:
+    """Replace each of `tokens` with what `lookup` gives for its letter, and variables too if asked.
+
+    It takes one pass, so that what a token or variable yields is never expanded again.
+    """
+    lookup = cache(lookup)
+
+    def replace(found: re.Match[str]) -> str:
+        if found[0].startswith("$"):
+            return _variable(found[0])
+        letter = found[0][1:]
+        if letter == "%":
+            return "%"
+        if not letter or letter not in tokens:
+            raise Invalid(f"has an unknown token. It takes %{' %'.join(tokens)}; write %% for a percent sign.")
+        return lookup(letter)
+
+    return re.sub(f"{_TOKEN}|{_VARIABLE}" if variables else _TOKEN, replace, text)
+
+
+def expand_variables(text: str) -> str:
+    """Replace variables, and leave tokens as they are."""
+    return re.sub(_VARIABLE, lambda found: _variable(found[0]), text)
+
+
+def _variable(reference: str) -> str:
+    if not re.fullmatch(r"\$\{\w+\}", reference, re.ASCII):
+        raise Invalid("has a malformed variable. Write it as ${NAME}.")
+    value = os.environ.get(reference[2:-1])
+    if value is None:
+        raise Invalid(f"uses {reference}, which is not set. Set it, or write the value out.")
+    return value

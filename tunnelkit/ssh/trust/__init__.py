@@ -1,0 +1,1 @@
+"""Whether a hop is the host that was asked for."""

@@ -1,0 +1,130 @@
+"""What is on record about one hop's host key. It is gathered anew for every connection, from the files as they are."""
+
+import errno
+import hashlib
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import asyncssh
+
+from tunnelkit.config.values import is_known_hosts_text
+from tunnelkit.errors import HostKeyError
+from tunnelkit.runtime import files
+from tunnelkit.ssh.route import Hop
+from tunnelkit.ssh.trust import known_hosts
+from tunnelkit.ssh.trust.known_hosts import Marker, Record
+from tunnelkit.ssh.trust.revocation import RevocationList
+
+log = logging.getLogger(__name__)
+
+_MAX_WARNINGS = 10
+_SSH_PORT = 22
+
+
+class Lookup:
+    """Under which names, and in which places, a hop's key is looked for."""
+
+    def __init__(self, hop: Hop) -> None:
+        config = hop.config
+        given = hop.settings.known_hosts
+        self.hop = hop
+        self.host = (config.host_key_alias or config.hostname).lower()
+        self.name = self.host if config.host_key_alias else self.with_port(self.host)
+        self.ssh_files = (*config.user_known_hosts_files, *config.global_known_hosts_files)
+        self.sources = self.ssh_files if given is None else given
+        """Each is a path, or the lines themselves."""
+        own_files = config.user_known_hosts_files if given is None else given
+        self.file = next((source for source in own_files if not is_known_hosts_text(source)), None)
+        """Where a new key is recorded."""
+
+    def with_port(self, host: str) -> str:
+        port = self.hop.config.port
+        return host if port == _SSH_PORT else f"[{host}]:{port}"
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """All that a host key is judged by."""
+
+    lookup: Lookup
+    records: Sequence[Record]
+    revocations: RevocationList | None = None
+    proved: Record | None = None
+    """The key that the host proved to this tunnel last time."""
+    approved: asyncssh.SSHKey | None = None
+    """An unknown key that a person has just said yes to."""
+    recording: bool = False
+    """Whether the key is to be written down, as by `tunnelkit trust`. A pin then only says which key that must be."""
+
+    def named(self, name: str, marker: Marker = Marker.NONE) -> list[Record]:
+        return [record for record in self.records if record.name == name and record.marker is marker]
+
+    def for_host(self, marker: Marker = Marker.NONE) -> list[Record]:
+        """The records for `[host]:port` or, as in ssh, those for the bare host if there are none."""
+        return self.named(self.lookup.name, marker) or self.named(self.lookup.host, marker)
+
+
+class HostMemory:
+    """What a tunnel remembers about one hop's host key from one dial to the next."""
+
+    def __init__(self, hop: Hop) -> None:
+        self.lookup = Lookup(hop)
+        self.proved: Record | None = None
+        self.recorded: Record | None = None
+        """A key that this tunnel took as new. Its file may be /dev/null, and a reconnect must still know it."""
+        self._warned: set[str] = set()
+        self._scans: dict[str, tuple[object, list[Record]]] = {}
+
+    def gather(self, addresses: Sequence[str]) -> Evidence:
+        """Read the files. Blocks. `addresses` are those that the host's name resolved to."""
+        lookup = self.lookup
+        config = lookup.hop.config
+        names = [lookup.name, lookup.host]
+        if config.check_host_ip and not config.host_key_alias:
+            names += map(lookup.with_port, addresses)
+        records = [self.recorded] if self.recorded else []
+        for source in dict.fromkeys((*lookup.sources, *lookup.ssh_files)):
+            found = self._search(source, list(dict.fromkeys(names)))
+            # Naming other known hosts narrows trust, so ssh's own files still revoke.
+            records += (record for record in found if source in lookup.sources or record.marker is Marker.REVOKED)
+        revocations = RevocationList(config.revoked_host_keys) if config.revoked_host_keys else None
+        return Evidence(lookup, records, revocations, self.proved)
+
+    def warn(self, message: str) -> None:
+        """Say it once, not at every reconnect."""
+        if message not in self._warned:
+            self._warned.add(message)
+            log.warning("%s", message)
+
+    def _search(self, source: str, names: list[str]) -> list[Record]:
+        if is_known_hosts_text(source):
+            label = "the known_hosts setting"
+            data = source.strip("\"'").replace("\\n", "\n").encode(errors="replace")
+        else:
+            label = source
+            try:
+                data = known_hosts.read(source)
+            except OSError as error:
+                self._pass_over(source, error)
+                return []
+        scan = (hashlib.sha256(data).digest(), names)  # A large file is slow to search again.
+        before, found = self._scans.get(source, (None, []))
+        if before != scan:
+            found = known_hosts.find(data, label, names, partial(self._skipped, label))
+            self._scans[source] = (scan, found)
+        return found
+
+    def _pass_over(self, path: str, error: OSError) -> None:
+        """As in ssh, a file that is closed to us counts as empty. That must not happen to one that may hold the key."""
+        if error.errno == errno.EFBIG:  # ssh would read it, and it may revoke the key.
+            raise HostKeyError(f"Cannot check host keys in {path}: {error.strerror}. Trim it.") from None
+        _, had_records = self._scans.get(path, (None, []))
+        if files.is_passing(error) or had_records:
+            raise files.Unavailable(f"Cannot read {path}", error) from None
+        self.warn(f"Cannot read {path}: {error.strerror}.")
+
+    def _skipped(self, label: str, line: int, why: str) -> None:
+        if len(self._warned) < _MAX_WARNINGS:
+            self.warn(f"Skipping {label}:{line}: {why}.")

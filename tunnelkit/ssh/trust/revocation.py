@@ -1,0 +1,55 @@
+"""ssh_config's RevokedHostKeys: a list of public keys, or a binary KRL. A list that cannot be read refuses all."""
+
+import base64
+import os
+import subprocess
+
+from tunnelkit.errors import HostKeyError, TunnelError
+from tunnelkit.model.secrets import public_environ
+from tunnelkit.runtime import files
+from tunnelkit.ssh.trust import known_hosts
+
+_KRL_MAGIC = b"SSHKRL\n\0"
+_KEYGEN_TIMEOUT = 5.0
+
+
+class RevocationList:
+    """The file as it was when this was constructed, which blocks."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        try:
+            os.stat(path)  # Unlike known_hosts, this file must exist.
+            data = known_hosts.read(path)
+        except OSError as error:
+            raise self._unusable(str(error.strerror), error) from None
+        self.is_krl = data.startswith(_KRL_MAGIC)
+        self.keys = frozenset(() if self.is_krl else (self._key(*line) for line in known_hosts.lines(data)))
+        """Those of a plain list, in wire format."""
+
+    def krl_revokes(self, blob: bytes) -> bool:
+        """Whether a key or certificate, in wire format, is in the KRL. Blocks: it runs ssh-keygen."""
+        line = known_hosts.wire_type(blob) + b" " + base64.b64encode(blob) + b"\n"
+        command = ["ssh-keygen", "-Q", "-f", self.path, "/dev/stdin"]
+        try:
+            done = subprocess.run(
+                command, input=line, capture_output=True, timeout=_KEYGEN_TIMEOUT, env=public_environ()
+            )
+        except subprocess.TimeoutExpired:
+            raise files.Unavailable(f"ssh-keygen took over {_KEYGEN_TIMEOUT:g} s to read {self.path}.") from None
+        except OSError as error:
+            raise self._unusable("it is a KRL, which takes OpenSSH's ssh-keygen to read", error) from None
+        if done.returncode and b"REVOKED" not in done.stdout:
+            raise self._unusable("ssh-keygen cannot read it")
+        return done.returncode != 0
+
+    def _key(self, number: int, line: bytes) -> bytes:
+        try:
+            return known_hosts.public_key(line).public_data
+        except ValueError:
+            raise self._unusable(f"line {number} is not a public key") from None
+
+    def _unusable(self, why: str, error: OSError | None = None) -> TunnelError:
+        if error is not None and files.is_passing(error):
+            return files.Unavailable(f"Cannot read {self.path}", error)
+        return HostKeyError(f"Cannot check host keys against RevokedHostKeys {self.path}: {why}. Repair or unset it.")

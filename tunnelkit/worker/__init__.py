@@ -1,1 +1,0 @@
-"""A tunnel in another process, and the channel that controls it."""
