@@ -10,7 +10,7 @@ import pytest
 
 from tunnelkit.errors import SettingsError
 from tunnelkit.model import account
-from tunnelkit.ssh.ssh_config import reader, resolve, select_algorithms, syntax, system
+from tunnelkit.ssh.ssh_config import permits_remote_open, reader, resolve, select_algorithms, syntax, system
 
 
 @pytest.fixture(autouse=True)
@@ -77,6 +77,15 @@ def test_jump_none_is_a_direct_connection(read):
         ("ProxyCommand V=1 nc %h %p 2>/dev/null | ${x} %%p", "proxy_command", "V=1 nc h 22 2>/dev/null | ${x} %p"),
         ("ProxyJump ssh://u@j:2,%r@%h.gw\nUser me", "proxy_jump", ("ssh://u@j:2", "me@h.gw")),
         ("ProxyJump %r@j\nUser a,b", "proxy_jump", ("a,b@j",)),
+        ("ProxyJump ssh://a%40b@j:2/", "proxy_jump", ("ssh://a%40b@j:2",)),
+        ("ProxyJump j more words", "proxy_jump", ("j",)),
+        ("LocalForward [/a:b] /c\\:d", "local_forwards", ("[/a:b]:[/c:d]",)),
+        ("LocalForward 80 c/d:1", "local_forwards", ("80:[c/d]:1",)),
+        ("RemoteForward :80\nRemoteForward *:80\nRemoteForward 81", "remote_forwards", ("*:80", "81")),
+        ("PermitRemoteOpen a:http [::1]:*", "permit_remote_open", ("a:80", "[::1]:*")),
+        ("PermitRemoteOpen NONE", "permit_remote_open", ("none",)),
+        ("SessionType subsystem", "session_type", "subsystem"),
+        ("User ann%corp", "user", "ann%corp"),
         ("IdentityFile /missing\nIdentityFile /x.pub", "identity_files", ("/missing", "/x.pub")),
         ("IdentityFile /%k-%j\nProxyJump a,u@[::1]:2\nHostKeyAlias K", "identity_files", ("/k-::1",)),
         ("IdentityFile none", "identity_files", ("none",)),
@@ -240,14 +249,8 @@ def test_stock_configs(write, name):
 @pytest.mark.parametrize(
     ("text", "way_out"),
     [
-        ("KnownHostsCommand /bin/keys %H", "KnownHostsCommand none"),
-        ("VerifyHostKeyDNS ask", "VerifyHostKeyDNS no"),
-        ("CanonicalizeHostname always", "CanonicalizeHostname no"),
-        ("ProxyUseFdpass yes\nProxyCommand x", "ProxyCommand none"),
-        ("NoHostAuthenticationForLocalhost yes\nHostName localhost", "HostName far"),
-        ("PermitRemoteOpen a:1\nRemoteForward 1080", "ClearAllForwardings yes"),
         ("Tunnel yes", "Tunnel no"),
-        ("BindInterface eth0", None),
+        ("Tunnel ethernet", "ClearAllForwardings yes"),
         ("RefuseConnection retired", None),
     ],
 )
@@ -259,11 +262,41 @@ def test_refused_only_where_it_takes_effect(read, text, way_out):
         read(text, options=[way_out])
 
 
-def test_localnetwork_is_refused_only_where_it_would_decide(read):
-    text = "Match localnetwork 192.0.2.0/24 host h\nPort 1"
-    assert read(text, "other").port == 22
-    with pytest.raises(SettingsError, match="config:1: Match localnetwork"):
-        read(text)
+@pytest.mark.parametrize(
+    ("entries", "host", "port", "expected"),
+    [
+        ("any", "a", 1, True),
+        ("none", "none", 1, False),
+        ("a:1 b:2", "b", 2, True),
+        ("a:1 b:2", "a", 2, False),
+        ("a:1", "A", 1, False),
+        ("a:*", "a", 9, True),
+        ("*:ssh", "b", 22, True),
+        ("*.example:1", "a.example", 1, False),
+        ("[::1]:1", "::1", 1, True),
+        ("localhost:1", "127.0.0.1", 1, False),
+    ],
+)
+def test_permits_remote_open(read, entries, host, port, expected):
+    assert permits_remote_open(read(f"PermitRemoteOpen {entries}").permit_remote_open, host, port) == expected
+
+
+def test_known_hosts_command_expands_once(read, monkeypatch):
+    monkeypatch.setenv("OTHER", "%H ${HOME}")
+    command = read("KnownHostsCommand /%h ${OTHER} %r %%H %H %t", user="%K").known_hosts_command
+    arguments = command.arguments(reason="ORDER", host="%I", key_type="", key_base64="", fingerprint="")
+    assert arguments == ["/%h", "%H ${HOME}", "%K", "%H", "%I", "NONE"]
+
+
+def test_known_hosts_command_is_not_sought_in_path(read, caplog):
+    assert read("KnownHostsCommand cat /keys").known_hosts_command is None
+    assert "config:1: KnownHostsCommand is not run" in caplog.text
+
+
+@pytest.mark.parametrize("argument", ["%z", "%", "${TUNNELKIT_NOT_SET}"])
+def test_a_bad_known_hosts_command_fails_before_connecting(read, argument):
+    with pytest.raises(SettingsError, match="config:1: KnownHostsCommand"):
+        read(f"KnownHostsCommand /keys {argument}")
 
 
 @pytest.mark.parametrize(
@@ -298,10 +331,15 @@ def test_a_key_is_never_echoed(read, text):
         assert SECRET.lower() not in "".join(traceback.format_exception(caught.value)).lower()
 
 
-@pytest.mark.parametrize("name", ["a;b", "$(a)", "`a`", "a b", "a\nb", "-a", "a'b", 'a"b', "a|b", "a\\b", "a*", "~a"])
+@pytest.mark.parametrize("name", ["a;b", "$(a)", "`a`", "a b", "a\nb", "-a", "a'b", 'a"b', "a|b", "a\\", "a*", "~a"])
 def test_odd_names_never_reach_a_shell(read, monkeypatch, name):
     monkeypatch.setattr(system, "run", lambda command: pytest.fail(f"ran {command}"))
-    for line in ("ProxyCommand nc {}", 'Match exec "echo {}"'):
+    for line in (
+        "ProxyCommand nc {}",
+        'Match exec "echo {}"',
+        "RemoteCommand echo {}",
+        'KnownHostsCommand /bin/sh -c "k {}"',
+    ):
         for token, given in (("%h", {"host": name}), ("%n", {"host": name}), ("%r", {"user": name})):
             with pytest.raises(SettingsError, match=r"to a shell|not a usable name"):
                 read(line.format(token), **given)

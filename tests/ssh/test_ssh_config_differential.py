@@ -18,6 +18,14 @@ FLAGS = {
     "batchmode": "batch_mode",
     "hashknownhosts": "hash_known_hosts",
     "checkhostip": "check_host_ip",
+    "proxyusefdpass": "proxy_use_fdpass",
+    "nohostauthenticationforlocalhost": "no_host_authentication_for_localhost",
+    "verifyhostkeydns": "verify_host_key_dns",
+    "gatewayports": "gateway_ports",
+    "exitonforwardfailure": "exit_on_forward_failure",
+    "clearallforwardings": "clear_all_forwardings",
+    "forkafterauthentication": "fork_after_authentication",
+    "stdinnull": "stdin_null",
 }
 # Defaults differ between builds of ssh, so every config ends with these.
 TAIL = "\nHost *\nServerAliveInterval 7\nServerAliveCountMax 3\nIdentityFile /last\nUserKnownHostsFile /known\n"
@@ -30,8 +38,9 @@ def ssh_version(request, monkeypatch):
     return tuple(map(int, re.search(r"(\d+)\.(\d+)", banner).groups()))
 
 
-def ask_ssh(path, host, *arguments):
-    done = subprocess.run(["ssh", "-G", "-N", "-F", path, *arguments, host], capture_output=True, text=True)
+def ask_ssh(path, host, *arguments, command=None):
+    session = ["-N", host] if command is None else [host, *command.split()]
+    done = subprocess.run(["ssh", "-G", "-F", path, *arguments, *session], capture_output=True, text=True)
     if done.returncode:
         return None
     said = {}
@@ -47,7 +56,8 @@ def view_of_ssh(said):
 
     def forwards(keyword):
         specs = (spec.replace(" [socks]:0", "").replace(" ", ":") for spec in said.get(keyword, ()))
-        return tuple(re.sub(r"\[([^:\]]*)\]", r"\1", spec) for spec in specs)
+        specs = (re.sub(r"^\[\]", "*", spec) for spec in specs)
+        return tuple(re.sub(r"\[([^:/\]]+)\]", r"\1", spec) for spec in specs)
 
     def on(keyword):
         return one(keyword) not in ("no", "false")
@@ -59,7 +69,7 @@ def view_of_ssh(said):
     }
     size, time = map(int, one("rekeylimit").split())
     return {attribute: on(keyword) for keyword, attribute in FLAGS.items()} | {
-        "hostname": one("hostname").lower(),
+        "hostname": one("hostname").encode().lower().decode(),
         "user": one("user"),
         "port": int(one("port")),
         "identity_files": tuple(said["identityfile"]),
@@ -69,7 +79,11 @@ def view_of_ssh(said):
         "local_forwards": forwards("localforward"),
         "remote_forwards": forwards("remoteforward"),
         # `ssh -G` also lists a local forward to a socket as a dynamic one.
-        "dynamic_forwards": tuple(spec for spec in forwards("dynamicforward") if "/" not in spec),
+        "dynamic_forwards": tuple(
+            spec
+            for spec in forwards("dynamicforward")
+            if not any(local.startswith(f"{spec}:") for local in forwards("localforward"))
+        ),
         "forward_agent_path": None if one("forwardagent") in ("yes", "no") else one("forwardagent"),
         "server_alive_interval": int(one("serveraliveinterval")),
         "server_alive_count_max": int(one("serveralivecountmax")),
@@ -84,6 +98,12 @@ def view_of_ssh(said):
         "strict_host_key_checking": {"true": "yes", "false": "no"}.get(*[one("stricthostkeychecking")] * 2),
         "user_known_hosts_files": tuple(name for name in one("userknownhostsfile").split() if name != "none"),
         "host_key_alias": one("hostkeyalias"),
+        "bind_interface": one("bindinterface"),
+        "permit_remote_open": tuple(one("permitremoteopen").split()),
+        "uses_control_master": on("controlmaster") or "controlpath" in said,
+        "remote_command": one("remotecommand"),
+        "connection_attempts": int(one("connectionattempts")),
+        "number_of_password_prompts": int(one("numberofpasswordprompts")),
     }
 
 
@@ -94,7 +114,7 @@ def agree(tmp_path, ssh_version):
     def check(text, host="h", arguments=(), **given):
         path = tmp_path / "config"
         path.write_text(text + TAIL)
-        said = ask_ssh(path, host, *arguments)
+        said = ask_ssh(path, host, *arguments, command=given.get("command"))
         if said is None:
             with pytest.raises(SettingsError):
                 resolve(host, file=str(path), **given)
@@ -104,6 +124,10 @@ def agree(tmp_path, ssh_version):
         actual = {name: getattr(config, name) for name in expected}
         actual["strict_host_key_checking"] = config.strict_host_key_checking or "ask"
         assert actual == expected, f"{host}\n{text}"
+        assert (config.known_hosts_command is not None) == ("knownhostscommand" in said)
+        if given.get("command") is not None:  # Otherwise -N overrides these two.
+            assert [{"yes": "true", "no": "false"}.get(config.request_tty, config.request_tty)] == said["requesttty"]
+            assert [config.session_type] == said["sessiontype"]
         if not config.forward_agent_path:
             assert config.forward_agent == (said["forwardagent"] == ["yes"])
         return True
@@ -157,6 +181,33 @@ ACCEPTED = [
     "PreferredAuthentications gssapi-with-mic,password,publickey",
     "IgnoreUnknown Foo*,bar\nFOOD 1\nBar 2",
     "Protocol 2\nUseRoaming no\nCipher x\nControlMaster auto",
+    "ControlMaster no\nControlPath NONE",
+    "ControlPath /c",
+    "KnownHostsCommand /usr/bin/sss_ssh_knownhosts %H\nVerifyHostKeyDNS ask",
+    "KnownHostsCommand NONE\nKnownHostsCommand /keys",
+    "ProxyUseFdpass yes\nProxyJump j",
+    "PermitRemoteOpen a:1 [::1]:* *:2 :3\nPermitRemoteOpen b:1\nRemoteForward 1080",
+    "RemoteCommand echo %h %r ${HOME} %% # kept\nRequestTTY true\nNumberOfPasswordPrompts 0",
+    "Host other\nConnectionAttempts 0",
+    "Tunnel yes\nClearAllForwardings yes",
+    "CanonicalizeHostname yes\nHostName Real\nHost real\nPort 1\nMatch canonical\nUser u",
+    "Match final\nCanonicalizeHostname yes\nCanonicalizeFallbackLocal no",
+    "CanonicalDomains A.b. c_d\nCanonicalizeMaxDots 0\nCanonicalizePermittedCNAMEs NONE",
+    'User "First Last"',
+    "User ann:db7",
+    "User -a",
+    "User a$",
+    'HostName "a b"',
+    "HostName ÄB\nHostKeyAlias ÄB",
+    "HostName 0x7F.1",
+    "ProxyJump CORP\\a@j:+2",
+    "ProxyJump a:b@c@j:",
+    "LocalForward :80 :1\nLocalForward [81] [a]:[1]\nLocalForward +82 a:1:\nLocalForward 83:a 1",
+    'LocalForward " 80" a\\:b:1\nLocalForward a/b:81 c/d:1\nLocalForward 82 a/1\nLocalForward 83 [fe80::1%lo]:1',
+    "LocalForward ~/a ~/b\nLocalForward lo:80 /c\nLocalForward /d a:1",
+    "RemoteForward :80\nRemoteForward *:81\nRemoteForward 0\nRemoteForward /a",
+    'RemoteForward 82 ""\nRemoteForward 83:/b',
+    "DynamicForward :80\nDynamicForward 81:\nDynamicForward /a\nDynamicForward 82:/b",
 ]
 REJECTED = [
     "Prot 1",
@@ -191,6 +242,30 @@ REJECTED = [
     "Match colour red",
     "Match all host h",
     "Match canonical final all",
+    "LocalForward a:b:80 a:1",
+    "LocalForward /a 80:/c",
+    "LocalForward 80 [a]b:1",
+    "RemoteForward a 80",
+    "PermitRemoteOpen a",
+    "PermitRemoteOpen a/1",
+    "PermitRemoteOpen a:0",
+    "PermitRemoteOpen any a:1",
+    "CanonicalizeHostname ask",
+    "CanonicalDomains none a",
+    "CanonicalDomains .a",
+    "CanonicalDomains a..b",
+    "CanonicalDomains a,b",
+    "Host other\nCanonicalizePermittedCNAMEs a:",
+    "ConnectionAttempts 0",
+    "ControlMaster maybe",
+    "GatewayPorts clientspecified",
+    "SessionType shell",
+    "RemoteCommand %z",
+    "Match localnetwork 127.0.0.1/8",
+    "Match localnetwork 127.*",
+    "Match localnetwork !10.0.0.0/8",
+    "Match localnetwork 127.0.0.0/255.0.0.0",
+    "Match host other localnetwork 10.0.0.0/8,",
 ]
 NEWER = [
     "Match !final\nPort 1\nHost real\nUser u\nHost h\nHostName real",
@@ -218,6 +293,14 @@ def test_newer_syntax(agree, ssh_version, text):
     if ssh_version < (10, 5):
         pytest.skip("this ssh does not know the syntax")
     assert agree(text)
+
+
+@pytest.mark.parametrize("command", [None, "", "uptime -p"])
+@pytest.mark.parametrize("first", ["", "SessionType none\nRequestTTY force", "SessionType subsystem\nRequestTTY true"])
+def test_match_sees_the_command(agree, ssh_version, first, command):
+    blocks = [f"Match sessiontype {kind}\nUser {kind}" for kind in ("none", "shell", "exec", "subsystem")]
+    blocks.append('Match command "uptime *"\nPort 1')
+    assert agree("\n".join([first, *(blocks if ssh_version >= (10, 5) else [])]), command=command)
 
 
 def test_command_line_comes_first(agree):
@@ -248,7 +331,7 @@ SETTINGS = {
     "LocalForward": ["80 a:1", "lo:81 [::1]:2"],
     "RemoteForward": ["1080", "80 /s"],
     "DynamicForward": ["1080"],
-    "ForwardAgent": ["yes", "no", "/agent"],
+    "ForwardAgent": ["yes", "no", "/dev/null"],
     "ConnectTimeout": ["none", "5", "1m"],
     "ServerAliveInterval": ["0", "2m3s"],
     "RekeyLimit": ["1G", "default 1h", "64K none"],
@@ -258,7 +341,14 @@ SETTINGS = {
     "StrictHostKeyChecking": ["yes", "off", "accept-new", "ask"],
     "UserKnownHostsFile": ["/%h-%p /%r-%k", "/%n", "none"],
     "PasswordAuthentication": ["no", "true"],
-    "ClearAllForwardings": ["no", "no", "yes"],
+    "BindInterface": ["lo", "eth0"],
+    "PermitRemoteOpen": ["any", "none", "a:1 *:2"],
+    "ControlMaster": ["no", "auto"],
+    "ControlPath": ["none", "/c-%h"],
+    "RemoteCommand": ["none", "echo %h %p"],
+    "ConnectionAttempts": ["2", "3"],
+    # With no domains and no CNAME rules, this reads the files twice and looks nothing up.
+    "CanonicalizeHostname": ["yes", "no", "always"],
 } | {keyword: ["yes", "No"] for keyword in FLAGS}
 
 

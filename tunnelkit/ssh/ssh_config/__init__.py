@@ -2,18 +2,30 @@
 
 `syntax` splits text into lines and words. `keywords`, `values` and `match` give them meaning. `reader` follows Host,
 Match and Include, and gathers what applies in `host_options`. `host_config` expands that into the result. Only
-`system` opens files or runs commands.
+`system` opens files or runs commands, and only `network` looks up names or interfaces.
 """
 
 from collections.abc import Sequence
 
+from tunnelkit.errors import GatewayError, SettingsError
 from tunnelkit.model.account import home
-from tunnelkit.ssh.ssh_config import system
+from tunnelkit.ssh.ssh_config import network, system
 from tunnelkit.ssh.ssh_config.algorithms import select_algorithms
+from tunnelkit.ssh.ssh_config.forwards import permits_remote_open
 from tunnelkit.ssh.ssh_config.host_config import HostConfig, build
+from tunnelkit.ssh.ssh_config.known_hosts_command import KnownHostsCommand
+from tunnelkit.ssh.ssh_config.network import interface_addresses
 from tunnelkit.ssh.ssh_config.reader import Machine, Reader, Source
 
-__all__ = ["HostConfig", "resolve", "resolve_text", "select_algorithms"]
+__all__ = [
+    "HostConfig",
+    "KnownHostsCommand",
+    "interface_addresses",
+    "permits_remote_open",
+    "resolve",
+    "resolve_text",
+    "select_algorithms",
+]
 
 
 def resolve(
@@ -24,22 +36,39 @@ def resolve(
     user: str | None = None,
     port: int | None = None,
     jump: str | None = None,
+    command: str | None = None,
 ) -> HostConfig:
-    """The settings for `host`. Blocks: it reads files and runs `Match exec` commands.
+    """The settings for `host`. Blocks: it reads files, runs `Match exec` commands and may look up names.
 
     `file`, `options`, `user`, `port` and `jump` are ssh's -F, -o, -l, -p and -J; the last three beat everything.
-    Raises SettingsError, naming the file and line.
+    `command` is what `Match command` and `Match sessiontype` see: None is no session, as under -N, and an empty
+    string is a shell.
+
+    Raises SettingsError, naming the file and line, or GatewayError if a name that must be canonicalised is not found.
     """
-    reader = Reader(host, Machine(include=system.read_included, run=system.run))
+    machine = Machine(
+        include=system.read_included, run=system.run, look_up=network.look_up, local_addresses=network.local_addresses
+    )
+    reader = Reader(host, machine, command)
     reader.read_flags(user=user, port=port, jump=jump, options=options)
     reader.read_files(_sources(file))
     return build(reader.options)
 
 
 def resolve_text(host: str, data: bytes) -> HostConfig:
-    """As `resolve`, for the content of one file and with no side effect: Include finds nothing, Match exec is false."""
-    reader = Reader(host, Machine(include=lambda pattern: (), run=lambda command: False))
-    reader.read_files([Source("<text>", data)])
+    """As `resolve`, for the content of one file and with no side effect.
+
+    Include finds nothing, `Match exec` and `Match localnetwork` are false, and every name resolves to itself.
+    """
+    machine = Machine(
+        include=lambda pattern: (), run=lambda command: False, look_up=lambda name, family: name, local_addresses=list
+    )
+    reader = Reader(host, machine)
+    try:
+        reader.read_files([Source("<text>", data)])
+    except GatewayError as error:
+        # With every name found, only `CanonicalizeFallbackLocal no` without a domain can fail, which is a bad setting.
+        raise SettingsError(str(error)) from None
     return build(reader.options)
 
 

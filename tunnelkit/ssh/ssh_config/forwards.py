@@ -1,42 +1,137 @@
-"""The values of LocalForward, RemoteForward and DynamicForward."""
+"""The values of LocalForward, RemoteForward, DynamicForward and PermitRemoteOpen."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
-from tunnelkit.ssh.ssh_config.syntax import Invalid
-from tunnelkit.ssh.ssh_config.values import port
+from tunnelkit.ssh.ssh_config import values
+from tunnelkit.ssh.ssh_config.syntax import Invalid, Line
+from tunnelkit.ssh.ssh_config.tokens import expand_variables
 
-_HOST = r"\[[^\]]+\]|[^:/\[]*"
-_PATH = r"[^:/]*/[^:]*"
-_FORWARD = re.compile(
-    rf"(?:(?P<path>{_PATH})|(?:(?P<host>{_HOST}):)?(?P<port>[\w-]+))"
-    rf"(?::(?:(?P<to_path>{_PATH})|(?P<to_host>{_HOST}):(?P<to_port>[\w-]+)))?"
-)
+# A field is in brackets, or runs to the next colon that has no backslash before it.
+_FIELD = re.compile(r"(?:\[(?P<bracketed>[^\]]*)\]|(?!\[)(?P<plain>(?:\\.|[^:\\])*+))(?::|\Z)")
+_PERMISSION = re.compile(r"(?:\[(?P<bracketed>[^\]]*)\]|(?!\[)(?P<plain>[^:/]*)):(?P<port>.*)")
 
-
-def has_target(text: str) -> bool:
-    found = _FORWARD.fullmatch(text)
-    return bool(found and (found["to_path"] or found["to_port"]))
+_ANY = "any"
+_NONE = "none"
+_WILDCARD = "*"
 
 
-def forward(text: str, expand_path: Callable[[str], str], *, target: bool | None) -> str:
-    """Check a forward and give it in the command line's spelling.
+class Forward(NamedTuple):
+    """Both ends of a forward, each in the command line's spelling. A SOCKS proxy has no target."""
 
-    `target` says whether it must have a target or must not, and None allows both.
-    """
-    found = _FORWARD.fullmatch(text)
-    if not found or found["to_host"] == "" or target not in (None, has_target(text)):
-        example = "1080 or 127.0.0.1:1080" if target is False else "8080 web:80, with IPv6 in brackets"
-        raise Invalid(f"needs a value like {example}.")
+    listen: str
+    target: str | None
+
+    def __str__(self) -> str:
+        return self.listen if self.target is None else f"{self.listen}:{self.target}"
+
+
+class ForwardText(NamedTuple):
+    """A line's words, joined as on the command line. They are parsed only if the line applies to the host."""
+
+    text: str
+    needs_target: bool
+
+
+def local_line(line: Line) -> ForwardText:
+    return ForwardText(":".join(values.words(line, 2)), needs_target=True)
+
+
+def remote_line(line: Line) -> ForwardText:
+    # ssh takes an empty second word as no target.
+    if line.words[1:] == [""]:
+        return ForwardText(line.words[0], needs_target=False)
+    words = values.words(line, 2)
+    text = ":".join(words)
+    # One word is a SOCKS proxy's `[host:]port`, unless it has more fields and so is the spelling of -R.
+    return ForwardText(text, needs_target=len(words) == 2 or len(_fields(text)) > 2)
+
+
+def dynamic_line(line: Line) -> ForwardText:
+    return ForwardText(values.word(line), needs_target=False)
+
+
+def parse(written: ForwardText, expand_path: Callable[[str], str]) -> Forward:
+    """Read a forward as ssh does: by the number of its fields, and by which of them hold a `/` and so are paths."""
+    needs_target = written.needs_target
+
+    def path(field: str) -> str:
+        return _bracketed(expand_path(field), ":")
+
+    def listen(field: str) -> str:
+        return path(field) if "/" in field else str(values.port(field, lowest=0))
+
+    def listen_on(host: str, port: str) -> str:
+        return f"{_bracketed(host or _WILDCARD, ':/')}:{values.port(port, lowest=0)}"
+
+    def target(host: str, port: str) -> str:
+        return f"{_bracketed(host, ':/')}:{values.port(port)}"
+
+    match _fields(expand_variables(written.text)):
+        case [first] if not needs_target:
+            return Forward(listen(first), None)
+        case [first, socket] if "/" in socket:
+            return Forward(listen(first), path(socket))
+        case [host, port] if not needs_target:
+            return Forward(listen_on(host, port), None)
+        case [host, port, socket] if needs_target and "/" in socket and "/" not in host:
+            return Forward(listen_on(host, port), path(socket))
+        case [first, to_host, to_port] if needs_target:
+            return Forward(listen(first), target(to_host, to_port))
+        case [host, port, to_host, to_port] if needs_target:
+            return Forward(listen_on(host, port), target(to_host, to_port))
+    example = "8080 web:80" if needs_target else "1080 or 127.0.0.1:1080"
+    raise Invalid(f"needs a value like {example}, with IPv6 in brackets.")
+
+
+def _fields(text: str) -> list[str]:
+    """The fields between colons, without their brackets and backslashes. There are none if `text` is malformed."""
     fields = []
-    for name, value in found.groupdict().items():
-        if value is None:
-            continue
-        if name.endswith("path"):
-            value = expand_path(value)
-        elif name.endswith("port"):
-            value = str(port(value, 0 if name == "port" else 1))
-        elif ":" not in value:
-            value = value.strip("[]")
-        fields.append(value)
-    return ":".join(fields)
+    position = 0
+    while position < len(text):
+        found = _FIELD.match(text, position)
+        if not found:
+            return []
+        fields.append(found["bracketed"] or re.sub(r"\\(.)", r"\1", found["plain"] or ""))
+        position = found.end()
+    return fields
+
+
+def _bracketed(field: str, special: str) -> str:
+    """Put brackets around a field that would otherwise be lost, split or taken for a path."""
+    return f"[{field}]" if not field or any(character in field for character in special) else field
+
+
+def permissions(line: Line) -> tuple[str, ...]:
+    """The entries of PermitRemoteOpen, with each service's name replaced by its port."""
+    entries = values.words(line)
+    if not {_ANY, _NONE} & {entry.lower() for entry in entries}:
+        return tuple(map(_permission, entries))
+    if len(entries) > 1:
+        raise Invalid("takes `any` or `none` only on its own. Remove it, or the other entries.")
+    return (entries[0].lower(),)
+
+
+def _permission(entry: str) -> str:
+    found = _PERMISSION.fullmatch(entry)
+    if not found:
+        raise Invalid("needs `any`, `none`, or entries like web:80, web:* and [::1]:80.")
+    if found["port"] == _WILDCARD:
+        return entry
+    return entry[: found.start("port")] + str(values.port(found["port"]))
+
+
+def permits_remote_open(entries: Sequence[str], host: str, port: int) -> bool:
+    """Whether `HostConfig.permit_remote_open` lets a client of a SOCKS proxy on the gateway reach this target.
+
+    As in ssh, the host is compared as the client wrote it, with no lookup and no folding of case. `*` stands for a
+    whole host or a whole port, and is not a pattern.
+    """
+    if tuple(entries) == (_ANY,):
+        return True
+    for found in filter(None, map(_PERMISSION.fullmatch, entries)):
+        permitted_host = found["bracketed"] or found["plain"]
+        if permitted_host in (_WILDCARD, host) and found["port"] in (_WILDCARD, str(port)):
+            return True
+    return False

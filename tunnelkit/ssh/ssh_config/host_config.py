@@ -1,19 +1,23 @@
 """The resolver's result, and the last step towards it: refusals, defaults and expansion."""
 
 import os
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from tunnelkit.errors import SettingsError
 from tunnelkit.model.account import expand_home, home
-from tunnelkit.ssh.ssh_config import forwards, keywords, values
+from tunnelkit.ssh.ssh_config import forwards, keywords, known_hosts_command, values
 from tunnelkit.ssh.ssh_config.host_options import DEFAULT_PORT, HostOptions
 from tunnelkit.ssh.ssh_config.keywords import Keyword
+from tunnelkit.ssh.ssh_config.known_hosts_command import KnownHostsCommand
 from tunnelkit.ssh.ssh_config.syntax import FileLine, Flag, Invalid, at
-from tunnelkit.ssh.ssh_config.tokens import PROXY_TOKENS, expand_variables
+from tunnelkit.ssh.ssh_config.tokens import PROXY_TOKENS
 
 # These defaults are ssh's own.
 _DEFAULT_RSA_BITS = 1024
+_DEFAULT_CONNECTION_ATTEMPTS = 1
+_DEFAULT_PASSWORD_PROMPTS = 3
 _GLOBAL_KNOWN_HOSTS = ["/etc/ssh/ssh_known_hosts", "/etc/ssh/ssh_known_hosts2"]
 _USER_KNOWN_HOSTS = ["~/.ssh/known_hosts", "~/.ssh/known_hosts2"]
 
@@ -30,6 +34,7 @@ class HostConfig:
     """One host's settings, with tokens, `~` and variables expanded. None means not configured."""
 
     hostname: str
+    """The name after canonicalisation, in lower case, as ssh looks it up in known_hosts."""
     user: str
     port: int
     identity_files: tuple[str, ...]
@@ -42,10 +47,18 @@ class HostConfig:
     """The jump hosts, in the order that they are dialled."""
     proxy_command: str | None
     """The command, ready for a shell."""
-    # The three kinds of forward are in the spelling of -L, -R and -D.
+    proxy_use_fdpass: bool
+    # The three kinds of forward are in the spelling of -L, -R and -D. An empty listen host is given as `*`. A field
+    # with a colon is in brackets, and so is a host with a slash. A remote forward with no target is a SOCKS proxy.
     local_forwards: tuple[str, ...]
     remote_forwards: tuple[str, ...]
     dynamic_forwards: tuple[str, ...]
+    permit_remote_open: tuple[str, ...]
+    """The entries for `permits_remote_open`: `any` or `none` alone, or each as `host:port`."""
+    gateway_ports: bool
+    exit_on_forward_failure: bool
+    clear_all_forwardings: bool
+    """If this is true, the three lists of forwards are already empty."""
     forward_agent: bool
     forward_agent_path: str | None
     server_alive_interval: float | None
@@ -55,7 +68,11 @@ class HostConfig:
     compression: bool
     address_family: values.AddressFamily
     bind_address: str | None
+    bind_interface: str | None
+    """The name for `interface_addresses`. In ssh, `bind_address` wins if both are set."""
+    connection_attempts: int
     batch_mode: bool
+    number_of_password_prompts: int
     rekey_bytes: int | None
     rekey_seconds: float | None
     # The six lists of algorithms are as written, for `select_algorithms`.
@@ -74,12 +91,25 @@ class HostConfig:
     hash_known_hosts: bool
     check_host_ip: bool
     required_rsa_size: int
+    known_hosts_command: KnownHostsCommand | None
+    no_host_authentication_for_localhost: bool
+    verify_host_key_dns: bool
+    """It is true for `yes` and for `ask`."""
+    uses_control_master: bool
+    """Whether ssh would share a connection to this host, or look for one to share. tunnelkit does neither."""
+    remote_command: str | None
+    session_type: values.SessionType
+    """It is as configured, whatever `command` was given to `resolve`."""
+    fork_after_authentication: bool
+    stdin_null: bool
+    request_tty: values.RequestTTY
     origins: Mapping[str, str]
     """Where each keyword, in lower case, was set: `path:line` or `-o`. Those set by -l, -p and -J are left out."""
 
 
 def build(options: HostOptions) -> HostConfig:
     """Expand what was gathered and fill in the defaults. Raises SettingsError for what is bad or refused."""
+    _refuse_unsupported(options)
     first = options.first
     user = options.user()
     if user is None:
@@ -90,8 +120,13 @@ def build(options: HostOptions) -> HostConfig:
     forward_agent, forward_agent_path = _forward_agent(options)
     rekey = [option.value for option in options.every(keywords.REKEY_LIMIT)]
     identities = _unique(options.convert_all(keywords.IDENTITY_FILE, lambda text: _path(options, text)))
-    config = HostConfig(
-        hostname=options.host(),
+    local = _forwards(options, keywords.LOCAL_FORWARD)
+    dynamic = _forwards(options, keywords.DYNAMIC_FORWARD)
+    # ssh takes a DynamicForward that ends in a socket's path as a local forward to that socket.
+    local += [forward for forward in dynamic if forward.target]
+    attempts = options.convert_first(keywords.CONNECTION_ATTEMPTS, _at_least_one)
+    return HostConfig(
+        hostname=_hostname(options),
         user=user,
         port=first(keywords.PORT, DEFAULT_PORT),
         identity_files=identities or (("none",) if keywords.IDENTITY_FILE in options else ()),
@@ -100,9 +135,14 @@ def build(options: HostOptions) -> HostConfig:
         certificate_files=_unique(options.convert_all(keywords.CERTIFICATE_FILE, lambda text: _path(options, text))),
         proxy_jump=tuple(jump or ()),
         proxy_command=options.convert_first(keywords.PROXY_COMMAND, lambda text: _proxy_command(options, text)),
-        local_forwards=_forwards(options, keywords.LOCAL_FORWARD, target=True),
-        remote_forwards=_forwards(options, keywords.REMOTE_FORWARD, target=None),
-        dynamic_forwards=_forwards(options, keywords.DYNAMIC_FORWARD, target=False),
+        proxy_use_fdpass=first(keywords.PROXY_USE_FDPASS, False) and not jump,
+        local_forwards=_unique(map(str, local)),
+        remote_forwards=_unique(map(str, _forwards(options, keywords.REMOTE_FORWARD))),
+        dynamic_forwards=_unique(forward.listen for forward in dynamic if not forward.target),
+        permit_remote_open=first(keywords.PERMIT_REMOTE_OPEN, ("any",)),
+        gateway_ports=first(keywords.GATEWAY_PORTS, False),
+        exit_on_forward_failure=first(keywords.EXIT_ON_FORWARD_FAILURE, False),
+        clear_all_forwardings=first(keywords.CLEAR_ALL_FORWARDINGS, False),
         forward_agent=forward_agent,
         forward_agent_path=forward_agent_path,
         server_alive_interval=first(keywords.SERVER_ALIVE_INTERVAL),
@@ -111,7 +151,10 @@ def build(options: HostOptions) -> HostConfig:
         compression=first(keywords.COMPRESSION, False),
         address_family=first(keywords.ADDRESS_FAMILY, "any"),
         bind_address=first(keywords.BIND_ADDRESS),
+        bind_interface=first(keywords.BIND_INTERFACE),
+        connection_attempts=attempts or _DEFAULT_CONNECTION_ATTEMPTS,
         batch_mode=first(keywords.BATCH_MODE, False),
+        number_of_password_prompts=first(keywords.NUMBER_OF_PASSWORD_PROMPTS, _DEFAULT_PASSWORD_PROMPTS),
         # ssh takes the size and the time each from the first line that gives one.
         rekey_bytes=next((limit.size for limit in rekey), None) or None,
         rekey_seconds=next((limit.seconds for limit in rekey if limit.seconds is not None), None) or None,
@@ -126,33 +169,60 @@ def build(options: HostOptions) -> HostConfig:
         user_known_hosts_files=_user_known_hosts(options),
         global_known_hosts_files=tuple(map(expand_home, first(keywords.GLOBAL_KNOWN_HOSTS_FILE, _GLOBAL_KNOWN_HOSTS))),
         revoked_host_keys=options.convert_first(keywords.REVOKED_HOST_KEYS, lambda text: _path(options, text)),
-        host_key_alias=first(keywords.HOST_KEY_ALIAS, "").lower() or None,
+        host_key_alias=options.host_key_alias(),
         hash_known_hosts=first(keywords.HASH_KNOWN_HOSTS, False),
         check_host_ip=first(keywords.CHECK_HOST_IP, False),
         required_rsa_size=first(keywords.REQUIRED_RSA_SIZE, _DEFAULT_RSA_BITS),
+        known_hosts_command=options.convert_first(
+            keywords.KNOWN_HOSTS_COMMAND, lambda text: known_hosts_command.parse(options, text)
+        ),
+        no_host_authentication_for_localhost=first(keywords.NO_HOST_AUTHENTICATION_FOR_LOCALHOST, False),
+        verify_host_key_dns=first(keywords.VERIFY_HOST_KEY_DNS, False),
+        uses_control_master=_uses_control_master(options),
+        remote_command=options.convert_first(keywords.REMOTE_COMMAND, lambda text: _remote_command(options, text)),
+        session_type=first(keywords.SESSION_TYPE, "default"),
+        fork_after_authentication=first(keywords.FORK_AFTER_AUTHENTICATION, False),
+        stdin_null=first(keywords.STDIN_NULL, False),
+        request_tty=first(keywords.REQUEST_TTY, "auto"),
         origins={
             keyword.name.lower(): str(origin)
             for keyword, origin in options.origins().items()
             if isinstance(origin, FileLine) or origin is Flag.OPTION
         },
     )
-    _refuse_unsupported(options, config)
-    return config
 
 
-def _refuse_unsupported(options: HostOptions, config: HostConfig) -> None:
-    takes_effect = {
-        keywords.NO_HOST_AUTHENTICATION_FOR_LOCALHOST: config.hostname in ("localhost", "::1")
-        or config.hostname.startswith("127."),
-        keywords.PERMIT_REMOTE_OPEN: not all(map(forwards.has_target, config.remote_forwards)),
-        keywords.PROXY_USE_FDPASS: config.proxy_command is not None,
-    }
-    for keyword, fix in keywords.REFUSED.items():
-        if options.first(keyword) and takes_effect.get(keyword, True):
-            raise SettingsError(
-                f"{options.origins()[keyword]}: {keyword.name} applies to {options.original_host}, "
-                f"and tunnelkit cannot go on as ssh would. {fix} for this host."
-            )
+def _refuse_unsupported(options: HostOptions) -> None:
+    """Refuse what would change this connection and cannot be done."""
+
+    def refusal(keyword: Keyword[object], fix: str) -> SettingsError:
+        return SettingsError(
+            f"{options.origins()[keyword]}: {keyword.name} applies to {options.original_host}, "
+            f"and tunnelkit cannot go on as ssh would. {fix} for this host."
+        )
+
+    if keywords.REFUSE_CONNECTION in options:
+        raise refusal(keywords.REFUSE_CONNECTION, "It forbids this connection; remove it")
+    # In ssh, ClearAllForwardings also switches the tun device off.
+    if options.first(keywords.TUNNEL) and not options.first(keywords.CLEAR_ALL_FORWARDINGS):
+        raise refusal(keywords.TUNNEL, "There are no tun devices here; set it to `no`")
+
+
+def _hostname(options: HostOptions) -> str:
+    name, percent, zone = options.host().partition("%")
+    # The zone of an IPv6 address is the name of an interface, in which case counts.
+    return values.lower_ascii(name) + percent + (zone if ":" in name else values.lower_ascii(zone))
+
+
+def _at_least_one(count: int) -> int:
+    if count < 1:
+        raise Invalid("must be 1 or more.")
+    return count
+
+
+def _uses_control_master(options: HostOptions) -> bool:
+    has_path = options.first(keywords.CONTROL_PATH, "none").lower() != "none"
+    return has_path or options.first(keywords.CONTROL_MASTER, False)
 
 
 def _unique(items: Iterable[str | None]) -> tuple[str, ...]:
@@ -169,6 +239,9 @@ def _path(options: HostOptions, text: str) -> str | None:
 
 
 def _hop(options: HostOptions, text: str) -> str:
+    if text.startswith("ssh://"):
+        # In a URL, `%40` is an escape and not a token. It is kept for whoever parses the address.
+        text = re.sub(r"%%|%(?=[0-9A-Fa-f]{2})", "%%", text)
     return values.hop(options.expand(text, PROXY_TOKENS, variables=False))
 
 
@@ -178,13 +251,18 @@ def _proxy_command(options: HostOptions, text: str) -> str | None:
     return None if text.lower() == "none" else options.expand_command(text, PROXY_TOKENS)
 
 
-def _forwards(options: HostOptions, keyword: Keyword[str], *, target: bool | None) -> tuple[str, ...]:
-    def convert(text: str) -> str:
-        return forwards.forward(
-            expand_variables(text), lambda path: options.expand(path, variables=False), target=target
-        )
+def _remote_command(options: HostOptions, text: str) -> str | None:
+    # The gateway gives this to a shell, so its names are checked as those of a local command are.
+    return None if text.lower() in ("", "none") else options.expand_command(text)
 
-    return () if options.first(keywords.CLEAR_ALL_FORWARDINGS) else _unique(options.convert_all(keyword, convert))
+
+def _forwards(options: HostOptions, keyword: Keyword[forwards.ForwardText]) -> list[forwards.Forward]:
+    def expand_path(path: str) -> str:
+        return options.expand(path, variables=False)
+
+    if options.first(keywords.CLEAR_ALL_FORWARDINGS):
+        return []
+    return options.convert_all(keyword, lambda written: forwards.parse(written, expand_path))
 
 
 def _socket(options: HostOptions, text: str) -> str | None:

@@ -1,18 +1,16 @@
 """The options that apply to one host, and what the `%` tokens stand for as a result."""
 
 import os
-import re
 import socket
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Generic, TypeVar, cast, overload
 
 from tunnelkit.model.account import expand_home, home, local_user
-from tunnelkit.ssh.ssh_config import keywords
+from tunnelkit.ssh.ssh_config import keywords, shell, values
 from tunnelkit.ssh.ssh_config.keywords import Keyword
 from tunnelkit.ssh.ssh_config.syntax import Flag, Invalid, Origin, at
-from tunnelkit.ssh.ssh_config.tokens import ALL_TOKENS, NAME_TOKENS, USER_TOKENS, substitute
+from tunnelkit.ssh.ssh_config.tokens import ALL_TOKENS, NAME_TOKENS, USER_TOKENS, find_tokens, substitute
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -20,8 +18,6 @@ R = TypeVar("R")
 DEFAULT_PORT = 22
 MAX_NAME = 1024
 """The longest host or user name, in characters. The C library's limit for a host name, NI_MAXHOST, is the same."""
-
-_SHELL_SAFE = re.compile(r"(?!-)[\w.:@%+,=/-]*")
 
 
 @dataclass(frozen=True)
@@ -96,18 +92,15 @@ class HostOptions:
         """The name to connect to, as far as it is known."""
 
         def expand(text: str) -> str:
-            return check_host(substitute(text, "h", lambda _: self.original_host, variables=False))
+            return _check_name(substitute(text, "h", lambda _: self.original_host, variables=False))
 
         return self.final_host or self.convert_first(keywords.HOST_NAME, expand) or self.original_host
 
-    def settle_host(self) -> None:
-        """Fix the host name in the form that ssh looks up in known_hosts: lower case, or an address's usual form."""
-        name, percent, zone = self.host().partition("%")
-        for family in (socket.AF_INET, socket.AF_INET6):
-            with suppress(OSError, ValueError):
-                packed = socket.inet_aton(name) if family == socket.AF_INET else socket.inet_pton(family, name)
-                name = socket.inet_ntop(family, packed)
-        self.final_host = name.lower() + percent + (zone if ":" in name else zone.lower())
+    def host_key_alias(self) -> str | None:
+        return values.lower_ascii(self.first(keywords.HOST_KEY_ALIAS, "")) or None
+
+    def has_proxy_command(self) -> bool:
+        return self.first(keywords.PROXY_COMMAND, "none").lower() != "none"
 
     def user(self) -> str | None:
         """The name to log in as. None if none is configured and this account has no name either."""
@@ -116,7 +109,13 @@ class HostOptions:
         if self.every(keywords.USER)[0].origin is Flag.USER:
             # As in ssh, a name from the command line is taken literally.
             return self.convert_first(keywords.USER, _check_user)
-        return self.convert_first(keywords.USER, lambda text: _check_user(self.expand(text, USER_TOKENS)))
+        return self.convert_first(keywords.USER, self._expand_user)
+
+    def _expand_user(self, text: str) -> str:
+        # Older releases of ssh expand nothing here, so a `%` that cannot be a token is part of the name.
+        if all(letter and letter in f"%{USER_TOKENS}" for letter, _ in find_tokens(text)):
+            text = self.expand(text, USER_TOKENS)
+        return _check_name(text)
 
     def expand(self, text: str, tokens: str = ALL_TOKENS, *, variables: bool = True) -> str:
         return substitute(text, tokens, self.token, variables=variables)
@@ -127,21 +126,26 @@ class HostOptions:
         return expand_home(path) if text.startswith("~") else path
 
     def expand_command(self, text: str, tokens: str = ALL_TOKENS) -> str:
-        """Expand the tokens of a command for a shell, refusing a name that the shell would act on.
+        """Expand the tokens of a command for a shell. Its variables are left to the shell."""
+        expanded = self.expand(text, tokens, variables=False)
+        self.check_names(text)
+        return expanded
 
-        Quoting the name would not make it safe, because the command may put its own quotes around the token.
-        """
-
-        def checked(letter: str) -> str:
-            value = self.token(letter)
-            if letter in NAME_TOKENS and not _SHELL_SAFE.fullmatch(value):
+    def check_names(self, command: str) -> None:
+        """Raise Invalid if a token would put a name in `command` that a shell could act on."""
+        for letter, place in find_tokens(command):
+            if not letter or letter not in NAME_TOKENS:
+                continue
+            # %H is filled in later, from the alias if there is one and otherwise from the host's name.
+            name = (self.host_key_alias() or self.host()) if letter == "H" else self.token(letter)
+            if not shell.is_safe(name, command, place):
+                # What follows a colon in a user name is not shown, because it may be a password typed by mistake.
+                start, colon, _ = name.partition(":")
+                shown = f"{start}:***" if colon and letter == "r" else name
                 raise Invalid(
-                    f"would pass {value!r} to a shell as %{letter}. "
-                    "Use a name without shell characters, spaces or a leading `-`, or write it out in the command."
+                    f"would pass {shown!r} to a shell as %{letter}. Use a name without shell characters, "
+                    f"or write it out in the command. For a name with spaces, write '%{letter}' in quotes."
                 )
-            return value
-
-        return substitute(text, tokens, checked, variables=False)
 
     def token(self, letter: str) -> str:
         """What `%` and this letter stand for. Raises Invalid if this account has no such value."""
@@ -158,7 +162,7 @@ class HostOptions:
             case "j":
                 value = self._last_jump_host()
             case "k":
-                value = self.first(keywords.HOST_KEY_ALIAS, "").lower() or self.original_host
+                value = self.host_key_alias() or self.original_host
             case "L":
                 value = socket.gethostname().partition(".")[0]
             case "l":
@@ -192,16 +196,23 @@ class HostOptions:
 
 
 def check_host(name: str) -> str:
-    if not _is_usable(name) or " " in name:
+    """Check the host that was asked for. As in ssh, names from the command line have stricter rules than a file's."""
+    if not _is_usable(name) or name.startswith("-") or " " in name:
         raise Invalid("is not a usable name. Give one without spaces, control characters or a leading `-`.")
     return name
 
 
 def _check_user(name: str) -> str:
-    if not _is_usable(name):
+    if not _is_usable(name) or name.startswith("-"):
         raise Invalid("is not a usable name. Give one without control characters or a leading `-`.")
     return name
 
 
+def _check_name(name: str) -> str:
+    if not _is_usable(name):
+        raise Invalid("is not a usable name. Give one without control characters.")
+    return name
+
+
 def _is_usable(name: str) -> bool:
-    return 0 < len(name) <= MAX_NAME and name.isprintable() and not name.startswith("-")
+    return 0 < len(name) <= MAX_NAME and name.isprintable()

@@ -1,11 +1,11 @@
-"""Every keyword that ssh knows, and what becomes of it here: read, refused or ignored."""
+"""Every keyword that ssh knows, with the parser of its value. `host_config` decides what each value leads to."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from tunnelkit.model.patterns import matches
-from tunnelkit.ssh.ssh_config import values
+from tunnelkit.ssh.ssh_config import forwards, values
 from tunnelkit.ssh.ssh_config.match import parse_conditions
 from tunnelkit.ssh.ssh_config.syntax import Invalid, Line, about
 from tunnelkit.ssh.ssh_config.values import flag, word
@@ -48,16 +48,28 @@ def _define(name: str, parser: Callable[[Line], T]) -> Keyword[T]:
 ADDRESS_FAMILY = _define("AddressFamily", values.address_family)
 BATCH_MODE = _define("BatchMode", flag)
 BIND_ADDRESS = _define("BindAddress", word)
+BIND_INTERFACE = _define("BindInterface", word)
+CANONICAL_DOMAINS = _define("CanonicalDomains", values.domains)
+CANONICALIZE_FALLBACK_LOCAL = _define("CanonicalizeFallbackLocal", flag)
+CANONICALIZE_HOSTNAME = _define("CanonicalizeHostname", values.canonicalize)
+CANONICALIZE_MAX_DOTS = _define("CanonicalizeMaxDots", values.number)
+CANONICALIZE_PERMITTED_CNAMES = _define("CanonicalizePermittedCNAMEs", values.cname_rules)
 CA_SIGNATURE_ALGORITHMS = _define("CASignatureAlgorithms", word)
 CERTIFICATE_FILE = _define("CertificateFile", word)
 CHECK_HOST_IP = _define("CheckHostIP", flag)
 CIPHERS = _define("Ciphers", word)
 CLEAR_ALL_FORWARDINGS = _define("ClearAllForwardings", flag)
 COMPRESSION = _define("Compression", flag)
+CONNECTION_ATTEMPTS = _define("ConnectionAttempts", values.number)
 CONNECT_TIMEOUT = _define("ConnectTimeout", values.time)
-DYNAMIC_FORWARD = _define("DynamicForward", word)
+CONTROL_MASTER = _define("ControlMaster", values.switch("ask", "auto", "autoask"))
+CONTROL_PATH = _define("ControlPath", word)
+DYNAMIC_FORWARD = _define("DynamicForward", forwards.dynamic_line)
+EXIT_ON_FORWARD_FAILURE = _define("ExitOnForwardFailure", flag)
+FORK_AFTER_AUTHENTICATION = _define("ForkAfterAuthentication", flag)
 FORWARD_AGENT = _define("ForwardAgent", values.flag_or_path)
-GLOBAL_KNOWN_HOSTS_FILE = _define("GlobalKnownHostsFile", values.files)
+GATEWAY_PORTS = _define("GatewayPorts", flag)
+GLOBAL_KNOWN_HOSTS_FILE = _define("GlobalKnownHostsFile", values.list_or_none)
 HASH_KNOWN_HOSTS = _define("HashKnownHosts", flag)
 HOST = _define("Host", values.host_patterns)
 HOST_KEY_ALGORITHMS = _define("HostKeyAlgorithms", word)
@@ -70,65 +82,50 @@ IGNORE_UNKNOWN = _define("IgnoreUnknown", word)
 INCLUDE = _define("Include", values.words)
 KBD_INTERACTIVE_AUTHENTICATION = _define("KbdInteractiveAuthentication", flag)
 KEX_ALGORITHMS = _define("KexAlgorithms", word)
-LOCAL_FORWARD = _define("LocalForward", values.pair)
+KNOWN_HOSTS_COMMAND = _define("KnownHostsCommand", values.command)
+LOCAL_FORWARD = _define("LocalForward", forwards.local_line)
 MACS = _define("MACs", word)
 MATCH = _define("Match", lambda line: parse_conditions(line.words))
+NO_HOST_AUTHENTICATION_FOR_LOCALHOST = _define("NoHostAuthenticationForLocalhost", flag)
+NUMBER_OF_PASSWORD_PROMPTS = _define("NumberOfPasswordPrompts", values.number)
 PASSWORD_AUTHENTICATION = _define("PasswordAuthentication", flag)
+PERMIT_REMOTE_OPEN = _define("PermitRemoteOpen", forwards.permissions)
 PORT = _define("Port", lambda line: values.port(word(line)))
 PREFERRED_AUTHENTICATIONS = _define("PreferredAuthentications", word)
 PROXY_COMMAND = _define("ProxyCommand", values.command)
 PROXY_JUMP = _define("ProxyJump", values.hops)
+PROXY_USE_FDPASS = _define("ProxyUseFdpass", flag)
 PUBKEY_ACCEPTED_ALGORITHMS = _define("PubkeyAcceptedAlgorithms", word)
 PUBKEY_AUTHENTICATION = _define("PubkeyAuthentication", values.switch("unbound", "host-bound"))
+REFUSE_CONNECTION = _define("RefuseConnection", word)
 REKEY_LIMIT = _define("RekeyLimit", values.rekey_limit)
-REMOTE_FORWARD = _define("RemoteForward", values.pair)
+REMOTE_COMMAND = _define("RemoteCommand", values.command)
+REMOTE_FORWARD = _define("RemoteForward", forwards.remote_line)
+REQUEST_TTY = _define("RequestTTY", values.request_tty)
 REQUIRED_RSA_SIZE = _define("RequiredRSASize", values.number)
 REVOKED_HOST_KEYS = _define("RevokedHostKeys", word)
 SERVER_ALIVE_COUNT_MAX = _define("ServerAliveCountMax", values.number)
 SERVER_ALIVE_INTERVAL = _define("ServerAliveInterval", values.time)
+SESSION_TYPE = _define("SessionType", values.session_type)
+STDIN_NULL = _define("StdinNull", flag)
 STRICT_HOST_KEY_CHECKING = _define("StrictHostKeyChecking", values.host_key_checking)
 TAG = _define("Tag", word)
-USER = _define("User", word)
-USER_KNOWN_HOSTS_FILE = _define("UserKnownHostsFile", values.files)
-
-# These bear on trust or routing, and are refused. Each parses to whether it is switched on.
-BIND_INTERFACE = _define("BindInterface", lambda line: bool(word(line)))
-CANONICALIZE_HOSTNAME = _define("CanonicalizeHostname", values.switch("always"))
-KNOWN_HOSTS_COMMAND = _define("KnownHostsCommand", lambda line: values.command(line).lower() != "none")
-NO_HOST_AUTHENTICATION_FOR_LOCALHOST = _define("NoHostAuthenticationForLocalhost", flag)
-PERMIT_REMOTE_OPEN = _define("PermitRemoteOpen", lambda line: values.words(line) != ["any"])
-PROXY_USE_FDPASS = _define("ProxyUseFdpass", flag)
-REFUSE_CONNECTION = _define("RefuseConnection", lambda line: bool(word(line)))
 TUNNEL = _define("Tunnel", values.switch("point-to-point", "ethernet"))
+USER = _define("User", word)
+USER_KNOWN_HOSTS_FILE = _define("UserKnownHostsFile", values.list_or_none)
 VERIFY_HOST_KEY_DNS = _define("VerifyHostKeyDNS", values.switch("ask"))
-
-REFUSED: dict[Keyword[bool], str] = {
-    BIND_INTERFACE: "Use BindAddress instead",
-    CANONICALIZE_HOSTNAME: "Give the full name in HostName, and set it to `no`",
-    KNOWN_HOSTS_COMMAND: "Put the key in known_hosts or pin it, and set it to `none`",
-    NO_HOST_AUTHENTICATION_FOR_LOCALHOST: "Put the key in known_hosts or pin it, and set it to `no`",
-    PERMIT_REMOTE_OPEN: "Give each RemoteForward a target",
-    PROXY_USE_FDPASS: "Use a ProxyCommand that relays its stdin and stdout, and set it to `no`",
-    REFUSE_CONNECTION: "It forbids this connection; remove it",
-    TUNNEL: "There are no tun devices here; set it to `no`",
-    VERIFY_HOST_KEY_DNS: "Put the key in known_hosts or pin it, and set it to `no`",
-}
-"""The way out of each refusal."""
 
 # These are accepted with any value, which is dropped. The list includes those that only Debian, RHEL or macOS know,
 # and those that ssh has retired but still lets pass.
 _IGNORED = """
-    AddKeysToAgent AFSTokenPassing AppleMultipath CanonicalDomains CanonicalizeFallbackLocal CanonicalizeMaxDots
-    CanonicalizePermittedCNAMEs ChannelTimeout Cipher CompressionLevel ConnectionAttempts ControlMaster ControlPath
-    ControlPersist EnableEscapeCommandline EnableSSHKeysign EscapeChar ExitOnForwardFailure FallBackToRsh
-    FingerprintHash ForkAfterAuthentication ForwardX11 ForwardX11Timeout ForwardX11Trusted GatewayPorts
-    GlobalKnownHostsFile2 HostbasedAcceptedAlgorithms HostbasedAuthentication HostbasedKeyTypes IPQoS
+    AddKeysToAgent AFSTokenPassing AppleMultipath ChannelTimeout Cipher CompressionLevel ControlPersist
+    EnableEscapeCommandline EnableSSHKeysign EscapeChar FallBackToRsh FingerprintHash ForwardX11 ForwardX11Timeout
+    ForwardX11Trusted GlobalKnownHostsFile2 HostbasedAcceptedAlgorithms HostbasedAuthentication HostbasedKeyTypes IPQoS
     KbdInteractiveDevices KeepAlive KerberosAuthentication KerberosTGTPassing LocalCommand LogLevel LogVerbose
-    NumberOfPasswordPrompts ObscureKeystrokeTiming PermitLocalCommand PKCS11Provider Protocol RemoteCommand RequestTTY
-    RhostsAuthentication RhostsRSAAuthentication RSAAuthentication SecurityKeyProvider SendEnv SessionType SetEnv
-    SmartcardDevice StdinNull StreamLocalBindMask StreamLocalBindUnlink SyslogFacility TCPKeepAlive TunnelDevice
-    UpdateHostKeys UseBlacklistedKeys UseKeychain UsePrivilegedPort UserKnownHostsFile2 UseRoaming UseRsh
-    VersionAddendum VisualHostKey WarnWeakCrypto XAuthLocation
+    ObscureKeystrokeTiming PermitLocalCommand PKCS11Provider Protocol RhostsAuthentication RhostsRSAAuthentication
+    RSAAuthentication SecurityKeyProvider SendEnv SetEnv SmartcardDevice StreamLocalBindMask StreamLocalBindUnlink
+    SyslogFacility TCPKeepAlive TunnelDevice UpdateHostKeys UseBlacklistedKeys UseKeychain UsePrivilegedPort
+    UserKnownHostsFile2 UseRoaming UseRsh VersionAddendum VisualHostKey WarnWeakCrypto XAuthLocation
 """
 for _name in _IGNORED.split():
     _define(_name, lambda line: None)

@@ -10,9 +10,9 @@ from typing import NamedTuple
 from tunnelkit.errors import SettingsError
 from tunnelkit.model.account import home, local_user
 from tunnelkit.model.patterns import matches
-from tunnelkit.ssh.ssh_config import keywords, system
+from tunnelkit.ssh.ssh_config import canonical, keywords, network, system
 from tunnelkit.ssh.ssh_config.host_options import HostOptions, check_host
-from tunnelkit.ssh.ssh_config.match import Condition, Criterion
+from tunnelkit.ssh.ssh_config.match import Condition, Criterion, parse_networks
 from tunnelkit.ssh.ssh_config.syntax import (
     MAX_BYTES,
     FileLine,
@@ -50,6 +50,8 @@ class Machine(NamedTuple):
     """Gives the path and content of each file that a pattern matches."""
     run: Callable[[str], bool]
     """Tells whether a shell command succeeds."""
+    look_up: canonical.LookUp
+    local_addresses: Callable[[], Iterable[network.Address]]
 
 
 class Reader:
@@ -58,12 +60,13 @@ class Reader:
     Call `read_flags`, then `read_files`, and take the result from `options`. Bad input raises SettingsError.
     """
 
-    def __init__(self, host: str, machine: Machine) -> None:
+    def __init__(self, host: str, machine: Machine, command: str | None = None) -> None:
         try:
             self.options = HostOptions(check_host(host))
         except Invalid as error:
             raise SettingsError(f"The host {error}") from None
         self._machine = machine
+        self._command = command
         self._wants_final_pass = False
         self._files_included = 0
         self._bytes_read = 0
@@ -81,10 +84,10 @@ class Reader:
             self._read_flag(Flag.OPTION, option)
 
     def read_files(self, sources: Sequence[Source]) -> None:
-        """Read the files, and once more under the final host name if a `Match final` asks for that."""
+        """Read the files, and once more under the final host name if it is canonicalised or `Match final` asks."""
         self._read_pass(sources)
-        self.options.settle_host()
-        if self._wants_final_pass:
+        self.options.final_host = canonical.final_host(self.options, self._machine.look_up)
+        if self._wants_final_pass or canonical.is_enabled(self.options):
             self._read_pass(sources)
 
     def _read_flag(self, flag: Flag, text: str) -> None:
@@ -157,16 +160,11 @@ class Reader:
 
     def _match(self, conditions: list[Condition], applies: bool) -> bool:
         """Whether a `Match` block applies. Testing stops at the first failure, so a later `exec` does not run."""
-        undecided = False
         for criterion, negated, argument in conditions:
             if criterion is Criterion.FINAL and not negated:
                 self._wants_final_pass = True
-            if criterion is Criterion.LOCALNETWORK:
-                undecided = True
-            elif applies and not (undecided and criterion is Criterion.EXEC):
+            if applies:
                 applies = self._test(criterion, argument) != negated
-        if applies and undecided:
-            raise Invalid("Match localnetwork is not supported. Use Match exec, or put `!host NAME` on this line.")
         return applies
 
     def _test(self, criterion: Criterion, argument: str) -> bool:
@@ -190,11 +188,32 @@ class Reader:
             case Criterion.TAGGED:
                 return _is_listed(options.first(keywords.TAG), argument)
             case Criterion.COMMAND:
-                return _is_listed(None, argument)
+                return _is_listed(self._command, argument)
             case Criterion.SESSIONTYPE:
-                return _is_listed("none", argument)  # A tunnel has no session, as under `ssh -N`.
-            case _:
+                return _is_listed(self._session_type(), argument)
+            case Criterion.VERSION:
                 return _is_listed(VERSION, argument)
+            case Criterion.LOCALNETWORK:
+                return self._is_on_network(argument)
+
+    def _session_type(self) -> str:
+        """What `Match sessiontype` sees. Having no command is ssh's -N, which beats any SessionType line."""
+        if self._command is None:
+            return "none"
+        configured = self.options.first(keywords.SESSION_TYPE) or "default"
+        if configured != "default":
+            return configured
+        return "exec" if self._command else "shell"
+
+    def _is_on_network(self, argument: str) -> bool:
+        networks = parse_networks(argument)
+        try:
+            addresses = self._machine.local_addresses()
+        except OSError as error:
+            raise Invalid(f"Match localnetwork cannot list the interfaces: {error.strerror}. Try again.") from None
+        # In ssh an address with a zone is on no network, so `fe80::/10` does not match every machine.
+        unzoned = [address for address in addresses if address.version == 4 or not address.scope_id]
+        return any(address in listed for address in unzoned for listed in networks)
 
 
 def _is_listed(subject: str | None, patterns: str) -> bool:

@@ -106,7 +106,7 @@ def parse_line(text: str) -> Line | None:
     return Line(keyword.lower(), rest, split_words(rest))
 
 
-def split_words(text: str) -> list[str]:
+def split_words(text: str, *, comments: bool = True) -> list[str]:
     """Split at spaces outside quotes.
 
     Unlike in a shell, a backslash before an ordinary character stays. A `#` starts a comment only at a word's start.
@@ -119,7 +119,7 @@ def split_words(text: str) -> list[str]:
             between = True
             continue
         if between:
-            if piece.startswith("#"):
+            if comments and piece.startswith("#"):
                 break
             words.append("")
             between = False

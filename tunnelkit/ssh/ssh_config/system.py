@@ -1,4 +1,4 @@
-"""All of the resolver's contact with the machine: reading files and running `Match exec`."""
+"""The resolver's contact with files and processes: reading the config and running `Match exec`."""
 
 import errno
 import os

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache
 
 from tunnelkit.ssh.ssh_config.syntax import Invalid
@@ -11,8 +11,9 @@ from tunnelkit.ssh.ssh_config.syntax import Invalid
 ALL_TOKENS = "CdhijkLlnpru"
 PROXY_TOKENS = "hknpr"
 USER_TOKENS = "dhijkLlnpu"  # %r and %C are left out, because they are made from the user name.
+KEY_TOKENS = "fHIKt"  # Only KnownHostsCommand takes these.
 
-NAME_TOKENS = "hjknru"
+NAME_TOKENS = "Hhjknru"
 """The tokens that stand for a host or user name, which may come from someone other than the file's author."""
 
 _TOKEN = r"%.?"
@@ -37,6 +38,26 @@ def substitute(text: str, tokens: str, lookup: Callable[[str], str], *, variable
         return lookup(letter)
 
     return re.sub(f"{_TOKEN}|{_VARIABLE}" if variables else _TOKEN, replace, text)
+
+
+def substitute_except(text: str, tokens: str, lookup: Callable[[str], str], *, kept: str) -> str:
+    """Expand `text` but for the `kept` tokens, so that a later `substitute` of those finishes the job.
+
+    Every other percent sign is doubled in the result, so the later pass does not expand what this one yields.
+    """
+
+    def replace(found: re.Match[str]) -> str:
+        if found[0] in (f"%{letter}" for letter in kept):
+            return found[0]
+        return substitute(found[0], tokens + kept, lookup, variables=True).replace("%", "%%")
+
+    return re.sub(f"{_TOKEN}|{_VARIABLE}", replace, text)
+
+
+def find_tokens(text: str) -> Iterator[tuple[str, slice]]:
+    """The letter and place of each token. The letter of `%%` is `%`, and that of a final `%` is empty."""
+    for found in re.finditer(_TOKEN, text):
+        yield found[0][1:], slice(*found.span())
 
 
 def expand_variables(text: str) -> str:

@@ -4,6 +4,7 @@ import re
 import socket
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from enum import Enum, auto
 from typing import Literal, NamedTuple, TypeVar
 
 from tunnelkit.ssh.ssh_config.syntax import Invalid, Line
@@ -12,6 +13,8 @@ T = TypeVar("T")
 
 AddressFamily = Literal["any", "inet", "inet6"]
 HostKeyChecking = Literal["ask", "yes", "accept-new", "no"]
+SessionType = Literal["default", "none", "subsystem"]
+RequestTTY = Literal["auto", "no", "yes", "force"]
 
 NEEDS_VALUE = "needs a value. Add one, or remove the line."
 
@@ -20,15 +23,16 @@ _MAX_PORT = 65535
 _MIN_REKEY_BYTES = 16  # ssh refuses less, which would be under one block of a cipher.
 
 # The patterns cap their digits, so that int() and float() never see a number that is too long for them.
-_NUMBER = re.compile(r"\+?[0-9]{1,10}")
+_NUMBER = re.compile(r"\s*(?:\+?[0-9]{1,20}|-0)", re.ASCII)
 _TIME = r"([0-9]{1,10}+(?:\.[0-9]{1,10}+)?+)([smhdw]?+)"
 _SIZE = re.compile(r"([0-9]{1,18}(?:\.[0-9]{1,18})?)([bkmgtpe]?)")
+_DOMAIN = re.compile(r"(?!.*\.\.)[A-Za-z0-9][\w.-]*", re.ASCII)
 _HOP = re.compile(
     r"""
     (?:ssh://)?+
     (?:[^\s-].*@)?                                      # The user name runs to the last @.
     (?:\[[^\s@\]-][^\s@\]]*\] | [^\s:@/\[-][^\s:@/]*)   # The host may be in brackets.
-    (?::(?P<port>[\w-]+))?
+    (?::(?P<port>[\w+-]*))?
     /?
     """,
     re.VERBOSE,
@@ -47,6 +51,30 @@ _CHECKING: dict[str, HostKeyChecking] = {
     "off": "no",
     "false": "no",
 }
+_SESSION_TYPES: dict[str, SessionType] = {"default": "default", "none": "none", "subsystem": "subsystem"}
+_TTY_REQUESTS: dict[str, RequestTTY] = {
+    "auto": "auto",
+    "no": "no",
+    "false": "no",
+    "yes": "yes",
+    "true": "yes",
+    "force": "force",
+}
+
+
+class Canonicalize(Enum):
+    """Which connections CanonicalizeHostname applies to."""
+
+    NO = auto()
+    DIRECT = auto()
+    ALWAYS = auto()
+
+
+class CnameRule(NamedTuple):
+    """One rule of CanonicalizePermittedCNAMEs: patterns for a name, and for the names that may replace it."""
+
+    sources: list[str]
+    targets: list[str]
 
 
 class RekeyLimit(NamedTuple):
@@ -74,18 +102,39 @@ def host_patterns(line: Line) -> list[str]:
     return words(line) if line.words else []
 
 
-def pair(line: Line) -> str:
-    """A forward's one or two words, joined as on the command line."""
-    return ":".join(words(line, 2))
-
-
-def files(line: Line) -> list[str]:
+def list_or_none(line: Line) -> list[str]:
     """A list, which is empty for `none`."""
     if "none" not in map(str.lower, words(line)):
         return line.words
     if len(line.words) > 1:
-        raise Invalid("takes either files or `none`. Remove one or the other.")
+        raise Invalid("takes `none` only on its own. Remove it, or the other values.")
     return []
+
+
+def domains(line: Line) -> list[str]:
+    names = list_or_none(line)
+    if not all(map(is_domain, names)):
+        raise Invalid("needs domains like example.com, with spaces between them.")
+    return [name.lower().removesuffix(".") for name in names]
+
+
+def is_domain(name: str) -> bool:
+    return bool(_DOMAIN.fullmatch(name))
+
+
+def cname_rules(line: Line) -> list[CnameRule]:
+    rules = []
+    for text in list_or_none(line):
+        sources, _, targets = ("*:*" if text == "*" else text.lower()).partition(":")
+        if not targets:
+            raise Invalid("needs rules like *.a.example.com:*.b.example.com, or `*`, or `none`.")
+        rules.append(CnameRule(sources.split(","), targets.split(",")))
+    return rules
+
+
+def lower_ascii(name: str) -> str:
+    """Lower the case of a name as ssh does, which leaves letters beyond ASCII as they are."""
+    return re.sub("[A-Z]+", lambda found: found[0].lower(), name)
 
 
 def command(line: Line) -> str:
@@ -109,6 +158,12 @@ def choice(choices: Mapping[str, T]) -> Callable[[Line], T]:
 flag = choice(_FLAGS)
 address_family = choice(_FAMILIES)
 host_key_checking = choice(_CHECKING)
+session_type = choice(_SESSION_TYPES)
+request_tty = choice(_TTY_REQUESTS)
+canonicalize = choice(
+    {name: Canonicalize.DIRECT if is_on else Canonicalize.NO for name, is_on in _FLAGS.items()}
+    | {"always": Canonicalize.ALWAYS}
+)
 
 
 def switch(*also_on: str) -> Callable[[Line], bool]:
@@ -169,7 +224,12 @@ def _rekey_size(text: str) -> int:
 def hops(line: Line) -> list[str]:
     """The jump hosts of a ProxyJump line, not yet checked. The list is empty for `none`."""
     text = command(line).partition("#")[0].strip(" \t\"'")
-    return [] if text.lower() == "none" else [part.strip() for part in text.split(",")]
+    if text.lower() == "none":
+        return []
+    *earlier, last = (part.strip() for part in text.split(","))
+    # ssh drops any words after the last host.
+    user, at, address = last.rpartition("@")
+    return [*earlier, user + at + re.split(r"\s", address)[0]]
 
 
 def hop(text: str) -> str:
@@ -179,4 +239,4 @@ def hop(text: str) -> str:
         raise Invalid("needs hops like [user@]host[:port], with commas between them and IPv6 in brackets.")
     if found["port"]:
         return text[: found.start("port")] + str(port(found["port"]))
-    return text.removesuffix("/")
+    return text.removesuffix("/").removesuffix(":")
