@@ -1,0 +1,92 @@
+"""The members with which a program asks a forwarder where it listens, and whether its tunnels work."""
+
+import logging
+from typing import TypeVar
+
+from tunnelkit.sshtunnel.addresses import Address, Binding, HostPort, check_address
+from tunnelkit.sshtunnel.errors import BaseSSHTunnelForwarderError
+from tunnelkit.sshtunnel.session import Session
+
+T = TypeVar("T")
+
+
+class Listeners:
+    """The reporting half of SSHTunnelForwarder. It owns `tunnel_is_up`, and reads the session that `start()` makes.
+
+    The `local_bind_*` members raise BaseSSHTunnelForwarderError unless the forwarder is started. They keep working
+    while it reconnects, because the listeners do.
+    """
+
+    def __init__(self, logger: logging.Logger) -> None:
+        self.logger = logger
+        self.tunnel_is_up: dict[Address, bool] = {}
+        """By local address, the result of the latest check. A tunnel that was never checked counts as up."""
+        self._session: Session | None = None
+
+    @property
+    def is_active(self) -> bool:
+        """Whether the link to the gateway is up at this moment."""
+        session = self._session
+        return session is not None and session.is_connected
+
+    @property
+    def local_bind_addresses(self) -> list[Address]:
+        if self._session is None:
+            raise BaseSSHTunnelForwarderError("The forwarder is not started, so nothing listens. Call start().")
+        return [binding.local for binding in self._listening()]
+
+    @property
+    def local_bind_hosts(self) -> list[str]:
+        """The host of each listener that is not a unix socket."""
+        return [address[0] for address in self.local_bind_addresses if isinstance(address, tuple)]
+
+    @property
+    def local_bind_ports(self) -> list[int]:
+        """The port of each listener that is not a unix socket."""
+        return [address[1] for address in self.local_bind_addresses if isinstance(address, tuple)]
+
+    @property
+    def local_bind_address(self) -> Address:
+        """That of the only listener. With several, this and the next two raise BaseSSHTunnelForwarderError."""
+        return self._only(self.local_bind_addresses, "local_bind_addresses")
+
+    @property
+    def local_bind_host(self) -> str:
+        return self._only(self.local_bind_hosts, "local_bind_hosts")
+
+    @property
+    def local_bind_port(self) -> int:
+        return self._only(self.local_bind_ports, "local_bind_ports")
+
+    @property
+    def tunnel_bindings(self) -> dict[HostPort, Address]:
+        """The local address for each remote one, of the tunnels that are up."""
+        return {each.remote: each.local for each in self._listening() if self.tunnel_is_up.get(each.local)}
+
+    def check_tunnels(self) -> None:
+        """Connect once through each tunnel, and put the results in `tunnel_is_up`."""
+        session = self._session
+        if session is not None:
+            for binding in session.bindings:
+                self.tunnel_is_up[binding.local] = session.probe(binding.local)
+
+    def local_is_up(self, target: Address) -> bool:
+        """Check the tunnels, and report on the one at this local address. As in sshtunnel, an unknown one is up."""
+        try:
+            check_address(target)
+        except ValueError as problem:
+            self.logger.warning("%s", problem)
+            return False
+        self.check_tunnels()
+        return self.tunnel_is_up.get(target, True)
+
+    def _listening(self) -> list[Binding]:
+        session = self._session
+        return session.bindings if session else []
+
+    def _only(self, values: list[T], plural: str) -> T:
+        if len(self._listening()) > 1:
+            raise BaseSSHTunnelForwarderError(f"This forwarder has several tunnels. Use {plural}.")
+        if not values:
+            raise BaseSSHTunnelForwarderError("The tunnel listens on a unix socket. Use local_bind_address.")
+        return values[0]
