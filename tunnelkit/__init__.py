@@ -3,8 +3,8 @@
     with tunnelkit.open("jumpbox:22", "consul:8500") as tunnel:
         urlopen(f"{tunnel.url}/v1/status/leader")
 
-The names here are public, as are those that tunnelkit.testing, .http, .consul and .fleet list in `__all__`.
-They are loaded on first use.
+The names here are public, as are those that tunnelkit.testing, .sshtunnel, .http, .consul and .fleet list in
+`__all__`. They are loaded on first use.
 """
 
 import importlib
@@ -51,7 +51,7 @@ else:
     }
 
     def __getattr__(name: str) -> object:
-        if name in ("testing", "http", "consul", "fleet"):
+        if name in ("testing", "sshtunnel", "http", "consul", "fleet"):
             return importlib.import_module(f"tunnelkit.{name}")
         for module, names in _HOMES.items():
             if name in names:

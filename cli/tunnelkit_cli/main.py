@@ -25,6 +25,7 @@ _YOUNG_OBJECTS = 100_000
 # Only the module of the command in use is loaded: building the others' options would slow every start.
 _MODULES = {
     "open": "opening",
+    "ssh": "ssh",
     "run": "running",
     "remote": "remote",
     "up": "up",
@@ -37,7 +38,7 @@ _MODULES = {
     "terraform": "terraform",
 }
 
-_DIALLING = ("open", "up", "remote", "trust", "doctor", "consul", "fleet")
+_DIALLING = ("open", "ssh", "up", "remote", "trust", "doctor", "consul", "fleet")
 """The commands that always load asyncssh, unless they detach."""
 
 _HELP = """SSH tunnels that keep their port through any outage.
@@ -46,20 +47,15 @@ _HELP = """SSH tunnels that keep their port through any outage.
 Examples:
   tunnelkit demo
   tunnelkit open jumpbox:22 consul:8500
+  tunnelkit ssh -fNL 5432:localhost:5432 jumpbox
   tunnelkit run jumpbox db:5432 -- psql -h {db.host} -p {db.port}
   tunnelkit doctor jumpbox consul:8500
 """
 
 
-def _version(wanted: bool) -> None:
-    if wanted:
-        print(f"tunnelkit {tunnelkit.__version__}")
-        raise typer.Exit
-
-
 def _root(
     version: Annotated[
-        bool, typer.Option("--version", callback=_version, is_eager=True, help="Show the version and exit.")
+        bool, typer.Option("--version", callback=output.print_version, is_eager=True, help="Show the version and exit.")
     ] = False,
     verbose: output.Verbose = 0,
 ) -> None:

@@ -53,9 +53,12 @@ def flag_of(name: str) -> str:
 
 
 def with_flags(
-    without: Collection[str] = (), level: int = logging.WARNING
+    without: Collection[str] = (), level: int = logging.WARNING, short: bool = True
 ) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Replace a command's `flags: Flags` parameter by the shared options. `level` is how much it logs by default."""
+    """Replace a command's `flags: Flags` parameter by the shared options.
+
+    `level` is how much it logs by default. Without `short`, settings have only their long names.
+    """
 
     def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
         names = [
@@ -63,7 +66,7 @@ def with_flags(
         ]
 
         @functools.wraps(command)
-        def wrapper(file: str | None, verbose: int, quiet: bool, log_format: str | None, **given: Any) -> Any:
+        def wrapper(verbose: int, quiet: bool, log_format: str | None, file: str | None = None, **given: Any) -> Any:
             log_format = (log_format or variable("log_format") or "text").strip().lower()
             if log_format not in ("text", "json"):
                 raise SettingsError("--log-format (TUNNELKIT_LOG_FORMAT) is either text or json.")
@@ -75,7 +78,7 @@ def with_flags(
                 raise SettingsError("--key takes a path, as others can see arguments. Put key text in TUNNELKIT_KEY.")
             return command(flags=Flags(settings, file), **given)
 
-        shared: dict[str, tuple[Any, object]] = {name: (_option(name), None) for name in names} | {
+        shared: dict[str, tuple[Any, object]] = {name: (_option(name, short), None) for name in names} | {
             "file": (
                 Annotated[str | None, typer.Option("-f", "--file", metavar="FILE", help="The tunnelkit.toml.")],
                 None,
@@ -87,6 +90,7 @@ def with_flags(
         parameters = [p for p in inspect.signature(command).parameters.values() if p.name != "flags"] + [
             inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, annotation=annotation, default=default)
             for name, (annotation, default) in shared.items()
+            if name not in without
         ]
         wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
@@ -95,11 +99,11 @@ def with_flags(
     return decorate
 
 
-def _option(name: str) -> Any:
+def _option(name: str, short: bool) -> Any:
     setting = SETTINGS[name]
     flag = flag_of(name)
-    short = [setting.short] if setting.short else []
+    letter = [setting.short] if short and setting.short else []
     if not setting.metavar:
-        return Annotated[bool | None, typer.Option(*short, f"{flag}/--no-{flag[2:]}", help=setting.help)]
-    option = typer.Option(*short, flag, metavar=setting.metavar, help=setting.help)
+        return Annotated[bool | None, typer.Option(*letter, f"{flag}/--no-{flag[2:]}", help=setting.help)]
+    option = typer.Option(*letter, flag, metavar=setting.metavar, help=setting.help)
     return Annotated[list[str] | None, option] if setting.many else Annotated[str | None, option]

@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+import tunnelkit
+from tunnelkit.model.names import NOTICE_LOGGER
 from tunnelkit.model.secrets import printable
 from tunnelkit.service import logs
 
@@ -28,6 +30,11 @@ class _Screen(logging.Handler):
     """Writes the log to whatever stderr is at that moment."""
 
     verbose = 0
+    least = logging.WARNING
+    """The lowest level that is shown. A notice counts as a warning: somebody may have to act on it."""
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        return (logging.WARNING if record.name == NOTICE_LOGGER else record.levelno) >= self.least
 
     def emit(self, record: logging.LogRecord) -> None:
         if sys.stderr is not None and not hasattr(record, "file_only"):
@@ -45,9 +52,9 @@ _screen = _Screen()
 def configure(verbose: int = 0, level: int = logging.WARNING, as_json: bool = False) -> None:
     """Set what reaches stderr: `level` and above, or more if verbose."""
     _screen.verbose = max(_screen.verbose, verbose)
-    _screen.setLevel((level, logging.DEBUG, logs.TRACE)[min(_screen.verbose, 2)])
+    _screen.least = (level, logging.DEBUG, logs.TRACE)[min(_screen.verbose, 2)]
     _screen.setFormatter(logs.JsonFormat() if as_json else logs.TextFormat(times=bool(_screen.verbose), names=False))
-    logging.getLogger("tunnelkit").setLevel(min(_screen.level, logging.INFO))  # a named tunnel's file gets INFO
+    logging.getLogger("tunnelkit").setLevel(min(_screen.least, logging.INFO))  # a named tunnel's file gets INFO
     logging.getLogger("tunnelkit").addHandler(_screen)
 
 
@@ -59,6 +66,13 @@ def name_tunnels(wanted: bool) -> None:
 
 def report(error: BaseException, message: str | None = None) -> None:
     log.error("%s", message or error, exc_info=error if log.isEnabledFor(logs.TRACE) else None)
+
+
+def print_version(wanted: bool) -> None:
+    """The callback of --version."""
+    if wanted:
+        print(f"tunnelkit {tunnelkit.__version__}")
+        raise typer.Exit
 
 
 def print_json(value: object) -> None:
@@ -79,13 +93,12 @@ def print_ready(status: "Status", as_json: bool, prefix: str = "") -> None:
     if as_json:
         print_json(status.to_json())
     elif status.forwards:
-        rows = [
-            (
-                prefix + f.name,
-                f.address + (" (on the gateway)" if f.kind == "reverse" else ""),
-                "->",
-                f.target or "SOCKS",
-            )
-            for f in status.forwards
-        ]
-        print(table(rows), flush=True)
+        print(forward_table(status, prefix), flush=True)
+
+
+def forward_table(status: "Status", prefix: str = "") -> str:
+    rows = [
+        (prefix + f.name, f.address + (" (on the gateway)" if f.kind == "reverse" else ""), "->", f.target or "SOCKS")
+        for f in status.forwards
+    ]
+    return table(rows)

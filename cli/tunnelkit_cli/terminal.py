@@ -8,21 +8,24 @@ import sys
 
 from tunnelkit.model.events import Prompt, PromptHandler
 from tunnelkit.runtime.threads import in_thread
+from tunnelkit.ssh.login import askpass
 
 MAX_ANSWER = 4096
 _POLL = 0.03
 
 
 def prompter() -> PromptHandler | None:
-    """An `on_prompt` for the terminal, or None where nobody can be asked."""
-    if not (os.isatty(0) or os.isatty(2)):
+    """An `on_prompt` for the terminal or SSH_ASKPASS, or None where nobody can be asked."""
+    has_terminal = os.isatty(0) or os.isatty(2)
+    put = askpass.ask if askpass.is_wanted(has_terminal) else _ask
+    if put is _ask and not has_terminal:
         return None
     one_at_a_time = asyncio.Lock()
 
     async def ask(prompt: Prompt) -> str | None:
         async with one_at_a_time:
             with contextlib.suppress(OSError, EOFError):
-                return await _ask(prompt)
+                return await put(prompt)
         return None
 
     return ask

@@ -16,6 +16,7 @@ from tunnelkit.model.addresses import (
     parse_listen,
     parse_target,
 )
+from tunnelkit.model.secrets import masked_address
 
 
 @pytest.mark.parametrize(
@@ -26,6 +27,9 @@ from tunnelkit.model.addresses import (
         ("me@corp.example@10.0.0.1", "10.0.0.1", "me@corp.example", None),
         ("CORP\\me@[fe80::1%eth0]:22", "fe80::1%eth0", "CORP\\me", 22),
         ("ssh://me%40corp@jumpbox:22/", "jumpbox", "me@corp", 22),
+        ("22", "22", None, None),
+        ("fd00::5", "fd00::5", None, None),
+        ("ann:db7@[a,b:c]:2", "a,b:c", "ann:db7", 2),
         ("prod+eu/1", "prod+eu/1", None, None),
     ],
 )
@@ -37,7 +41,6 @@ def test_gateways(text, host, user, port):
     ("text", "hint"),
     [
         ("", "empty"),
-        ("22", "host is missing"),
         ("me@", "host is missing"),
         ("@gw", "user name"),
         ("-oProxyCommand=x", "neither"),
@@ -47,7 +50,7 @@ def test_gateways(text, host, user, port):
         ("[::1%$(id)]", "neither"),
         ("gw:0", "1 to 65535"),
         ("gw:٢٢", "1 to 65535"),
-        ("fd00::5", "brackets"),
+        ("gw:22:22", "brackets"),
         ("https://gw", "ssh://"),
         ("g" * 2000, "longer"),
         (22, "string"),
@@ -60,9 +63,10 @@ def test_a_bad_gateway_is_explained(text, hint):
 
 
 @pytest.mark.parametrize("text", ["me:hunter2@gw", "ssh://me:hunter2@gw:22", "me:x@hunter2@gw", "me:hunter2:x@gw"])
-def test_a_password_in_an_address_is_refused_and_not_shown(text):
-    with pytest.raises(SettingsError, match="TUNNELKIT_PASSWORD") as raised:
-        parse_gateway(text)
+def test_what_may_be_a_password_is_part_of_the_user_name_and_is_masked(text):
+    assert "hunter2" in parse_gateway(text).user and "hunter2" not in masked_address(text)
+    with pytest.raises(SettingsError) as raised:
+        parse_gateway(text + ":x:y")
     assert "hunter2" not in str(raised.value)
 
 

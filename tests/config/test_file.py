@@ -115,7 +115,7 @@ def test_only_the_tunnels_in_use_need_their_variables(write):
         (DB + "targets = " + "[" * 2000, "nested too deeply"),
         (DB + "user = '${A-b}'", "Write '$${'"),
         (DB + "user = me", "line 3"),
-        (DB + "[tunnels.other]\ngateway = 'gw'\nreverse = '80'", "In [tunnels.other]"),
+        (DB + "[tunnels.other]\ngateway = 'gw'\nreverse = '80:81'", "In [tunnels.other]"),
         (DB + "[tunnels.'../x']\ngateway = 'gw'", "Bad tunnel name"),
         (DB.encode() + b"# caf\xe9", "line 3 is not UTF-8"),
         (DB + "#" * 2**20, "larger than"),

@@ -10,7 +10,7 @@ import tunnelkit
 from tests.lab.programs import need
 from tests.lab.target import dial, is_reset, read_all, web
 from tests.lab.waiting import free_port
-from tunnelkit.forward import socks, targets
+from tunnelkit.forward import handshake, socks
 from tunnelkit.model.addresses import Endpoint, is_host
 
 HELLO = b"\5\1\0"
@@ -36,10 +36,12 @@ def parse(data):
     return asyncio.run(socks.read_request(read, write)).target, data
 
 
-def test_curl_goes_through_with_the_name_left_to_the_gateway(sshd, make_target):
+@pytest.mark.parametrize("scheme", ["socks5h", "socks4a", "socks4"])
+def test_curl_goes_through(sshd, make_target, scheme):
     port = make_target(web).port
     with tunnelkit.open(sshd.address, socks="0", **sshd.settings) as tunnel:
-        command = [need("curl"), "-sS", "--noproxy", "", "--proxy", tunnel.url, f"http://localhost:{port}/"]
+        command = [need("curl"), "-sS", "--noproxy", "", "--proxy", f"{scheme}://{tunnel.address}"]
+        command.append(f"http://{'127.0.0.1' if scheme == 'socks4' else 'localhost'}:{port}/")
         assert subprocess.run(command, capture_output=True, timeout=30).stdout == b"hello"
 
 
@@ -59,14 +61,14 @@ def test_each_failure_has_its_own_reply(make_sshd, make_link):
         assert reply(request(b"localhost", closed, command=2))[2:4] == b"\5\7"
         assert reply(request(b"bad\nname", 80))[2:4] == b"\5\4"
         assert reply(b"\5\1\2") == b"\5\xff"
-        assert reply(b"\4\1\0\x50\x7f\0\0\1\0")[:2] == b"\0\x5b"
+        assert reply(b"\4\1" + closed.to_bytes(2) + b"\x7f\0\0\1\0")[:2] == b"\0\x5b"
         assert reply(b"GET / HTTP/1.1\r\n\r\n") == b""
         link.take_down()
         assert reply(request(b"localhost", closed))[2:4] == b"\5\3"
 
 
 def test_a_client_that_never_finishes_its_handshake_is_dropped(sshd, monkeypatch):
-    monkeypatch.setattr(targets, "HANDSHAKE_TIMEOUT", 0.05)
+    monkeypatch.setattr(handshake, "HANDSHAKE_TIMEOUT", 0.05)
     with tunnelkit.open(sshd.address, socks=0, **sshd.settings) as tunnel:
         assert is_reset(tunnel.address)
 
@@ -76,7 +78,19 @@ def test_a_request_is_read_exactly(host, port, early):
     assert parse(request(host.encode(), port) + early) == (Endpoint(host, port), early)
 
 
-@given(st.sampled_from([b"", HELLO, HELLO + b"\5\1\0"]), st.binary(max_size=40))
+@given(st.binary(max_size=255).filter(lambda user: 0 not in user), st.integers(1, 65535), st.binary(max_size=20))
+def test_a_version_4_request_is_read_exactly(user, port, early):
+    start = b"\4\1" + port.to_bytes(2)
+    assert parse(start + b"\x0a\0\0\5" + user + b"\0" + early) == (Endpoint("10.0.0.5", port), early)
+    assert parse(start + b"\0\0\0\1" + user + b"\0db\0" + early) == (Endpoint("db", port), early)
+
+
+def test_a_version_4_name_has_a_limit():
+    with pytest.raises(socks.BadRequest, match="longer"):
+        parse(b"\4\1\0\1\0\0\0\1" + b"a" * 300)
+
+
+@given(st.sampled_from([b"", HELLO, HELLO + b"\5\1\0", b"\4\1\0\1\0\0\0\1\0"]), st.binary(max_size=40))
 def test_any_bytes_give_a_sound_target_or_a_refusal(start, rest):
     with contextlib.suppress(socks.BadRequest, EOFError):
         target, _ = parse(start + rest)

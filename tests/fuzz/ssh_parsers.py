@@ -71,7 +71,7 @@ def seeds():
     return {
         "ssh_config": [
             f"{head}\n {name} {argument}\n".encode()
-            for name in (*keywords.HONOURED, *keywords.REFUSED)
+            for name in keywords.KEYWORDS
             for head, argument in zip(("Host h !x", 'Match final host "h*" !user u') * 3, arguments, strict=True)
         ],
         "known_hosts": [

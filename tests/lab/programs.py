@@ -16,6 +16,7 @@ _PACKAGES = {
     "ssh-add": "Debian's openssh-client",
     "ssh-agent": "Debian's openssh-client",
     "ssh-keygen": "Debian's openssh-client",
+    "autossh": "Debian's autossh",
     "dropbear": "Debian's dropbear-bin",
     "dropbearkey": "Debian's dropbear-bin",
     "consul": "conda-forge's consul",

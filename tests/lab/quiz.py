@@ -9,10 +9,17 @@ class Quiz(Background):
     """Takes `password`, or else the answers in `rounds`: a list of {question: answer}. Every command prints "in".
 
     With `key`, that key must be accepted first. `heard` has every secret that was sent.
+    With `approve`, an async function, its verdict decides the login. It may call `say(text)` for a banner. With a
+    `push`, that text is first sent as keyboard-interactive instructions with no question. `expired` is a reason for
+    which the password must be changed.
     """
 
-    def __init__(self, password=None, rounds=(), key=None, host_key=None):
+    user = "quiz"
+
+    def __init__(self, password=None, rounds=(), key=None, host_key=None, approve=None, push=None, expired=None):
         self.password, self.rounds, self.key = password, list(rounds), key
+        self.approve, self.push, self.expired = approve, push, expired
+        self.users = []
         self.host_key = host_key or asyncssh.generate_private_key("ssh-ed25519")
         self.heard, self.links = [], set()
 
@@ -27,6 +34,11 @@ class Quiz(Background):
     @property
     def flags(self):
         return ["--host-key", self.host_key.get_fingerprint(), "-F", "none"]
+
+    def trusted_in(self, home):
+        self.known_hosts = home / "quiz_hosts"
+        self.known_hosts.write_bytes(b"127.0.0.1 " + self.host_key.export_public_key())
+        return self
 
     def cut(self):
         self.call(self._cut)
@@ -73,6 +85,12 @@ class _Server(asyncssh.SSHServer):
     def connection_requested(self, dest_host, dest_port, orig_host, orig_port):
         return self.quiz.connection_requested(dest_host, dest_port)
 
+    async def begin_auth(self, username):
+        self.quiz.users.append(username)
+        if self.quiz.approve is None or self.quiz.push:
+            return True
+        return not await self.quiz.approve(self.link.send_auth_banner)
+
     def public_key_auth_supported(self):
         return self.wants_key
 
@@ -86,16 +104,20 @@ class _Server(asyncssh.SSHServer):
 
     def validate_password(self, username, password):
         self.quiz.heard.append(password)
+        if self.quiz.expired:
+            raise asyncssh.PasswordChangeRequired(self.quiz.expired)
         return password == self.quiz.password
 
     def kbdint_auth_supported(self):
-        return bool(self.quiz.rounds) and not self.wants_key
+        return bool(self.quiz.rounds or self.quiz.push) and not self.wants_key
 
     def get_kbdint_challenge(self, username, lang, submethods):
         self.round = 0
-        return self._challenge()
+        return ("", self.quiz.push, "", []) if self.quiz.push else self._challenge()
 
-    def validate_kbdint_response(self, username, responses):
+    async def validate_kbdint_response(self, username, responses):
+        if self.quiz.push:
+            return await self.quiz.approve(self.link.send_auth_banner)
         self.quiz.heard += responses
         if list(responses) != list(self.quiz.rounds[self.round].values()):
             return False

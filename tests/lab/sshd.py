@@ -87,7 +87,8 @@ class Sshd:
         ]
         config = self.folder / "sshd_config"
         probe = [self.program, "-t", "-f", "/dev/null", "-h", self.host_key, "-o", "PerSourcePenalties no"]
-        if subprocess.run(probe, capture_output=True).returncode == 0:
+        has_own_penalties = any(line.startswith("PerSourcePenalties") for line in self.options)
+        if not has_own_penalties and subprocess.run(probe, capture_output=True).returncode == 0:
             lines.append("PerSourcePenalties no")
         config.write_text("\n".join(lines) + "\n")
         self.log.touch()

@@ -12,7 +12,14 @@ import typer
 import tunnelkit
 from tunnelkit_cli.main import build
 
-MODULES = ["tunnelkit", "tunnelkit.testing", "tunnelkit.http", "tunnelkit.consul", "tunnelkit.fleet"]
+MODULES = [
+    "tunnelkit",
+    "tunnelkit.testing",
+    "tunnelkit.http",
+    "tunnelkit.consul",
+    "tunnelkit.fleet",
+    "tunnelkit.sshtunnel",
+]
 PROTOCOLS = {"__enter__", "__exit__", "__aenter__", "__aexit__", "__getitem__", "__contains__", "__aiter__", "__bool__"}
 NOT_CONSTRUCTED = {"Tunnel", "BlockingTunnel", "Forward", "BlockingForward", "Stream", "RemoteStream"}
 

@@ -115,14 +115,20 @@ async def test_a_key_to_forward_that_is_not_one_is_an_error(sshd, agent):
             pass
 
 
-async def test_a_key_with_destination_constraints_is_listed_but_never_signs(sshd, make_agent, connect):
-    make_agent().add("-H", sshd.known_hosts, "-h", "127.0.0.1", "-h", "127.0.0.1>127.0.0.1", sshd.key)
-    onward = [need_newest_openssh("ssh"), "-F", "none", "-oBatchMode=yes", f"-oUserKnownHostsFile={sshd.known_hosts}"]
-    onward += ["-oIdentitiesOnly=yes", "-i", f"{sshd.key}.pub", f"ssh://{sshd.address}", "true"]
-    direct = await asyncio.create_subprocess_exec(*onward, stdin=asyncio.subprocess.DEVNULL)
-    assert await direct.wait() == 0
-    with pytest.raises(AuthError, match="destination constraints"):
+@pytest.mark.parametrize("may_go_on", [True, False])
+async def test_a_keys_destination_constraints_hold_when_it_is_forwarded(sshd, make_agent, may_go_on):
+    onward_rule = ["-h", "127.0.0.1>127.0.0.1"] if may_go_on else []
+    make_agent().add("-H", sshd.known_hosts, "-h", "127.0.0.1", *onward_rule, sshd.key)
+    ssh = [need_newest_openssh("ssh"), "-F", "none", "-oBatchMode=yes", f"-oUserKnownHostsFile={sshd.known_hosts}"]
+    ssh += ["-oIdentitiesOnly=yes", "-i", f"{sshd.key}.pub", f"ssh://{sshd.address}"]
+    control = await asyncio.create_subprocess_exec(*ssh, "-A", *ssh, "true", stdin=asyncio.subprocess.DEVNULL)
+    assert (await control.wait() == 0) == may_go_on
+    async with tunnelkit.open(sshd.address, forward_agent=True, **sshd.settings | {"key": None}) as tunnel:
+        assert ((await tunnel.remote([*ssh, "true"])).exit_status == 0) == may_go_on
+
+
+async def test_a_key_that_is_limited_to_another_host_is_not_used(sshd, make_agent, connect, home):
+    (home / "hosts").write_text(f"other {public(make_key(home / 'other'))}\n")
+    make_agent().add("-H", home / "hosts", "-h", "other", sshd.key)
+    with pytest.raises(AuthError):
         await connect(sshd, key=None)
-    async with forwarding(sshd) as tunnel:
-        assert await sees(tunnel, sshd.key)
-        assert b"agent refused operation" in (await tunnel.remote(onward)).stderr

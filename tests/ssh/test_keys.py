@@ -173,7 +173,8 @@ async def test_a_broken_agent_does_not_block_a_key_file(server, connect, home, s
     listener.bind(str(home / "agent"))
     if state == "hung":
         listener.listen()
-    with pytest.raises(AuthError, match="does not answer"):
-        await connect(server, key=None)
+    error, words = (AuthError, "does not answer") if state == "dead" else (tunnelkit.GatewayError, "for the ssh-agent")
+    with pytest.raises(error, match=words):
+        await connect(server, key=None, login_timeout=0.5 if state == "hung" else None)
     install(server.key, home / ".ssh/id_ed25519")
     assert await connect(server, key=None)

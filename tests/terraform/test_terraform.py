@@ -92,7 +92,6 @@ def test_bad_queries_are_refused_and_secrets_are_not_repeated(sshd, echo, home):
         (good | {"key-passphrase": "hunter2"}, "set TUNNELKIT_KEY_PASSPHRASE or"),
         (good | {"key": key}, "set TUNNELKIT_KEY or"),
         (good | {"known_hosts": key}, "set TUNNELKIT_KEY or"),
-        (good | {"gateway": "me:hunter2@127.0.0.1"}, "TUNNELKIT_PASSWORD"),
         (good | {"pasword": "hunter2"}, "Did you mean password?"),
         (good | {"key": ["a"]}, "must be a string"),
         (good | {"hold": "long"}, "hold in the query"),

@@ -48,7 +48,7 @@ class BlockingTunnel(HasForwards[BlockingForward]):
     def __init__(
         self, plan: Plan, on_event: EventHandler | None, on_prompt: PromptHandler | None, in_process: bool
     ) -> None:
-        self._gateway = plan.gateway
+        self._gateway = plan.shown_gateway
         self._forwards = {}
         self._owner = Owner()
         self._worker: Worker | None = None

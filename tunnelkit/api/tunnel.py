@@ -33,7 +33,7 @@ class Tunnel(HasForwards[Forward]):
         self._forwards = {forward.name: Forward(forward.status(), self._remove) for forward in engine.forwards}
 
     def __repr__(self) -> str:
-        return f"<Tunnel {self._engine.plan.gateway} {self._engine.state} {list(self._forwards.values())}>"
+        return f"<Tunnel {self._engine.plan.shown_gateway} {self._engine.state} {list(self._forwards.values())}>"
 
     async def forward(self, target: str, *, kind: ForwardKind = "local") -> Forward:
         """Add a forward, written as for `open`, or for its `reverse` or `socks`. If this raises, nothing was added."""

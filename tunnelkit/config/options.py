@@ -30,6 +30,7 @@ class Options(TypedDict, total=False):
     forward_agent: bool | None
     forward_agent_keys: Path | Sequence[Path] | None
     connect_timeout: Duration | None
+    login_timeout: Duration | None
     connect_retries: int | None
     target_timeout: Duration | None
     keepalive: Duration | None

@@ -1,15 +1,17 @@
 """The plan of a tunnel: everything that says which tunnel is wanted, gathered from all sources and checked."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import NotRequired, Self, TypedDict
 
 from tunnelkit.config.layers import Origin, Source
 from tunnelkit.config.setting import revealed
 from tunnelkit.config.settings import SETTINGS, TunnelSettings
 from tunnelkit.model.addresses import Endpoint, ForwardKind, ForwardSpec
+from tunnelkit.model.secrets import masked_address
 
 NO_FORWARDS = "ClearAllForwardings=yes"
+ONE_ATTEMPT = "ConnectionAttempts=1"
 
 # Secrets only open a login, which has already happened; the other two are compared as forwards.
 _NOT_COMPARED = ("password", "key_passphrase", "reverse", "socks")
@@ -42,20 +44,35 @@ class PlanJson(TypedDict):
     name: str | None
     file: NotRequired[str | None]
     origins: NotRequired[dict[str, tuple[str, str]]]
+    as_ssh: NotRequired[dict[str, str | None]]
+
+
+@dataclass(frozen=True)
+class AsSsh:
+    """Marks the plan of an ssh command line, whose forwards mean what they do to ssh."""
+
+    command: str | None = None
+    """It is run on the gateway, and the tunnel ends with it."""
 
 
 @dataclass(frozen=True)
 class Plan:
     """A gateway, its forwards and their settings."""
 
-    gateway: str
+    gateway: str = field(repr=False)
     forwards: tuple[ForwardSpec, ...]
-    settings: TunnelSettings
+    settings: TunnelSettings = field(repr=False)
     origins: Mapping[str, Origin] = field(default_factory=dict, compare=False, repr=False)
     """Where each setting that was given came from."""
     name: str | None = None
     file: str | None = None
     """The real path of the tunnelkit.toml that it is an entry of."""
+    as_ssh: AsSsh | None = None
+
+    @property
+    def shown_gateway(self) -> str:
+        """The gateway, as messages, status and files have it."""
+        return masked_address(self.gateway)
 
     def with_settings(self, **changes: object) -> Self:
         """The values are not checked, so they must be as a parser would give them."""
@@ -67,13 +84,13 @@ class Plan:
 
     def differences(self, other: "Plan") -> list[str]:
         """What would make `other` a different tunnel."""
-        parts = [name for name in ("gateway", "forwards") if getattr(self, name) != getattr(other, name)]
+        parts = [name for name in ("gateway", "forwards", "as_ssh") if getattr(self, name) != getattr(other, name)]
         settings = [name for name, value in self.settings if value != getattr(other.settings, name)]
         return parts + [name for name in settings if name not in _NOT_COMPARED]
 
     def to_json(self) -> PlanJson:
         """For another tunnelkit process. It holds the secrets."""
-        return {
+        data: PlanJson = {
             "gateway": self.gateway,
             "forwards": [_forward_json(spec) for spec in self.forwards],
             "settings": {name: revealed(value) for name, value in self.settings},
@@ -81,6 +98,9 @@ class Plan:
             "file": self.file,
             "origins": {name: (origin.source, origin.text) for name, origin in self.origins.items()},
         }
+        if self.as_ssh is not None:
+            data["as_ssh"] = asdict(self.as_ssh)
+        return data
 
     @classmethod
     def from_json(cls, data: PlanJson) -> Self:
@@ -93,6 +113,7 @@ class Plan:
             origins={name: Origin(Source(source), text) for name, (source, text) in data.get("origins", {}).items()},
             name=data["name"],
             file=data.get("file"),
+            as_ssh=AsSsh(data["as_ssh"]["command"]) if "as_ssh" in data else None,
         )
 
 

@@ -105,9 +105,10 @@ class TunnelSettings(BaseModel):
             is_path=lambda value: not value.startswith("SHA256:"),
         ),
     ] = None
-    connect_timeout: Annotated[float | None, Setting(values.timeout, "For each hop, DNS to login (10s).", "TIME")] = (
-        None
-    )
+    connect_timeout: Annotated[float | None, Setting(values.timeout, "For each hop to answer (10s).", "TIME")] = None
+    login_timeout: Annotated[
+        float, Setting(values.timeout, "For a login to be approved, or a ProxyCommand to start (2m).", "TIME")
+    ] = 120.0
     connect_retries: Annotated[
         int, Setting(values.integer(0, 10**9), "More tries at the first connection (0).", "N")
     ] = 0
@@ -142,7 +143,7 @@ class TunnelSettings(BaseModel):
     socks: Annotated[
         tuple[str, ...],
         NoDecode,
-        Setting(values.several(values.address), "Run a SOCKS5 proxy.", "[ADDR:]PORT", "-D", many=True),
+        Setting(values.several(values.address), "Run a SOCKS proxy.", "[ADDR:]PORT", "-D", many=True),
     ] = ()
     max_connections: Annotated[int, Setting(values.integer(1, 10**7), "Open at once; more wait (10000).", "N")] = 10_000
     window_budget: Annotated[int, Setting(values.size, "Memory shared by downloads in flight (64MiB).", "SIZE")] = (

@@ -63,7 +63,8 @@ class Worker:
                     stderr=subprocess.DEVNULL if detached else None,
                     env=public_environ() | {"PYTHONPATH": path},
                     pass_fds=keep,
-                    start_new_session=True,  # This puts it out of reach of the terminal's Ctrl-C.
+                    # This puts it out of reach of Ctrl-C. A detached one leaves by itself once it has logged in.
+                    start_new_session=not detached,
                 )
             except OSError as error:
                 raise TunnelError(f"Cannot start {sys.executable} for the tunnel: {error.strerror}.") from error

@@ -18,7 +18,7 @@ from tunnelkit.engine.forwards import ForwardSet
 from tunnelkit.engine.idleness import Idleness
 from tunnelkit.engine.lifecycle import Lifecycle, Phase
 from tunnelkit.engine.reporter import Reporter
-from tunnelkit.errors import TunnelError, our_bug, tunnel_closed, tunnel_forked
+from tunnelkit.errors import ListenError, TunnelError, our_bug, tunnel_closed, tunnel_forked
 from tunnelkit.forward.admission import Admission
 from tunnelkit.forward.base import Forward, Resources
 from tunnelkit.links.pool import LinkPool
@@ -36,9 +36,11 @@ from tunnelkit.runtime.tasks import Changes, TaskScope
 from tunnelkit.runtime.threads import in_thread
 from tunnelkit.ssh.agent_filter import AgentFilter
 from tunnelkit.ssh.carrier import Trace
+from tunnelkit.ssh.configured import forwards_of
 from tunnelkit.ssh.dial import log_step
 from tunnelkit.ssh.gateway import Gateway
-from tunnelkit.ssh.route import configured_forwards, plan_route
+from tunnelkit.ssh.route import plan_route
+from tunnelkit.ssh.ssh_config import HostConfig
 
 log = logging.getLogger(__name__)
 
@@ -97,10 +99,9 @@ class Engine:
         keep_loop_from_forks()
         try:
             route = await in_thread(plan_route, self.plan)
-            for spec in self.plan.forwards or configured_forwards(route[-1]):
-                await self.forwards.bind(spec, (remembered or {}).get(spec.name, 0))
+            await self._bind_all(route[-1].config, remembered or {})
             self._agent = AgentFilter(route[-1], self.reporter.agent_signed)
-            gateway = Gateway(route, self._on_prompt, trace, await self._agent.start())
+            gateway = Gateway(route, self._on_prompt, trace, await self._agent.start(), self.reporter.notice)
             self._check_open()
             self._announce(f"Connecting to {gateway}.")
             self.tasks.spawn(self._keep_link, gateway)
@@ -180,7 +181,7 @@ class Engine:
         reason = self._why_not_ready()
         return Status(
             name=self.plan.name,
-            gateway=self.plan.gateway,
+            gateway=self.plan.shown_gateway,
             pid=os.getpid(),
             state=self.state,
             forwards=[forward.status() for forward in self.forwards],
@@ -235,9 +236,24 @@ class Engine:
         self._closer.spawn(partial(self.close, drain=drain))
         await self._changes.until(lambda: self.lifecycle.phase is Phase.CLOSED)
 
+    async def _bind_all(self, config: HostConfig, remembered: Mapping[str, int]) -> None:
+        specs = forwards_of(self.plan, config)
+        as_ssh = self.plan.as_ssh
+        if as_ssh is not None and not config.exit_on_forward_failure:
+            # ssh goes on without those that fail. So do we, for as long as something is left to go on for.
+            self.forwards.dispensable = len(specs) if as_ssh.command else len(specs) - 1
+        for spec in specs:
+            try:
+                await self.forwards.bind(spec, remembered.get(spec.name, 0))
+            except ListenError as error:
+                self.forwards.do_without(error)
+
     async def _keep_link(self, gateway: Gateway) -> None:
+        retries = self.plan.settings.connect_retries
+        if "connect_retries" not in self.plan.origins:
+            retries = gateway.hop.config.connection_attempts - 1
         try:
-            await self.pool.keep(gateway, self.plan.settings.connect_retries)
+            await self.pool.keep(gateway, retries)
         except TunnelError as error:
             self.pool.stop(error)  # A tunnel that is closing cannot fail, but must not hold its clients either.
             self.fail(error)

@@ -8,6 +8,7 @@ from tunnelkit.errors import TunnelError, tunnel_closed
 from tunnelkit.forward.base import Forward, Resources
 from tunnelkit.forward.local import LocalForward
 from tunnelkit.forward.reverse import ReverseForward
+from tunnelkit.forward.reverse_proxy import ReverseProxy
 from tunnelkit.model.addresses import ForwardSpec, named
 from tunnelkit.relay.counters import Counters
 from tunnelkit.ssh.link import Link
@@ -24,6 +25,8 @@ class ForwardSet:
         self._removed = Counters()
         self._binding = asyncio.Lock()
         self._is_stopped = False
+        self.dispensable = 0
+        """How many more may fail at the start without failing the tunnel."""
 
     def __iter__(self) -> Iterator[Forward]:
         return iter(list(self._by_name.values()))
@@ -44,8 +47,7 @@ class ForwardSet:
         """Add a forward, with a name of its own if it has none. If this raises, nothing was added."""
         async with self._binding:  # A name is taken only once its listener is bound.
             (spec,) = named([spec], self._by_name)
-            kind = ReverseForward if spec.kind == "reverse" else LocalForward
-            forward = kind(spec, self._resources)
+            forward = _class_for(spec)(spec, self._resources)
             await forward.bind(remembered_port)
             if self._is_stopped:
                 forward.stop_listening()
@@ -70,12 +72,26 @@ class ForwardSet:
                 await forward.set_up(link)
             except TunnelError as error:
                 if not patient:
-                    raise
-                if str(error) != str(known):
+                    self.do_without(error)
+                    self.drop(forward)
+                elif str(error) != str(known):
                     log.warning("%s Trying again.", error)
+
+    def do_without(self, error: TunnelError) -> None:
+        """Warn of a forward that failed, or raise its error if it is not `dispensable`."""
+        if self.dispensable <= 0:
+            raise error
+        self.dispensable -= 1
+        log.warning("%s Going on without it; ExitOnForwardFailure=yes would stop here.", error)
 
     def stop_listening(self, serve_waiting: bool = False) -> None:
         """No forward can be added after this."""
         self._is_stopped = True
         for forward in self:
             forward.stop_listening(serve_waiting)
+
+
+def _class_for(spec: ForwardSpec) -> type[Forward]:
+    if spec.kind != "reverse":
+        return LocalForward
+    return ReverseProxy if spec.target is None else ReverseForward

@@ -6,7 +6,7 @@ import time
 from collections.abc import Awaitable
 
 from tunnelkit.errors import TunnelError
-from tunnelkit.model.events import Event, EventHandler, EventKind
+from tunnelkit.model.events import Event, EventHandler, EventKind, Notice, log_notice
 from tunnelkit.model.status import Cause, State
 from tunnelkit.runtime.tasks import TaskScope
 
@@ -69,6 +69,11 @@ class Reporter:
         message = f"The gateway used the forwarded agent to sign with {fingerprint}."
         log.info("%s", message)
         self._emit(Event("agent_sign", message))
+
+    def notice(self, notice: Notice) -> None:
+        log_notice(notice)
+        if not notice.is_ours:
+            self._emit(Event("notice", notice.text))
 
     def note_for(self, error_text: str) -> str | None:
         """A note for an exception that leaves the `with` block: a driver can only say that its connection closed."""

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 
 from tunnelkit.errors import ListenError
-from tunnelkit.model.addresses import Endpoint
+from tunnelkit.model.addresses import EVERY_ADDRESS, Endpoint
 from tunnelkit.runtime import network, sockets
 from tunnelkit.runtime.files import OwnFile
 from tunnelkit.runtime.fork import keep_from_forks
@@ -26,6 +26,8 @@ async def bind_port(where: Endpoint, remembered: int = 0) -> list[socket.socket]
     try:
         if where.host.lower() == "localhost":
             hosts = ["127.0.0.1", "::1"]
+        elif where.host == EVERY_ADDRESS:
+            hosts = ["0.0.0.0", "::"]
         else:
             hosts = [address.host for address in await network.look_up(where.host, 0)]
         if remembered and not where.port:

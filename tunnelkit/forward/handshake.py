@@ -3,8 +3,11 @@
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
+import anyio
+
 from tunnelkit.errors import TunnelError
 from tunnelkit.model.addresses import Endpoint
+from tunnelkit.relay.counters import Counters
 
 HANDSHAKE_TIMEOUT = 10.0
 
@@ -32,3 +35,14 @@ class ProxyRequest:
 
 Handshake = Callable[[Read, Write], Awaitable[ProxyRequest]]
 """Raises BadRequest."""
+
+
+async def read_in_time(handshake: Handshake, read: Read, write: Write, counters: Counters) -> ProxyRequest:
+    """Raises BadRequest or TimeoutError, and counts either."""
+    try:
+        with anyio.fail_after(HANDSHAKE_TIMEOUT):
+            return await handshake(read, write)
+    except (TimeoutError, BadRequest) as problem:
+        why = str(problem) or f"it had not said where to connect after {HANDSHAKE_TIMEOUT:g} s"
+        counters.failed("bad_request", f"A SOCKS client was turned away: {why}.")
+        raise

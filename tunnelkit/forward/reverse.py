@@ -11,7 +11,7 @@ import asyncssh
 from tunnelkit.errors import ListenError, TargetError, TargetReason, TunnelError
 from tunnelkit.forward.admission import Shortage
 from tunnelkit.forward.base import Forward, Resources
-from tunnelkit.model.addresses import Endpoint, ForwardSpec
+from tunnelkit.model.addresses import EVERY_ADDRESS, Endpoint, ForwardSpec
 from tunnelkit.relay.budget import FLOOR
 from tunnelkit.relay.channel import Channel
 from tunnelkit.relay.opener import TARGET_CAUSES, LinkDied
@@ -75,7 +75,8 @@ class ReverseForward(Forward):
             if where.path:
                 server = await link.connection.create_unix_server(accept, where.path, **sizes)  # type: ignore[arg-type]
             else:
-                server = await link.connection.create_server(accept, where.host or "localhost", where.port, **sizes)
+                host = "" if where.host == EVERY_ADDRESS else where.host or "localhost"
+                server = await link.connection.create_server(accept, host, where.port, **sizes)
                 self.listening_on = Endpoint(where.host, server.get_port()).diallable
         except asyncssh.ChannelListenError as error:
             if link.is_dead:
@@ -103,14 +104,21 @@ class ReverseForward(Forward):
         except BaseException:
             resources.admission.release()
             raise
-        channel = Channel(link, resources.opener.budget, self.counters, resources.opener.channels)
-        channel.first_window = FLOOR
+        channel = self._new_channel(link)
+        self._relay(target, channel)
+        return channel
 
+    def _new_channel(self, link: Link) -> Channel:
+        opener = self._resources.opener
+        channel = Channel(link, opener.budget, self.counters, opener.channels)
+        channel.first_window = FLOOR
+        return channel
+
+    def _relay(self, target: socket.socket, channel: Channel) -> None:
         async def hand_over(_: socket.socket) -> Channel:
             return channel  # asyncssh confirms the channel as soon as `_accept` returns, so before this runs.
 
         self._serve(target, hand_over)
-        return channel
 
     def _admit(self) -> None:
         """The backlog is the gateway's, so a client cannot wait there for a slot."""
@@ -127,11 +135,20 @@ class ReverseForward(Forward):
     async def _reach_target(self) -> socket.socket:
         assert self.spec.target is not None
         try:
-            return await connect_here(self.spec.target, self._resources.settings.target_timeout)
+            return await self._reach(self.spec.target)
         except TargetError as error:
-            message = f"Cannot reach {self.spec.target}, the target of {self.name}: {error}."
-            self.counters.failed(TARGET_CAUSES[error.reason], message)
             raise asyncssh.ChannelOpenError(asyncssh.OPEN_CONNECT_FAILED, str(error)) from None
+
+    async def _reach(self, target: Endpoint) -> socket.socket:
+        """Raises TargetError, and counts it."""
+        try:
+            return await connect_here(target, self._resources.settings.target_timeout)
+        except TargetError as error:
+            self.counters.failed(
+                TARGET_CAUSES[error.reason],
+                f"Cannot reach {target}, the target of {self.name}: {error}.",
+            )
+            raise
 
 
 async def connect_here(target: Endpoint, timeout: float) -> socket.socket:

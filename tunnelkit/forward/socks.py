@@ -1,4 +1,4 @@
-"""The server's side of a SOCKS5 CONNECT (RFC 1928), without authentication. It reads at most 519 bytes."""
+"""The server's side of a CONNECT in SOCKS5 (RFC 1928), 4 and 4a, without authentication. It reads at most 520 bytes."""
 
 import ipaddress
 
@@ -20,14 +20,23 @@ _BAD_COMMAND = 7
 _BAD_ADDRESS_TYPE = 8
 _TARGET_FAILURES = {"prohibited": 2, "unreachable": _HOST_UNREACHABLE, "refused": 5, "timeout": 6}
 
+_GRANTED_4 = bytes([0, 90, 0, 0, 0, 0, 0, 0])
+_REJECTED_4 = bytes([0, 91, 0, 0, 0, 0, 0, 0])
+_MAX_TEXT_4 = 255
+
 
 async def read_request(read: Read, write: Write) -> ProxyRequest:
     """A Handshake."""
-    version, count = await read(2)
-    if version != 5:
-        refusal = bytes([0, 91, 0, 0, 0, 0, 0, 0]) if version == 4 else b""
-        raise BadRequest("it does not speak SOCKS5 (use a socks5h:// URL)", refusal)
-    if _NO_AUTHENTICATION not in await read(count):
+    version, second = await read(2)
+    if version == 5:
+        return await _read_version_5(read, write, methods=second)
+    if version == 4:
+        return await _read_version_4(read, command=second)
+    raise BadRequest("it does not speak SOCKS (use a socks5h:// URL)")
+
+
+async def _read_version_5(read: Read, write: Write, methods: int) -> ProxyRequest:
+    if _NO_AUTHENTICATION not in await read(methods):
         raise BadRequest("it insists on authentication, and there is none", b"\x05\xff")
     await write(bytes([5, _NO_AUTHENTICATION]))
     version, command, _, kind = await read(4)
@@ -44,6 +53,28 @@ async def read_request(read: Read, write: Write) -> ProxyRequest:
     if not port or not is_host(host):
         raise BadRequest("it asked for an invalid name or port", _reply(_HOST_UNREACHABLE))
     return ProxyRequest(Endpoint(host, port), _reply(_SUCCESS), _refusal)
+
+
+async def _read_version_4(read: Read, command: int) -> ProxyRequest:
+    port = int.from_bytes(await read(2))
+    address = await read(4)
+    await _read_text(read)  # The user's name proves nothing.
+    has_name = address[:3] == bytes(3) and address[3] != 0  # This is 4a.
+    host = await _read_text(read) if has_name else str(ipaddress.ip_address(address))
+    if command != _CONNECT:
+        raise BadRequest("only CONNECT is supported", _REJECTED_4)
+    if not port or not is_host(host):
+        raise BadRequest("it asked for an invalid name or port", _REJECTED_4)
+    return ProxyRequest(Endpoint(host, port), _GRANTED_4, lambda error: _REJECTED_4)
+
+
+async def _read_text(read: Read) -> str:
+    text = b""
+    while (byte := await read(1)) != b"\0":
+        text += byte
+        if len(text) > _MAX_TEXT_4:
+            raise BadRequest(f"a name in its request is longer than {_MAX_TEXT_4} bytes", _REJECTED_4)
+    return text.decode("latin-1")
 
 
 def _refusal(error: TunnelError) -> bytes:

@@ -6,10 +6,8 @@ import socket
 from functools import partial
 from typing import Protocol
 
-import anyio
-
 from tunnelkit.errors import TunnelError
-from tunnelkit.forward.handshake import HANDSHAKE_TIMEOUT, BadRequest, Handshake
+from tunnelkit.forward.handshake import BadRequest, Handshake, read_in_time
 from tunnelkit.model.addresses import Endpoint
 from tunnelkit.relay.counters import Counters
 from tunnelkit.relay.opener import Opener
@@ -57,13 +55,8 @@ class ProxyTargets:
     async def open_for(self, client: socket.socket) -> Upstream:
         send = partial(asyncio.get_running_loop().sock_sendall, client)
         try:
-            with anyio.fail_after(HANDSHAKE_TIMEOUT):
-                request = await self._handshake(partial(_read_exactly, client), send)
-        except TimeoutError:
-            self._turn_away(f"it had not said where to connect after {HANDSHAKE_TIMEOUT:g} s")
-            raise
+            request = await read_in_time(self._handshake, partial(_read_exactly, client), send, self._counters)
         except BadRequest as problem:
-            self._turn_away(str(problem))
             _refuse(client, problem.reply)
             raise ConnectionAbortedError from None
         try:
@@ -80,9 +73,6 @@ class ProxyTargets:
 
     async def check(self, link: Link) -> None:
         """There is no target until a client names one."""
-
-    def _turn_away(self, why: str) -> None:
-        self._counters.failed("bad_request", f"A SOCKS client was turned away: {why}.")
 
 
 async def _read_exactly(client: socket.socket, size: int) -> bytes:

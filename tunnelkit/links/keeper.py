@@ -87,7 +87,7 @@ class LinkKeeper:
 
     async def _wait_to_retry(self, error: TunnelError, has_retries: bool) -> None:
         """Raises `error` if there is to be no retry."""
-        is_repeat = str(error) == str(self._error)
+        is_repeat = repr(error) == repr(self._error)
         self._error = error
         rule = retry_rule(error)
         is_first = not self.links_made

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from enum import Enum
 
 from tunnelkit.errors import AuthError, GatewayError, TunnelError
+from tunnelkit.ssh.login.approval import LoginStalls, NoApproval
 from tunnelkit.ssh.login.login import LoginRefused
 
 FIRST_DELAY = 0.1
@@ -15,16 +16,16 @@ class Retry(Enum):
     """When to dial again. The value ends the sentence "Trying again …"."""
 
     SOON = "soon"
-    WHEN_KEYS_CHANGE = "when keys change"
+    WHEN_KEYS_CHANGE = "when keys change, or in ten minutes"
     NEVER = "never"
 
 
 def retry_rule(error: TunnelError) -> Retry:
-    if isinstance(error, GatewayError):
-        return Retry.SOON
-    if isinstance(error, AuthError) and not isinstance(error, LoginRefused):
+    if isinstance(error, LoginRefused | NoApproval):
+        return Retry.NEVER
+    if isinstance(error, AuthError | LoginStalls):
         return Retry.WHEN_KEYS_CHANGE
-    return Retry.NEVER
+    return Retry.SOON if isinstance(error, GatewayError) else Retry.NEVER
 
 
 def backoff() -> Iterator[float]:

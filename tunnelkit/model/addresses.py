@@ -16,13 +16,16 @@ from tunnelkit.model.account import expand_home
 from tunnelkit.model.secrets import is_key_text, shown
 
 MAX_ADDRESS = 1024
+EVERY_ADDRESS = "*"
+"""As a listener's host: all addresses of both families, as ssh takes it."""
 PATH_STARTS = ("/", "./", "../", "~/")
 
 ForwardKind = Literal["local", "reverse", "socks"]
 
 _NAME = re.compile(r"[a-z][a-z0-9_]{0,63}")
 _HOST = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,252}")
-_ALIAS = re.compile(r"[^\W][\w.+%/=~^-]*")
+_ALIAS = re.compile(r"""(?!-)[^\s'`"$\\;&<>|(){}@\[\]]+""")
+"""What ssh takes as a host on its command line."""
 _FIELD = re.compile(r"(\[[^\]]*\]|[^:]*)(:|\Z)")
 
 
@@ -40,7 +43,8 @@ class Endpoint:
     @property
     def diallable(self) -> "Endpoint":
         """Where to connect to reach a TCP listener at this address."""
-        return replace(self, host={"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host))
+        loopback = {"": "127.0.0.1", EVERY_ADDRESS: "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}
+        return replace(self, host=loopback.get(self.host, self.host))
 
 
 @dataclass(frozen=True)
@@ -54,7 +58,7 @@ class GatewayAddress:
 
 @dataclass(frozen=True)
 class ForwardSpec:
-    """A forward as it was asked for. SOCKS has no target; the name is empty until `named` gives one."""
+    """A forward as it was asked for. SOCKS has no target, on either side; the name is empty until `named` gives one."""
 
     kind: ForwardKind
     listen: Endpoint
@@ -77,17 +81,13 @@ def parse_gateway(text: str, what: str = "gateway") -> GatewayAddress:
         elif "://" in rest:
             raise _Malformed("only ssh:// URLs are understood")
         user, at, place = rest.rpartition("@")
-        if ":" in user:
-            raise _Malformed("a password does not belong in an address; set TUNNELKIT_PASSWORD")
         user = unquote(user) if is_url else user
         if at and (not user or user.startswith("-") or not user.isprintable()):
             raise _Malformed("the user name is empty, starts with '-' or holds a control character")
-        host, *ports = _fields(place)
+        host, *ports = [place] if is_ip_address(place) else _fields(place)
         if len(ports) > 1:
             raise _Malformed("write [user@]host[:port], with an IPv6 address in brackets")
-        if host.isdigit() or not _ALIAS.fullmatch(host):
-            host = _host(host)
-        return GatewayAddress(host, user or None, _port(ports[0]) if ports else None)
+        return GatewayAddress(_alias(host), user or None, _port(ports[0]) if ports else None)
     except _Malformed as problem:
         raise SettingsError(f"Bad {what} {shown(text)}: {problem}.") from None
 
@@ -107,7 +107,7 @@ def parse_forward(text: str, kind: ForwardKind = "local", base: str = "") -> For
         if "://" in rest:
             raise _Malformed("write host:port, without a scheme")
         fields = _fields(rest)
-        if kind == "socks":
+        if kind == "socks" or (kind == "reverse" and rest.isdigit()):
             return ForwardSpec(kind, _listen(fields, base), None, name)
         if fields[-1].startswith(PATH_STARTS):
             target = _socket(fields.pop(), base if kind == "reverse" else None)
@@ -233,6 +233,16 @@ def _host(part: str) -> str:
     if not is_host(part):
         raise _Malformed("the host is neither a name nor an IP address")
     return part
+
+
+def _alias(part: str) -> str:
+    """Brackets let a name hold a colon or a comma."""
+    name = part[1:-1] if part.startswith("[") and part.endswith("]") else part
+    if not name:
+        raise _Malformed("the host is missing")
+    if not _ALIAS.fullmatch(name) or (name == part and "," in name):
+        raise _Malformed("the host is neither a name nor an IP address")
+    return name
 
 
 def _port(part: str, lowest: int = 1) -> int:

@@ -5,14 +5,15 @@ import logging
 import time as clock
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
+from tunnelkit.model.names import NOTICE_LOGGER
 from tunnelkit.model.status import State
 from tunnelkit.runtime.threads import in_thread
 
 log = logging.getLogger(__name__)
 
-EventKind = State | Literal["target_error", "client_rejected", "agent_sign"]
+EventKind = State | Literal["target_error", "client_rejected", "agent_sign", "notice"]
 PromptKind = Literal["host_key", "passphrase", "password", "challenge"]
 
 
@@ -40,6 +41,22 @@ class Prompt:
 
     def __str__(self) -> str:
         return self.text
+
+
+class Notice(NamedTuple):
+    """Lines for the person who is logging in, made safe for a terminal. Each is logged behind its `speaker`."""
+
+    speaker: str
+    text: str
+    was_prompted: bool = False
+    """Whether the person has already seen it, as part of a question."""
+    is_ours: bool = False
+    """Whether tunnelkit itself says it. That is no event."""
+
+
+def log_notice(notice: Notice) -> None:
+    for line in () if notice.was_prompted else notice.text.splitlines():
+        logging.getLogger(NOTICE_LOGGER).info("%s%s", notice.speaker, line)
 
 
 EventHandler = Callable[[Event], object]

@@ -1,4 +1,4 @@
-"""The names of tunnels, and help with a name that was mistyped."""
+"""The names of tunnels and of the log of notices, and help with a name that was mistyped."""
 
 import re
 from collections.abc import Iterable
@@ -7,9 +7,24 @@ from tunnelkit.errors import SettingsError
 from tunnelkit.model.secrets import shown
 
 TUNNEL_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,47}")
+NOTICE_LOGGER = "tunnelkit.notice"
+"""It logs at INFO, and the command shows it at every level but --quiet."""
 
 _MAX_COMPARED = 100
 _LEAST_LIKENESS = 0.5
+_ELSEWHERE_CALLED = {
+    "key": "ssh_pkey pkey ssh_private_key private_key key_filename client_keys identity_file identityfile key_file",
+    "key_passphrase": "ssh_private_key_password private_key_password passphrase key_password",
+    "connect_timeout": "timeout connecttimeout banner_timeout",
+    "login_timeout": "auth_timeout",
+    "user": "ssh_username username",
+    "keepalive": "set_keepalive keepalive_interval server_alive_interval",
+    "ssh_config": "ssh_config_file config",
+    "jump": "proxy_jump proxyjump jump_host gateway",
+    "host_key_policy": "strict_host_key_checking missing_host_key_policy",
+    "forward_agent": "agent_forwarding",
+}
+"""What ssh, sshtunnel, paramiko and asyncssh call our settings. By spelling alone, these lead to the wrong ones."""
 
 
 def check_tunnel_name(name: str) -> str:
@@ -26,5 +41,7 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     """A sentence that names the nearest of `known`, or nothing."""
     import difflib
 
-    nearest = difflib.get_close_matches(name[:_MAX_COMPARED], list(known), 1, _LEAST_LIKENESS)
+    names = list(known)
+    nearest = [ours for ours, theirs in _ELSEWHERE_CALLED.items() if ours in names and name.lower() in theirs.split()]
+    nearest = nearest or difflib.get_close_matches(name[:_MAX_COMPARED], names, 1, _LEAST_LIKENESS)
     return f" Did you mean {nearest[0]}?" if nearest else ""

@@ -53,8 +53,18 @@ def shown(value: object) -> str:
         return "(too large to show)"
     if is_key_text(text):
         return "(not shown: it looks like a key)"
-    text = re.sub(r"(?<=:)(?!//).+(?=@)", "***", text)  # user:password@host
+    text = masked_address(text)
     return repr(text if len(text) <= _MAX_SHOWN else text[:_MAX_SHOWN] + "…")
+
+
+def masked_user(user: str) -> str:
+    """Some gateways take `name:target` as the user. But what follows the colon may also be a password."""
+    return re.sub(r":.+", ":***", user)
+
+
+def masked_address(text: str) -> str:
+    """`user:password@host`, less what may be a password."""
+    return re.sub(r"(:(?!//)|%3[Aa]).+(?=@)", r"\1***", text)
 
 
 def printable(text: str, limit: int = 500) -> str:

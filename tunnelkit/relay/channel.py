@@ -85,6 +85,16 @@ class Channel(asyncssh.SSHClientSession[bytes]):
         self.delivered(len(data))
         return data
 
+    def take_exactly(self, size: int) -> bytes:
+        """The backlog must hold so many bytes. They count as delivered."""
+        data = b""
+        while len(data) < size:
+            data += self.backlog.pop(0)
+        if data[size:]:
+            self.backlog.insert(0, data[size:])
+        self.delivered(size)
+        return data[:size]
+
     def take_batch(self) -> bytes:
         data = b"".join(self.backlog[:_BATCH])
         del self.backlog[:_BATCH]

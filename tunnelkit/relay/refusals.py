@@ -23,7 +23,7 @@ def refusal(error: asyncssh.ChannelOpenError, target: Endpoint, gateway: Hop) ->
     if target.path:
         return TargetError(
             f"The {gateway} refused to open the socket {target}. It does not say why: the socket may be missing, "
-            f"closed to {gateway.config.user}, or prohibited by AllowStreamLocalForwarding, AllowTcpForwarding "
+            f"closed to {gateway.user}, or prohibited by AllowStreamLocalForwarding, AllowTcpForwarding "
             "or PermitOpen in sshd_config.",
             "refused",
         )

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import os
 import stat
+import tempfile
 
 from tunnelkit.errors import GatewayError
 from tunnelkit.runtime.fork import Owner
@@ -49,6 +50,20 @@ def read(path: str, limit: int) -> bytes:
             os.dup(file.fileno())  # It is held for good, so that no other pipe is given the same number.
             _pipes[identity] = data
     return data
+
+
+def replace_file(path: str, text: str) -> None:
+    """Write a file that only this user can read, whole or not at all. Blocks, and raises OSError."""
+    descriptor, draft = tempfile.mkstemp(".tmp", os.path.basename(path) + ".", os.path.dirname(path))
+    try:
+        with open(descriptor, "w", encoding="utf-8") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(descriptor)
+        os.replace(draft, path)
+    finally:
+        with contextlib.suppress(OSError):
+            os.unlink(draft)
 
 
 class OwnFile:

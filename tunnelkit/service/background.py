@@ -34,6 +34,7 @@ class Background(Child):
         await self._changes.until(lambda: self._outcome)
         if isinstance(self._outcome, TunnelError):
             raise self._outcome
+        os.setsid()  # Until now, its ProxyCommand may have needed the terminal.
         return self._outcome
 
     async def run(self) -> None:

@@ -28,6 +28,9 @@ START_PATIENCE = 60.0
 """How long a process may hold a name without answering for it."""
 
 _POLL = 0.05
+_CLAIM_TRIES = 5
+_CLAIM_RETRY = 0.02
+"""`ls` holds a name for a moment as it clears a stale record, so one refusal is not final."""
 _FIRST_RELEASE_SETTINGS = """
     user port jump ssh_config ssh_option key key_passphrase password known_hosts host_key_policy host_key
     forward_agent forward_agent_keys connect_timeout connect_retries target_timeout keepalive hold drain idle_timeout
@@ -90,13 +93,14 @@ class FromEntry:
             return Terms()
         offered = {(forward.name, forward.target) for forward in status.forwards}
         wanted = {(spec.name, spec.target and str(spec.target)) for spec in entry.forwards}
-        if status.gateway != entry.gateway or not wanted <= offered:
+        if status.gateway != entry.shown_gateway or not wanted <= offered:
             raise SettingsError(
                 f"The tunnel {status.name} is running through {status.gateway}, but not with the gateway and targets "
                 f"that the file gives it. End it with `tunnelkit close {status.name}`, "
                 f"or use it as it is with `tunnelkit run --name {status.name}`."
             )
-        if description is not None and description["file"] not in (None, entry.file):
+        is_masked = entry.shown_gateway != entry.gateway  # Then only the tunnel itself can compare its gateway.
+        if description is not None and (is_masked or description["file"] not in (None, entry.file)):
             return Terms(entry, ["forwards", *(name for name in SETTINGS if name not in _ROUTE_SETTINGS)])
         return Terms()
 
@@ -138,6 +142,15 @@ async def borrow_or_claim(held: contextlib.AsyncExitStack, name: str, wanted: Wa
         f"Another process holds the name {name} but does not answer. It may be waiting at a prompt, "
         f"or be on another machine that shares {files.folder}."
     )
+
+
+async def claim_name(name: str) -> Claim:
+    """Take a name, or raise SettingsError."""
+    for _ in range(_CLAIM_TRIES):
+        if (claim := StateFiles(name).claim()) is not None:
+            return claim
+        await anyio.sleep(_CLAIM_RETRY)
+    raise SettingsError(f"The tunnel {name} is already running. End it with `tunnelkit close {name}`.")
 
 
 async def _describe(peer: Peer) -> Description | None:

@@ -2,10 +2,10 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tunnelkit.config import values
-from tunnelkit.config.plan import Plan
+from tunnelkit.config.plan import ONE_ATTEMPT, Plan
 from tunnelkit.config.setting import revealed
 from tunnelkit.config.settings import SETTINGS
 from tunnelkit.engine.engine import Engine
@@ -13,9 +13,14 @@ from tunnelkit.errors import AuthError, HostKeyError, SettingsError, TargetError
 from tunnelkit.model.addresses import ForwardSpec
 from tunnelkit.model.events import PromptHandler
 from tunnelkit.runtime.threads import in_thread
-from tunnelkit.ssh.route import Hop, configured_forwards, plan_route
+from tunnelkit.ssh.configured import forwards_of
+from tunnelkit.ssh.route import Hop, plan_route
 
 _STEP_OF = {SettingsError: "config", HostKeyError: "host key", AuthError: "login"}
+_NO_CONTROL_MASTER = (
+    "ControlMaster has no effect here: tunnelkit logs in by itself. To log in once for many commands, "
+    "use a named tunnel: `tunnelkit open --detach --name NAME`, then `tunnelkit run @NAME`."
+)
 _SHOWN_KEYWORDS = {
     "proxyjump": "proxy_jump",
     "proxycommand": "proxy_command",
@@ -47,7 +52,7 @@ class Step:
     """One step on the way, and how it went."""
 
     step: str
-    """config, dns, tcp, host key, login, listen, forwarding or target."""
+    """config, note, dns, tcp, host key, login, listen, forwarding or target."""
     hop: str | None
     ok: bool
     seconds: float
@@ -69,14 +74,18 @@ class Doctor:
     async def examine(self) -> TunnelError | None:
         """Report each step as it ends, and return the first failure."""
         plan = self._plan
+        once = (ONE_ATTEMPT, *plan.settings.ssh_option)
         engine = Engine(
-            plan.with_settings(connect_retries=0, check=False).without_forwards(), on_prompt=self._on_prompt
+            plan.with_settings(connect_retries=0, ssh_option=once, check=False).without_forwards(),
+            on_prompt=self._on_prompt,
         )
         try:
             route = await in_thread(plan_route, plan)
-            specs = plan.forwards or configured_forwards(route[-1])
+            specs = forwards_of(plan, route[-1].config)
             for hop in route:
-                self._passed(hop, "config", f"{hop.config.user}@{hop.address}", tuple(_choices(hop, plan)))
+                self._passed(hop, "config", f"{hop.user}@{hop.address}", tuple(_masked(_choices(hop, plan), route)))
+                if hop.config.uses_control_master:
+                    self._passed(hop, "note", _NO_CONTROL_MASTER)
             self._ahead = [(hop, step) for hop in route for step in _steps(hop, hop is route[0])]
             await engine.start(trace=self._traced)
             for number, spec in enumerate(specs):
@@ -145,6 +154,12 @@ def _choices(hop: Hop, plan: Plan) -> list[Choice]:
         for keyword, member in _SHOWN_KEYWORDS.items()
         if keyword in config.origins
     ]
+
+
+def _masked(choices: list[Choice], route: list[Hop]) -> list[Choice]:
+    for hop in route:
+        choices = [replace(choice, value=hop.masked(choice.value)) for choice in choices]
+    return choices
 
 
 def _shown_setting(plan: Plan, name: str) -> str:

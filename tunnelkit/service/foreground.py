@@ -17,6 +17,7 @@ from tunnelkit.model.status import Status
 from tunnelkit.runtime.limits import raise_descriptor_limit
 from tunnelkit.runtime.tasks import TaskScope
 from tunnelkit.service import logs, signals
+from tunnelkit.service.session import wait_for_end
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +61,8 @@ async def serve(
     async def keep(engine: Engine) -> None:
         logs.current_tunnel.set(engine.plan.name)
         try:
-            await _keep(engine, on_ready, is_service)
+            if status := await _keep(engine, on_ready, is_service):
+                codes.append(status)
         except TunnelError as error:
             engine.fail(error)
             if stopper.signal is None and engine.lifecycle.failure is not None:  # Otherwise it was closed on purpose.
@@ -86,9 +88,10 @@ async def serve(
     return codes[0] if codes else 0
 
 
-async def _keep(engine: Engine, on_ready: Callable[[Status], None], is_service: bool) -> None:
+async def _keep(engine: Engine, on_ready: Callable[[Status], None], is_service: bool) -> int:
     if engine.plan.name is not None:
-        from tunnelkit.service.named import claim_name, keep_named
+        from tunnelkit.service.borrowing import claim_name
+        from tunnelkit.service.named import keep_named
         from tunnelkit.service.state import NoStateFolder
 
         try:
@@ -101,4 +104,4 @@ async def _keep(engine: Engine, on_ready: Callable[[Status], None], is_service: 
             return await keep_named(engine, claim, on_ready)
     await engine.start()
     on_ready(engine.status())
-    await engine.wait()
+    return await wait_for_end(engine)

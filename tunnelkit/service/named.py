@@ -5,58 +5,48 @@ import logging
 import os
 from collections.abc import Callable, Iterator
 
-import anyio
-
 from tunnelkit.control.server import ControlServer
 from tunnelkit.engine.engine import Engine
-from tunnelkit.errors import GatewayError, SettingsError, TunnelError
+from tunnelkit.errors import GatewayError, TunnelError
 from tunnelkit.model.status import Status
 from tunnelkit.service import logs
-from tunnelkit.service.state import Claim, StateFiles
+from tunnelkit.service.session import wait_for_end
+from tunnelkit.service.state import Claim
 
 log = logging.getLogger(__name__)
-
-_CLAIM_TRIES = 5
-_CLAIM_RETRY = 0.02
-"""`ls` holds a name for a moment as it clears a stale record, so one refusal is not final."""
-
-
-async def claim_name(name: str) -> Claim:
-    """Take a name, or raise SettingsError."""
-    for _ in range(_CLAIM_TRIES):
-        if (claim := StateFiles(name).claim()) is not None:
-            return claim
-        await anyio.sleep(_CLAIM_RETRY)
-    raise SettingsError(f"The tunnel {name} is already running. End it with `tunnelkit close {name}`.")
 
 
 async def start_remembering(engine: Engine, claim: Claim) -> None:
     """Start a tunnel on the free ports that it had last time, and note those that it has now."""
     await engine.start(claim.files.read().ports)
-    free = {spec.name for spec in engine.plan.forwards if spec.kind != "reverse" and not spec.listen.port}
+    specs = [forward.spec for forward in engine.forwards]
+    free = {spec.name for spec in specs if spec.kind != "reverse" and not spec.listen.port}
     status = engine.status()
     with claim.changing() as record:
         record.gateway = status.gateway
         record.ports |= {each.name: each.port for each in status.forwards if each.port and each.name in free}
 
 
-async def keep_named(engine: Engine, claim: Claim, on_ready: Callable[[Status], None]) -> None:
-    """Start a tunnel and answer for it until it ends. Raises the cause if it fails. Takes over the claim."""
+async def keep_named(engine: Engine, claim: Claim, on_ready: Callable[[Status], None]) -> int:
+    """Start a tunnel, answer for it until it ends, and return its exit status. Takes over the claim.
+
+    Raises the cause if it fails.
+    """
     # The name is released before the clients are hung up on: that is how `close` knows that it is free.
     with contextlib.closing(ControlServer(engine)) as server, claim:
         try:
             async with server.listening(claim.listen()):
                 with logs.to_file(claim), _recorded_as_running(claim):
-                    await _keep(engine, claim, on_ready)
+                    return await _keep(engine, claim, on_ready)
         finally:
             claim.remove_socket()
 
 
-async def _keep(engine: Engine, claim: Claim, on_ready: Callable[[Status], None]) -> None:
+async def _keep(engine: Engine, claim: Claim, on_ready: Callable[[Status], None]) -> int:
     try:
         await start_remembering(engine, claim)
         on_ready(engine.status())
-        await engine.wait()
+        return await wait_for_end(engine)
     except TunnelError as error:
         if engine.lifecycle.is_ending and engine.lifecycle.failure is None:
             raise GatewayError(f"The tunnel {claim.files.name} was closed before it was ready.") from None

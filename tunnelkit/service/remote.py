@@ -40,15 +40,21 @@ async def run_remote(engine: Engine, command: str | Sequence[str]) -> int:
             with interruption:
                 await engine.start()
                 remote = await engine.open_remote(command, RemoteCommand)
-                engine.tasks.spawn(_feed, remote)
-                async for descriptor, chunk in remote.output():
-                    await in_thread(_write, descriptor, chunk)  # A stalled reader must not stall the keepalives.
-                status = await remote.wait()
-        except BrokenPipeError:
-            status = signals.exit_code(_SIGPIPE)
+                status = await join_standard_streams(engine, remote)
         finally:
             await engine.close()
     return status
+
+
+async def join_standard_streams(engine: Engine, remote: RemoteCommand) -> int:
+    """Feed a command and print its output until it ends. Returns its exit status."""
+    engine.tasks.spawn(_feed, remote)
+    try:
+        async for descriptor, chunk in remote.output():
+            await in_thread(_write, descriptor, chunk)  # A stalled reader must not stall the keepalives.
+    except BrokenPipeError:
+        return signals.exit_code(_SIGPIPE)
+    return await remote.wait()
 
 
 async def _feed(remote: RemoteCommand) -> None:

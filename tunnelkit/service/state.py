@@ -19,6 +19,7 @@ from typing import Self
 from tunnelkit.errors import SettingsError
 from tunnelkit.model.account import home
 from tunnelkit.model.names import TUNNEL_NAME, check_tunnel_name
+from tunnelkit.runtime.files import replace_file
 
 log = logging.getLogger(__name__)
 
@@ -176,17 +177,8 @@ class Claim:
         if not self.holds:
             return
         stored = {"version": FORMAT_VERSION, "gateway": record.gateway, "pid": record.pid, "ports": record.ports}
-        draft = self.files.path(f"{os.getpid()}.tmp")
-        try:
-            with self.files.writing():
-                with open(draft, "w", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
-                    json.dump(stored, file)
-                    file.flush()
-                    os.fsync(file.fileno())
-                os.replace(draft, self.files.path("json"))
-        finally:
-            with contextlib.suppress(OSError):
-                os.unlink(draft)
+        with self.files.writing():
+            replace_file(self.files.path("json"), json.dumps(stored))
 
     def listen(self) -> socket.socket:
         """Bind the control socket."""

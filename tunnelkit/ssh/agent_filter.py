@@ -1,4 +1,4 @@
-"""The agent that the gateway sees: it may list and sign, with the allowed keys only, and nothing else.
+"""The agent that the gateway sees: it may list and sign, with the allowed keys only, and say whom it is signing for.
 
 asyncssh sends the gateway's agent channels to a socket path, so the filter listens on a private one.
 """
@@ -29,6 +29,8 @@ log = logging.getLogger(__name__)
 MAX_MESSAGE = 256 * 1024  # ssh-agent's own limit
 MAX_CLIENTS = 256
 _FAILURE, _LIST, _LIST_ANSWER, _SIGN, _SIGN_ANSWER = (bytes([kind]) for kind in (5, 11, 12, 13, 14))
+_BIND = bytes([27]) + String("session-bind@openssh.com")
+"""It can only narrow what a connection may sign. The agent needs it to hold a key to its destinations."""
 
 
 async def answer(
@@ -50,6 +52,8 @@ async def answer(
                 keys = [(packet.get_string(), packet.get_string()) for _ in range(packet.get_uint32())]
                 kept = [String(key) + String(note) for key, note in keys if is_allowed(key)]
                 return _LIST_ANSWER + UInt32(len(kept)) + b"".join(kept)
+        elif request.startswith(_BIND):
+            return await agent(request)
         elif request[:1] == _SIGN:
             key = SSHPacket(request[1:]).get_string()
             if is_allowed(key):
@@ -107,22 +111,32 @@ class AgentFilter:
             shutil.rmtree(self._folder, ignore_errors=True)
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        while True:
-            reply = await answer(await _read(reader), self._ask_agent, self._allowed, self._on_sign)
-            writer.write(String(reply))
-            await writer.drain()
-
-    async def _ask_agent(self, request: bytes) -> bytes:
+        """A client has one connection to the agent for its whole life. A new one would be free of its bindings."""
         try:
-            reader, writer = await asyncio.open_unix_connection(self._agent_path)
+            from_agent, to_agent = await asyncio.open_unix_connection(self._agent_path)
         except OSError as error:
             log.warning(
                 "The gateway asked for the agent, but %s does not answer: %s.", self._agent_path, error.strerror
             )
-            return _FAILURE
-        with contextlib.closing(writer):
-            writer.write(String(request))
-            return await _read(reader)
+            return await self._answer_all(reader, writer, _no_agent)
+
+        async def ask_agent(request: bytes) -> bytes:
+            to_agent.write(String(request))
+            return await _read(from_agent)
+
+        with contextlib.closing(to_agent):
+            await self._answer_all(reader, writer, ask_agent)
+
+    async def _answer_all(
+        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, agent: Callable[[bytes], Awaitable[bytes]]
+    ) -> None:
+        while True:
+            writer.write(String(await answer(await _read(reader), agent, self._allowed, self._on_sign)))
+            await writer.drain()
+
+
+async def _no_agent(request: bytes) -> bytes:
+    return _FAILURE
 
 
 def _bound(path: str) -> socket.socket:

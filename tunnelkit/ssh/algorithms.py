@@ -75,6 +75,17 @@ def host_key_algorithms(hop: Hop) -> list[str]:
     return _with_certificates(hop, "HostKeyAlgorithms", hop.config.host_key_algorithms)
 
 
+def keyword_that_allows(algorithm: str) -> str | None:
+    """The ssh_config keyword under which an algorithm can be switched on, or None if tunnelkit does not have it."""
+    available = {
+        "KexAlgorithms": _names(get_kex_algs()),
+        "Ciphers": _names(get_encryption_algs()),
+        "MACs": _names(get_mac_algs()),
+        "HostKeyAlgorithms": [*_SIGNATURES, "ssh-rsa"],
+    }
+    return next((keyword for keyword, names in available.items() if algorithm in names), None)
+
+
 def is_certificate(algorithm: str) -> bool:
     return algorithm.endswith(_CERTIFICATE)
 

@@ -18,6 +18,8 @@ import asyncssh
 import asyncssh.config
 
 _MSG_IGNORE = 2
+_MSG_UNIMPLEMENTED = 3
+_MSG_REQUEST_FAILURE = 82
 _MSG_CHANNEL_WINDOW_ADJUST = 93
 
 
@@ -49,11 +51,15 @@ def _parameters(function: Callable[..., object]) -> tuple[str, ...]:
     return tuple(inspect.signature(function).parameters) if callable(function) else ()
 
 
-def streamline(connection: Any, may_use_cbc: bool) -> None:
-    """After login, stop the work that asyncssh does for each packet and that nobody reads."""
+def silence(connection: Any) -> None:
     if has(connection, "_logger", "log_sent_packet", "log_received_packet"):
         connection._logger = SilentLogger()
         connection.log_sent_packet = connection.log_received_packet = _nothing
+
+
+def streamline(connection: Any, may_use_cbc: bool) -> None:
+    """After login, stop the work that asyncssh does for each packet and that nobody reads."""
+    silence(connection)
     # The empty packet before each real one defends CBC ciphers, and does nothing for the others.
     if _takes(connection, "send_packet", "pkttype", "args", "handler") and not may_use_cbc:
         send = connection.send_packet
@@ -74,16 +80,44 @@ async def ping(connection: Any) -> None:
     await connection._make_global_request(b"keepalive@openssh.com")
 
 
-def watch_host_key(connection: Any, seen: Callable[[bytes], None]) -> None:
-    """Call `seen` with the host key or certificate as sent; the public callbacks never show a certificate."""
+def count_unimplemented_as_refusal(connection: Any) -> None:
+    """Some servers answer a keepalive with UNIMPLEMENTED. asyncssh would give that request the next one's reply."""
+    handlers = getattr(connection, "_packet_handlers", {})
+    if {_MSG_UNIMPLEMENTED, _MSG_REQUEST_FAILURE} <= handlers.keys() and has(connection, "_global_request_waiters"):
+
+        def unimplemented(self: Any, kind: int, number: int, packet: object) -> None:
+            if self._global_request_waiters:  # After the login we send nothing else that a server may not know.
+                handlers[_MSG_REQUEST_FAILURE](self, _MSG_REQUEST_FAILURE, number, packet)
+
+        connection._packet_handlers = handlers | {_MSG_UNIMPLEMENTED: unimplemented}
+
+
+def watch_host_key(
+    connection: Any, seen: Callable[[bytes], None], second_opinion: Callable[[], asyncssh.SSHKey | None]
+) -> None:
+    """Call `seen` with the host key or certificate as sent; the public callbacks never show a certificate.
+
+    If asyncssh rejects that, `second_opinion` may give the key that the host is to prove all the same.
+    """
     if _takes(connection, "validate_server_host_key", "key_data", "sig"):
         validate = connection.validate_server_host_key
 
         def validate_server_host_key(key_data: bytes, sig: bytes) -> object:
             seen(key_data)
-            return validate(key_data, sig)
+            try:
+                return validate(key_data, sig)
+            except asyncssh.HostKeyNotVerifiable:
+                if (key := second_opinion()) is None:
+                    raise
+                return key
 
         connection.validate_server_host_key = validate_server_host_key
+
+
+async def bind_agent(connection: Any, agent: asyncssh.SSHAgentClient) -> None:
+    """Tell an agent of our own which host it is signing for."""
+    if _takes(connection, "_bind_agent", "agent"):
+        await connection._bind_agent(agent)
 
 
 def take_over_window(channel: Any) -> bool:

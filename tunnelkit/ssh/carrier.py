@@ -11,9 +11,11 @@ import asyncssh
 from tunnelkit.errors import GatewayError
 from tunnelkit.model.secrets import printable
 from tunnelkit.runtime import files, network
+from tunnelkit.runtime.threads import in_thread
 from tunnelkit.ssh.link import Link
 from tunnelkit.ssh.proxy import Proxy
 from tunnelkit.ssh.route import Hop
+from tunnelkit.ssh.ssh_config import interface_addresses
 from tunnelkit.ssh.wire import Wire
 
 _FAMILIES = {"any": socket.AF_UNSPEC, "inet": socket.AF_INET, "inet6": socket.AF_INET6}
@@ -35,7 +37,12 @@ class Stage(Enum):
 class Carrier:
     """Owns a wire and what it runs over, until a link takes them. asyncssh is given it as its `tunnel`."""
 
-    def __init__(self, hop: Hop, via: Link | None, trace: Trace) -> None:
+    def __init__(
+        self, hop: Hop, via: Link | None, trace: Trace, on_speech: Callable[[str], None], may_use_terminal: bool
+    ) -> None:
+        """The last two arguments are a ProxyCommand's."""
+        self._on_speech = on_speech
+        self._may_use_terminal = may_use_terminal
         self._hop = hop
         self._via = via
         self._trace = trace
@@ -108,15 +115,27 @@ class Carrier:
         hop = self._hop
         if hop.config.proxy_command is not None:
             try:
-                self.proxy = Proxy(hop.config.proxy_command)
+                self.proxy = Proxy(hop.config.proxy_command, self._on_speech, self._may_use_terminal)
             except OSError as error:
                 if files.is_passing(error):
                     raise files.Unavailable(f"Cannot start the ProxyCommand of {hop}", error) from None
                 raise GatewayError(f"Cannot start the ProxyCommand of {hop}: {error}. Check SHELL.") from error
-            return self.proxy.socket
+            return await self.proxy.passed_socket() if hop.config.proxy_use_fdpass else self.proxy.socket
         try:
-            return await network.connect(self._addresses, [hop.config.bind_address] if hop.config.bind_address else [])
+            return await network.connect(self._addresses, await self._sources())
         except ConnectionRefusedError as error:
             raise GatewayError(
                 f"The {hop} refused the connection. Check the port, and that sshd runs there."
             ) from error
+
+    async def _sources(self) -> list[str]:
+        """The local addresses to connect from. With none, the system chooses."""
+        config = self._hop.config
+        if config.bind_address or not config.bind_interface:
+            return [config.bind_address] if config.bind_address else []
+        addresses = await in_thread(interface_addresses, config.bind_interface)
+        if not addresses:
+            raise GatewayError(
+                f"Cannot connect to {self._hop}: its BindInterface, {config.bind_interface}, is down or has no address."
+            )
+        return addresses

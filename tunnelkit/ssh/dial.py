@@ -1,25 +1,28 @@
 """One try at one hop. Whatever the network or the hop does wrong leaves here as a TunnelError that names the hop."""
 
 import logging
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 
 import anyio
 import asyncssh
 
-from tunnelkit.errors import GatewayError, HostKeyError
-from tunnelkit.model.events import PromptHandler
+from tunnelkit.errors import GatewayError, HostKeyError, TunnelError
+from tunnelkit.model.events import Notice, PromptHandler
 from tunnelkit.runtime.threads import in_thread
 from tunnelkit.ssh import algorithms, asyncssh_compat
 from tunnelkit.ssh.carrier import Carrier, Trace
 from tunnelkit.ssh.client import Client, KeyProved
-from tunnelkit.ssh.clock import DialClock
+from tunnelkit.ssh.clock import DialClock, Wait
 from tunnelkit.ssh.failures import explain
 from tunnelkit.ssh.link import NETWORK_ERRORS, Link
+from tunnelkit.ssh.login.agent import Bind
+from tunnelkit.ssh.login.approval import Approval, ApprovalMemory
 from tunnelkit.ssh.login.keyring import KeyReads, Keyring
 from tunnelkit.ssh.login.login import Login, LoginMemory
 from tunnelkit.ssh.login.person import Person
 from tunnelkit.ssh.login.search import KeySearch
+from tunnelkit.ssh.notices import NoticeMemory, Notices
 from tunnelkit.ssh.route import Hop
 from tunnelkit.ssh.trust.check import HostCheck
 from tunnelkit.ssh.trust.evidence import HostMemory
@@ -41,6 +44,8 @@ _NOTHING_IMPLICIT: dict[str, object] = {
     "utf8_decode_errors": "replace",
 }
 
+_MAX_LAST_WORDS = 500
+
 
 def log_step(hop: Hop, step: str, detail: str) -> None:
     log.debug("%s: %s: %s", hop, step, detail)
@@ -53,6 +58,8 @@ class HopMemory:
         self.hop = hop
         self.host = HostMemory(hop)
         self.login = LoginMemory()
+        self.notices = NoticeMemory()
+        self.approval = ApprovalMemory()
 
 
 @dataclass(frozen=True)
@@ -61,6 +68,7 @@ class DialContext:
 
     keyring: Keyring
     on_prompt: PromptHandler | None
+    on_notice: Callable[[Notice], None]
     trace: Trace
     agent_path: str | None
     """The socket that the gateway's agent requests are sent to, if forwarding is on."""
@@ -77,11 +85,14 @@ class DialAttempt:
         self._hop = memory.hop
         self._memory = memory
         self._context = context
-        self._clock = DialClock(self._hop.connect_timeout)
-        self._carrier = Carrier(self._hop, via, context.trace)
-        self.person = Person(self._hop, context.on_prompt, self._clock)
-        self._keys = KeySearch(self._hop, context.keyring, context.reads, self.person, self._clock)
-        self._login = Login(self._hop, self._keys, memory.login, self.person)
+        hop = memory.hop
+        self.notices = Notices(hop, memory.notices, context.on_notice)
+        self.clock = DialClock(hop.connect_timeout, hop.settings.login_timeout, self.notices.waiting)
+        self.approval = Approval(memory.approval, self.clock, self.notices)
+        self.person = Person(hop, context.on_prompt, self.clock)
+        self._carrier = Carrier(hop, via, context.trace, self._proxy_spoke, may_use_terminal=not memory.login.succeeded)
+        self._keys = KeySearch(hop, context.keyring, context.reads, self.person, self.clock)
+        self._login = Login(hop, self._keys, memory.login, self.person, self.notices)
         self._client: Client | None = None
         self._settling = anyio.Lock()
         self._is_settled = False
@@ -92,7 +103,9 @@ class DialAttempt:
         connection = await self._connect(self._login, ruled_out, approved)
         assert connection is not None and self._client is not None
         how = "".join(f" with {last}" for last in self._login.offered[-1:])
-        self._context.trace(self._hop, "login", f"as {self._hop.config.user}{how}")
+        self._context.trace(self._hop, "login", f"as {self._hop.user}{how}")
+        self.approval.succeeded()
+        self._memory.notices.waits.clear()
         return Link(self._hop, connection, self._client, self._carrier.wire, self._carrier.beneath)
 
     async def record_key(self, ruled_out: Collection[str], approved: asyncssh.SSHKey | None) -> HostCheck:
@@ -107,21 +120,20 @@ class DialAttempt:
     ) -> asyncssh.SSHClientConnection | None:
         try:
             try:
-                if login is not None:
-                    await self._keys.load_given()
-                with self._clock.running():
+                with self.clock.running():
+                    if login is not None:
+                        await self._keys.load_given()
                     connection = await self._handshake(login, ruled_out, approved)
             finally:
-                self._keys.close()
-            await self._settle()
+                self._keys.agent.close()
+            await self.settle()
             return connection
         except BaseException as error:
             await self._carrier.abort()
             if isinstance(error, (HostKeyError, *NETWORK_ERRORS)):
                 await self._finish_check()
             if isinstance(error, NETWORK_ERRORS):
-                proved = self._client is not None and self._client.proved
-                raise explain(error, self._hop, self._carrier, self._login if proved else None) from error
+                raise self._failure(error) from error
             raise
 
     async def _handshake(
@@ -129,13 +141,15 @@ class DialAttempt:
     ) -> asyncssh.SSHClientConnection | None:
         hop = self._hop
         addresses = await self._carrier.resolve()
-        with self._clock.stopped():
+        with self.clock.stopped():
             evidence = await in_thread(self._memory.host.gather, addresses)
         self.check = HostCheck(self._memory.host, replace(evidence, approved=approved, recording=login is None))
         offer = [name for name in self.check.algorithms_to_offer() if name not in ruled_out]
         if not offer:
             raise GatewayError(f"No host key algorithm is left to offer {hop}. Check HostKeyAlgorithms.")
-        self._client = client = Client(self.check, login, self._settle)
+        if hop.config.proxy_command is not None and not hop.has_connect_timeout:
+            self.clock.wait_for(Wait.PROXY)
+        self._client = client = Client(self.check, login, self)
         try:
             return await asyncssh_compat.connect(
                 self.check.lookup.host,  # This is the name that a host certificate must carry.
@@ -154,12 +168,19 @@ class DialAttempt:
         except KeyProved:
             return None
 
-    async def _settle(self) -> None:
+    def begin_login(self, bind_agent: Bind) -> None:
+        """The host has proved its key."""
+        if self._carrier.proxy is not None:
+            self._carrier.proxy.take_terminal_back()
+        self._keys.agent.bind_with(bind_agent)
+        self.clock.wait_for(Wait.VERDICT)
+
+    async def settle(self) -> None:
         """Finish the host check, once. If that fails, it fails again for every caller."""
         assert self.check is not None and self.check.shown is not None
         async with self._settling:
             if not self._is_settled:
-                with self._clock.stopped():
+                with self.clock.stopped():
                     await self.check.settle()
                 self._is_settled = True
                 self._context.trace(self._hop, "host key", f"{describe(self.check.shown.key)}, {self.check.verdict}")
@@ -167,6 +188,25 @@ class DialAttempt:
     async def _finish_check(self) -> None:
         """After a failure, a key that was proved is still recorded, and one that is revoked is the error to raise."""
         if self._client is not None and self._client.proved:
-            await self._settle()
+            await self.settle()
         elif self.check is not None:
             await self.check.check_krl()
+
+    def _proxy_spoke(self, text: str) -> None:
+        """A proxy that has something to say is alive, and may be waiting for the person."""
+        if self.clock.waiting in (Wait.NETWORK, Wait.PROXY):
+            self.clock.long_waits.discard(Wait.PROXY)
+            self.clock.wait_for(Wait.PROXY)
+        self.notices.from_proxy(text)
+
+    def _failure(self, error: Exception) -> TunnelError:
+        """The error to raise for one of NETWORK_ERRORS."""
+        if isinstance(error, asyncssh.Error):  # It stays as the cause, and may quote the user name.
+            error.reason = self._hop.masked(error.reason)
+            error.args = (error.reason,)
+        proved = self._client is not None and self._client.proved
+        failure = explain(error, self._hop, self._carrier, self._login if proved else None, self.clock)
+        if isinstance(failure, GatewayError) and self.notices.latest:
+            failure = GatewayError(f"{failure}\nIt had said: {self.notices.latest[-_MAX_LAST_WORDS:]}")
+        was_cut = isinstance(error, asyncssh.ConnectionLost) or not isinstance(error, asyncssh.DisconnectError)
+        return self.approval.judge(failure, was_turned_away=not was_cut)

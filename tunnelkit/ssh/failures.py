@@ -10,19 +10,23 @@ import asyncssh
 from tunnelkit.errors import GatewayError, HostKeyError, TunnelError
 from tunnelkit.model.secrets import printable
 from tunnelkit.runtime import files
+from tunnelkit.ssh import algorithms
 from tunnelkit.ssh.carrier import Carrier, Stage
+from tunnelkit.ssh.clock import DialClock, Wait
 from tunnelkit.ssh.login.login import Login
 from tunnelkit.ssh.route import Hop
 from tunnelkit.ssh.trust.judge import CertificateRejected
 
 _MAX_VERSION_LINE = 255
 """A server that has sent more than this has begun the key exchange."""
+_NO_ALGORITHMS = ("ext-info-", "kex-strict-")
+"""Servers list these among their key exchanges."""
 _OLD_ALGORITHMS = "allowed in ssh_config, as in HostKeyAlgorithms +ssh-rsa."
 
 
-def explain(error: Exception, hop: Hop, carrier: Carrier, login: Login | None) -> TunnelError:
+def explain(error: Exception, hop: Hop, carrier: Carrier, login: Login | None, clock: DialClock) -> TunnelError:
     """The error to raise for one of NETWORK_ERRORS. There is a `login` once the host has proved its key."""
-    detail = printable(str(getattr(error, "reason", None) or error))
+    detail = printable(hop.masked(str(getattr(error, "reason", None) or error)))
     if isinstance(error, OSError) and error.errno:
         detail = os.strerror(error.errno)
         if error.errno in files.OUT_OF_DESCRIPTORS:
@@ -39,32 +43,50 @@ def explain(error: Exception, hop: Hop, carrier: Carrier, login: Login | None) -
             "Someone may be intercepting the connection: tell the host's owner."
         )
     if isinstance(error, TimeoutError):
-        message = _timed_out(hop, carrier, in_login=login is not None)
+        message = _timed_out(hop, carrier, clock.waiting)
     elif isinstance(error, asyncssh.KeyExchangeFailed):
-        offers = f"It offers {detail.rpartition(' received ')[2]}; " if " received " in detail else ""
-        cause = detail.partition(", sent ")[0]
-        message = f"Key exchange with {hop} failed: {cause}. {offers}older algorithms are {_OLD_ALGORITHMS}"
+        message = _nothing_in_common(hop, detail)
     else:
         message = _ended(error, detail, hop, carrier, in_login=login is not None)
-    return GatewayError(message + (carrier.proxy.report if carrier.proxy else ""))
+    return GatewayError(message + (hop.masked(carrier.proxy.report) if carrier.proxy else ""))
 
 
-def _timed_out(hop: Hop, carrier: Carrier, in_login: bool) -> str:
+def _nothing_in_common(hop: Hop, detail: str) -> str:
+    cause = f"Key exchange with {hop} failed: {detail.partition(', sent ')[0]}."
+    if " received " not in detail:
+        return cause
+    offered = [name for name in detail.rpartition(" received ")[2].split(",") if not name.startswith(_NO_ALGORITHMS)]
+    for name in offered:
+        if keyword := algorithms.keyword_that_allows(name):
+            return f"{cause} It offers {','.join(offered)}; allow one in ssh_config, as in {keyword} +{name}."
+    ours = detail.partition(", sent ")[2].split(",")[0]
+    return f"{cause} It offers only {','.join(offered)}, which tunnelkit does not have. Ask its owner to add {ours}."
+
+
+def _timed_out(hop: Hop, carrier: Carrier, waiting: Wait) -> str:
+    if waiting is not Wait.NETWORK:
+        limit = hop.settings.login_timeout
+        return (
+            f"The login timed out after {limit:g} s, waiting for {waiting.value.format(hop)}. "
+            "If that needs longer, raise login_timeout."
+        )
     waited = f"timed out after {hop.connect_timeout:g} s"
     if carrier.stage is Stage.DNS:
         return f"Resolving the name of {hop} {waited} (DNS). Check your network and VPN."
+    if carrier.proxy and not carrier.wire.received:
+        return f"The ProxyCommand of {hop} stayed silent: {waited}. If it is slow to start, raise connect_timeout."
     if carrier.stage is Stage.TCP:
         return f"Connecting to {hop} {waited}. Check the address, your VPN, and any firewall on the way."
     if not carrier.wire.received:
         return f"The {hop} took the connection but stayed silent: {waited}. Check that this is its SSH port."
-    stage = "login" if in_login else "SSH handshake"
-    return f"The {stage} with {hop} {waited}. If it is slow, or a key needs a touch, raise connect_timeout."
+    return f"The SSH handshake with {hop} {waited}. If the way there is slow, raise connect_timeout."
 
 
 def _ended(error: Exception, detail: str, hop: Hop, carrier: Carrier, in_login: bool) -> str:
     hung_up = isinstance(error, asyncssh.ConnectionLost | ConnectionError)
     if carrier.proxy and not carrier.wire.received:
-        return f"The connection to {hop} ended before any SSH server answered. Try its ProxyCommand in a shell."
+        why = f": {detail}" if isinstance(error, ConnectionAbortedError) else ""
+        return f"The connection to {hop} ended before any SSH server answered{why}. Try its ProxyCommand in a shell."
     if hung_up and carrier.wire.received > _MAX_VERSION_LINE and not in_login:
         return (
             f"The {hop} hung up in the SSH handshake. If it always does, it has no algorithm in common with "

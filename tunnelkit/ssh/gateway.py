@@ -6,17 +6,21 @@ from typing import TypeVar
 import asyncssh
 
 from tunnelkit.errors import AuthError, GatewayError, HostKeyError, UnknownHostKeyError
-from tunnelkit.model.events import PromptHandler
+from tunnelkit.model.events import Notice, PromptHandler, log_notice
 from tunnelkit.ssh import algorithms
 from tunnelkit.ssh.carrier import Trace
 from tunnelkit.ssh.dial import DialAttempt, DialContext, HopMemory, log_step
 from tunnelkit.ssh.link import Link
+from tunnelkit.ssh.login import askpass
+from tunnelkit.ssh.login.approval import LoginStalls
 from tunnelkit.ssh.login.keyring import KeyReads, Keyring
 from tunnelkit.ssh.route import Hop
 from tunnelkit.ssh.trust.check import HostCheck
-from tunnelkit.ssh.trust.judge import CertificateRejected, PinMismatch, describe
+from tunnelkit.ssh.trust.judge import CertificateRejected, NotAskedAbout, PinMismatch, describe
 
 T = TypeVar("T")
+
+_MAX_KEYS_ASKED_ABOUT = 4
 
 Goal = Callable[[DialAttempt, Collection[str], asyncssh.SSHKey | None], Awaitable[T]]
 """What a try is for: `DialAttempt.log_in` or `DialAttempt.record_key`."""
@@ -34,11 +38,13 @@ class Gateway:
         on_prompt: PromptHandler | None = None,
         trace: Trace = log_step,
         agent_path: str | None = None,
+        on_notice: Callable[[Notice], None] = log_notice,
     ) -> None:
         self.hop = route[-1]
         self._hops = [HopMemory(hop) for hop in route]
         self._keyring = Keyring()
-        self._on_prompt = on_prompt
+        self._on_prompt = on_prompt or (askpass.ask if askpass.is_forced() else None)
+        self._on_notice = on_notice
         self._trace = trace
         self._agent_path = agent_path
         self._rejected = KeyReads()
@@ -51,7 +57,7 @@ class Gateway:
         context = self._new_context()
         try:
             link = await _through(self._hops, context)
-        except AuthError:
+        except (AuthError, LoginStalls):
             self._rejected = context.reads
             raise
         assert link is not None
@@ -72,7 +78,7 @@ class Gateway:
                 await via.aclose()
 
     def _new_context(self) -> DialContext:
-        return DialContext(self._keyring, self._on_prompt, self._trace, self._agent_path)
+        return DialContext(self._keyring, self._on_prompt, self._on_notice, self._trace, self._agent_path)
 
 
 async def _through(hops: Sequence[HopMemory], context: DialContext) -> Link | None:
@@ -95,10 +101,15 @@ async def _reach(memory: HopMemory, via: Link | None, context: DialContext, goal
     approved: asyncssh.SSHKey | None = None
     first_mismatch: PinMismatch | None = None
     about_certificate = ""
+    keys_asked_about = 0
     while True:
         attempt = DialAttempt(memory, via, context)
         try:
             return await goal(attempt, ruled_out, approved)
+        except NotAskedAbout as error:
+            keys_asked_about += 1
+            if keys_asked_about > _MAX_KEYS_ASKED_ABOUT:
+                raise HostKeyError(str(error)) from None
         except CertificateRejected as error:
             if about_certificate or all(map(algorithms.is_certificate, offered)):
                 raise HostKeyError(f"The host key of {hop} cannot be verified: {error}. Tell its owner.") from None

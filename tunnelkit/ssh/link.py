@@ -56,6 +56,7 @@ class Link:
         self._patience = hop.config.server_alive_count_max or DEFAULT_KEEPALIVE_COUNT
         may_use_cbc = any("cbc" in name for name in transport_options(hop)["encryption_algs"])
         asyncssh_compat.streamline(connection, may_use_cbc)
+        asyncssh_compat.count_unimplemented_as_refusal(connection)
 
     @property
     def is_dead(self) -> bool:

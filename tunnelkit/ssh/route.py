@@ -5,16 +5,18 @@ from dataclasses import dataclass, field
 
 from tunnelkit.config import values
 from tunnelkit.config.layers import Source
-from tunnelkit.config.plan import NO_FORWARDS, Plan
+from tunnelkit.config.plan import NO_FORWARDS, ONE_ATTEMPT, Plan
 from tunnelkit.config.settings import HostKeyPolicy, TunnelSettings
 from tunnelkit.errors import SettingsError
-from tunnelkit.model.addresses import Endpoint, ForwardKind, ForwardSpec, named, parse_forward, parse_gateway
+from tunnelkit.model.addresses import Endpoint, parse_gateway
+from tunnelkit.model.secrets import masked_address, masked_user
 from tunnelkit.ssh.ssh_config import HostConfig, resolve
 
 MAX_HOPS = 16
 DEFAULT_CONNECT_TIMEOUT = 10.0
 DEFAULT_KEEPALIVE = 10.0
 
+_OUR_OPTIONS = (NO_FORWARDS, ONE_ATTEMPT)
 _POLICIES: dict[str | None, HostKeyPolicy] = {
     None: "ask",
     "ask": "ask",
@@ -56,6 +58,20 @@ class Hop:
         return self.settings.connect_timeout or self.config.connect_timeout or DEFAULT_CONNECT_TIMEOUT
 
     @property
+    def has_connect_timeout(self) -> bool:
+        """Whether the user has set one."""
+        return bool(self.settings.connect_timeout or self.config.connect_timeout)
+
+    @property
+    def user(self) -> str:
+        """The user name, as a message may show it."""
+        return masked_user(self.config.user)
+
+    def masked(self, text: str) -> str:
+        """Text that may quote the user name, as a message may show it."""
+        return text.replace(self.config.user, self.user)
+
+    @property
     def keepalive(self) -> float:
         given = self.settings.keepalive
         return given if given is not None else self.config.server_alive_interval or DEFAULT_KEEPALIVE
@@ -89,10 +105,13 @@ class Hop:
     def trust_command(self, fingerprint: str) -> str:
         """The command that records this hop's key where this tunnel would look for it."""
         settings = self.settings
-        words = ["tunnelkit", "trust", self.typed]
-        flags: list[tuple[str, object]] = [("-F", settings.ssh_config), ("-J", self.jump)]
+        words = ["tunnelkit", "trust", masked_address(self.typed)]
+        flags: list[tuple[str, object]] = [
+            ("-F", settings.ssh_config),
+            ("-J", self.jump and ",".join(map(masked_address, self.jump.split(",")))),
+        ]
         if self.is_gateway:
-            flags += [("-o", option) for option in settings.ssh_option if option != NO_FORWARDS]
+            flags += [("-o", self.masked(option)) for option in settings.ssh_option if option not in _OUR_OPTIONS]
             flags += [("-p", settings.port if settings.port != parse_gateway(self.typed).port else None)]
         if self.config.proxy_jump:  # the way there takes a login
             flags += [("-i", key) for key in self.keys or () if not values.is_inline_key(key)]
@@ -113,12 +132,13 @@ def plan_route(plan: Plan) -> list[Hop]:
         user=settings.user,
         port=settings.port,
         jump=settings.jump,
+        command=plan.as_ssh.command if plan.as_ssh else None,
     )
     hops = [Hop(gateway, config, settings, True, settings.jump)]
     while hops[0].config.proxy_jump:
         if len(hops) == MAX_HOPS:
             raise SettingsError(
-                f"The way to {gateway} has more than {MAX_HOPS} hops, so ProxyJump leads in a circle. "
+                f"The way to {masked_address(gateway)} has more than {MAX_HOPS} hops, so ProxyJump leads in a circle. "
                 f"Give {hops[0].alias} 'ProxyJump none' in ssh_config."
             )
         # As in ssh, the last jump host is reached through those before it, and the first by its own config.
@@ -137,20 +157,3 @@ def plan_route(plan: Plan) -> list[Hop]:
                 f"The hops are: {', '.join(f'{hop.alias}:{hop.config.port}' for hop in hops)}."
             )
     return hops
-
-
-def configured_forwards(gateway: Hop) -> list[ForwardSpec]:
-    """The gateway's LocalForward, RemoteForward and DynamicForward lines."""
-    config = gateway.config
-    lines: list[tuple[ForwardKind, str, tuple[str, ...]]] = [
-        ("local", "localforward", config.local_forwards),
-        ("reverse", "remoteforward", config.remote_forwards),
-        ("socks", "dynamicforward", config.dynamic_forwards),
-    ]
-    specs = []
-    for kind, keyword, texts in lines:
-        try:
-            specs += [parse_forward(text, kind) for text in texts]
-        except SettingsError as error:
-            raise SettingsError(f"In ssh_config, from {config.origins.get(keyword)}: {error}") from None
-    return named(specs)

@@ -6,6 +6,8 @@ decrypted once. Nothing here is written to disk or put in a message.
 
 import contextlib
 import os
+import time
+from collections.abc import Awaitable, Callable, Sequence
 from typing import cast
 
 import anyio
@@ -17,7 +19,7 @@ from tunnelkit.ssh.login import keytext
 from tunnelkit.ssh.login.keytext import BadKey
 
 AGENT_TIMEOUT = 2.0
-"""An agent that has not listed its keys by then is taken to be hung."""
+"""An agent that has not listed its keys by then is hung, or is asking its owner. Other keys are tried first."""
 
 NEEDS_PASSPHRASE = (
     "is encrypted, and no passphrase was given. Set TUNNELKIT_KEY_PASSPHRASE (key_passphrase in Python), or ssh-add it"
@@ -50,7 +52,9 @@ class KeyReads:
 
     def __init__(self) -> None:
         self._files: dict[str, bytes | None] = {}
-        self._agents: dict[str, list[bytes]] = {}
+        self._agents: dict[str, set[bytes]] = {}
+        self._slow_agents: dict[str, float | None] = {}
+        """To ask these again could disturb their owner, so only the age of their socket is watched."""
 
     async def file(self, path: str) -> bytes | OSError:
         """The content, or why there is none. Raises Unavailable where that is no fault of the file's."""
@@ -65,31 +69,48 @@ class KeyReads:
         return data
 
     async def agent(
-        self, agent: asyncssh.SSHAgentClient, path: str, timeout: float
+        self, path: str, list_keys: Callable[[], Awaitable[Sequence[asyncssh.SSHKeyPair]]]
     ) -> list[asyncssh.SSHKeyPair] | None:
-        """The agent's keys, or None if it is dead or hung. Raises Unavailable."""
-        self._agents[path] = []
+        """The agent's keys, or None if it is dead. Raises Unavailable."""
+        self._slow_agents[path] = _made_at(path)
+        started = time.monotonic()
         try:
-            with anyio.fail_after(timeout):
-                pairs = list(await agent.get_keys())
+            pairs = list(await list_keys())
         except (OSError, ValueError):
             _check_descriptors(path)
-            return None
-        self._agents[path] = [pair.public_data for pair in pairs]
+            pairs = None
+        if time.monotonic() - started < AGENT_TIMEOUT:
+            del self._slow_agents[path]
+            self._agents[path] = {pair.public_data for pair in pairs or ()}
         return pairs
 
     async def have_changed(self) -> bool:
-        """Whether a key, a certificate or an agent's list is now other than what was read."""
-        now = KeyReads()
+        """Whether a key or a certificate is other than what was read, or an agent has a key that it had not."""
+        before = dict(self._files)
         try:
-            for path in self._files:
-                await now.file(path)
-            for path in self._agents:
-                with contextlib.closing(asyncssh.SSHAgentClient(path)) as agent:
-                    await now.agent(agent, path, AGENT_TIMEOUT)
+            for path in before:
+                await self.file(path)
         except files.Unavailable:
-            return False
-        return vars(now) != vars(self)
+            return self._files != before
+        has_new_key = any([await self._has_new_key(path) for path in list(self._agents)])
+        is_restarted = any(_made_at(path) != made_at for path, made_at in self._slow_agents.items())
+        return has_new_key or is_restarted or self._files != before
+
+    async def _has_new_key(self, path: str) -> bool:
+        known = self._agents.pop(path)  # If it has become slow, it is not put back.
+        with contextlib.closing(asyncssh.SSHAgentClient(path)) as agent, anyio.move_on_after(AGENT_TIMEOUT):
+            try:
+                await self.agent(path, agent.get_keys)
+            except files.Unavailable:
+                self._agents[path] = known
+        return bool(self._agents.get(path, set()) - known)
+
+
+def _made_at(path: str) -> float | None:
+    try:
+        return os.stat(path).st_ctime
+    except OSError:
+        return None
 
 
 def import_key(pem: bytes, passphrase: str | None) -> asyncssh.SSHKey:

@@ -11,17 +11,23 @@ from tunnelkit.model.events import PromptKind
 from tunnelkit.model.secrets import printable
 from tunnelkit.ssh.login.person import Person
 from tunnelkit.ssh.login.search import KeySearch, Offer
+from tunnelkit.ssh.notices import Notices, safe_lines
 from tunnelkit.ssh.route import Hop
 
-_MAX_TRIES = 3
-"""How often a person may get a password or a code wrong, as in ssh."""
 _MAX_ROUNDS = 32
 """A server gets this many rounds of questions, and this many questions in each."""
 _MAX_LISTED = 8
 _MAX_HEADING_LINES = 40
 _MAX_QUOTED = 80
-_PASSWORD = re.compile(r"pass(word|wort)", re.IGNORECASE)
-_ONE_TIME = re.compile(r"one.?time|otp|token|code|verif|second|factor|\bnew\b|oath|yubi", re.IGNORECASE)
+_MAX_REASON = 300
+_PASSWORD = re.compile(r"pass(word|wort)|first factor", re.IGNORECASE)
+_ONE_TIME = re.compile(
+    r"one.?time|otp|token|code|verif|second|(?<!first )factor|\bnew\b|oath|yubi|duo|2fa|mfa|authenticator|digit|\bsms"
+    r"|einmal|c[oó]digo|codice|usage unique|nouveau|neues|nuev[ao]|код|验证码|コード",
+    re.IGNORECASE,
+)
+_ACCOUNT = re.compile(r"\S+@\S+")
+"""A question may name the account, whose words say nothing about what is wanted."""
 
 
 class LoginRefused(AuthError):
@@ -50,11 +56,15 @@ class _Question:
 class Login:
     """Owns what has been sent to one connection, and what it wanted that nobody could give."""
 
-    def __init__(self, hop: Hop, keys: KeySearch, memory: LoginMemory, person: Person) -> None:
+    def __init__(self, hop: Hop, keys: KeySearch, memory: LoginMemory, person: Person, notices: Notices) -> None:
         self._hop = hop
         self._keys = keys
         self._memory = memory
         self._person = person
+        self._notices = notices
+        self._said_before = ""
+        """What the server had said when the password was sent. Anything later may be its reason."""
+        self._must_change = False
         self._groups = keys.offers()
         self._waiting: list[Offer] = []
         self._sent_keys: dict[bytes, str] = {}
@@ -67,6 +77,8 @@ class Login:
         self._password_prompts = 0
         self._challenges = 0
         self._rounds = 0
+        self._tries = hop.config.number_of_password_prompts
+        """How often a person may get a password or a code wrong."""
 
     @property
     def offered(self) -> list[str]:
@@ -76,7 +88,7 @@ class Login:
     async def next_key(self) -> asyncssh.SSHKeyPair | None:
         while True:
             while self._waiting:
-                label, pair = self._waiting.pop(0)
+                label, pair, _ = self._waiting.pop(0)
                 if pair.public_data not in self._sent_keys:
                     self._sent_keys[pair.public_data] = label
                     return pair
@@ -91,10 +103,12 @@ class Login:
         config = self._hop.config
         answer = self._stored_password
         self._stored_password = None
-        if answer is None and self._hop.password is None and self._password_prompts < _MAX_TRIES:
+        if answer is None and self._hop.password is None and self._password_prompts < self._tries:
             self._password_prompts += 1
             answer = await self._ask("password", text or f"Password for {config.user}@{config.hostname}: ")
         if answer is not None:
+            if not self._answered:
+                self._said_before = self._notices.latest
             self._sent_password = answer
             self._answered.append(_Question())
         elif self._sent_password is None:
@@ -107,23 +121,31 @@ class Login:
         if self._sent_code:  # It may be only the code that was wrong, so the password is worth sending again.
             self._stored_password = self._hop.password
             self._sent_code = False
-        return self._challenges == 1 or (bool(self._answered) and self._challenges <= _MAX_TRIES)
+        return self._challenges == 1 or (bool(self._answered) and self._challenges <= self._tries)
 
     async def answer(self, heading: str, questions: Sequence[tuple[str, bool]]) -> list[str] | None:
         """The answers to one round of keyboard-interactive, or None to give it up. Each question says if it echoes."""
         self._rounds += 1
         if max(self._rounds, len(questions)) > _MAX_ROUNDS:
             return None
-        lines = [printable(line) + "\n" for line in heading.splitlines()[:_MAX_HEADING_LINES] if line.strip()]
+        shown = "".join(f"{line}\n" for line in safe_lines(heading)[:_MAX_HEADING_LINES])
         before = (self._stored_password, self._sent_password, list(self._answered))
+        prompts_before = self._person.answers
+        is_alone = sum(not echo for _, echo in questions) == 1
         answers: list[str] = []
         for question, echo in questions:
-            answer = await self._answer_one("" if answers else "".join(lines), question, echo)
+            is_first_prompt = self._person.answers == prompts_before
+            answer = await self._answer_one(shown if is_first_prompt else "", question, echo, is_alone)
             if answer is None:  # Then none of this round's answers is sent.
                 self._stored_password, self._sent_password, self._answered = before
-                return None
+                break
             answers.append(answer)
-        return answers
+        self._notices.from_server(heading, was_prompted=self._person.answers > prompts_before)
+        return answers if len(answers) == len(questions) else None
+
+    def must_change_password(self, reason: str) -> None:
+        self._must_change = True
+        self._notices.from_server(reason)
 
     def succeeded(self) -> None:
         self._memory.succeeded = True
@@ -137,12 +159,13 @@ class Login:
             offered[_MAX_LISTED:] = [f"{len(offered) - _MAX_LISTED} more"]
         listed = f"Offered: {', '.join(offered)}." if offered else "There was no key or password to offer."
         lines = [
-            f"The {self._hop} rejected the login as {self._hop.config.user}{detail}. {listed}",
-            *dict.fromkeys(self._keys.notes),
+            f"The {self._hop} rejected the login as {self._hop.user}{detail}. {listed}",
+            *self._keys.notes,
+            *self._reason(),
             self._advice(),
         ]
         # With no key at hand just now, as when the agent is restarting, one may yet turn up.
-        is_final = self._answered or (self._unanswered and self._keys_are_not_enough)
+        is_final = self._answered or (self._unanswered and self._keys_are_not_enough) or self._keys.agent.has_refused
         return (LoginRefused if is_final else AuthError)("\n".join(lines))
 
     @property
@@ -154,8 +177,16 @@ class Login:
     def _keys_are_not_enough(self) -> bool:
         return self._key_accepted or self._memory.needed_answers
 
+    def _reason(self) -> list[str]:
+        said = self._notices.latest
+        return [f"It said: {said[-_MAX_REASON:]}"] if said and said != self._said_before else []
+
     def _advice(self) -> str:
         wanted = self._unanswered
+        if self._must_change or (self._answered and self._reason() and "expired" in self._notices.latest.lower()):
+            return "If the password has expired, log in once with ssh to change it."
+        if self._hop.user != self._hop.config.user and not self._answered:
+            return "If what follows the colon in the user name is a password, put it in TUNNELKIT_PASSWORD."
         if self._answered:
             more = f" It then wanted {wanted}, and nobody could be asked." if wanted else ""
             return f"Check the user name and the password or code.{more}"
@@ -167,10 +198,10 @@ class Login:
             return "Give a key with -i or TUNNELKIT_KEY, or add one to the agent with ssh-add."
         return "Check the user name (-l) and that the key (-i) is in that user's authorized_keys there."
 
-    async def _answer_one(self, heading: str, question: str, echo: bool) -> str | None:
+    async def _answer_one(self, heading: str, question: str, echo: bool, is_alone: bool) -> str | None:
         config = self._hop.config
         text = f"{heading}({config.user}@{config.hostname}) {printable(question)} "
-        if _PASSWORD.search(question) and not _ONE_TIME.search(question) and not echo:
+        if not echo and self._wants_password(question, is_alone):
             return await self.password(text)
         answer = await self._ask("challenge", text, echo)
         if answer is None:
@@ -179,6 +210,12 @@ class Login:
             self._sent_code = True
             self._answered.append(_Question(question))
         return answer
+
+    def _wants_password(self, question: str, is_alone: bool) -> bool:
+        """In whatever language, a lone hidden question gets a password that was given, unless it is for a code."""
+        words = _ACCOUNT.sub("", question).replace(f" {self._hop.config.user}", " ")
+        has_one_to_give = is_alone and self._hop.password is not None and self._stored_password is not None
+        return not _ONE_TIME.search(words) and (has_one_to_give or bool(_PASSWORD.search(words)))
 
     async def _ask(self, kind: PromptKind, text: str, echo: bool = False) -> str | None:
         # A key that used to be enough is waited for; a prompt would hold up the reconnect until someone noticed.

@@ -12,10 +12,13 @@ class Person:
         self._hop = hop
         self._on_prompt = on_prompt
         self._clock = clock
+        self.answers = 0
 
     async def ask(self, kind: PromptKind, text: str, echo: bool = False) -> str | None:
         """The answer, or None if nobody can give one."""
         if self._hop.config.batch_mode or self._clock.has_expired:
             return None
         with self._clock.stopped():
-            return await ask(self._on_prompt, Prompt(kind, text, self._hop.config.hostname, echo))
+            answer = await ask(self._on_prompt, Prompt(kind, self._hop.masked(text), self._hop.config.hostname, echo))
+        self.answers += answer is not None
+        return answer

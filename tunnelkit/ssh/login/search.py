@@ -1,31 +1,28 @@
 """Finding the keys and certificates for one login, in the order to offer them."""
 
 import base64
-import contextlib
-import copy
 import os
-import time
 from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import asyncssh
-from cryptography.hazmat.primitives.serialization import SSHCertificate, load_ssh_public_identity
 
 from tunnelkit.config.values import is_inline_key
 from tunnelkit.errors import AuthError
 from tunnelkit.model.account import home
 from tunnelkit.model.secrets import printable
 from tunnelkit.ssh.clock import DialClock
-from tunnelkit.ssh.login import keyring, keytext
-from tunnelkit.ssh.login.keyring import NEEDS_PASSPHRASE, KeyReads, Keyring, Locked
+from tunnelkit.ssh.login import keytext
+from tunnelkit.ssh.login.agent import AgentKeys
+from tunnelkit.ssh.login.certificates import UserCertificate, date_notes, read_certificate
+from tunnelkit.ssh.login.keyring import KeyReads, Keyring, Locked
 from tunnelkit.ssh.login.keytext import BadKey
 from tunnelkit.ssh.login.person import Person
 from tunnelkit.ssh.route import Hop
-from tunnelkit.ssh.trust.known_hosts import key_fingerprint, key_line, public_key
+from tunnelkit.ssh.trust.known_hosts import key_fingerprint, public_key
 
 _DEFAULT_FILES = ("id_ed25519", "id_ecdsa", "id_rsa", "id_ed25519_sk", "id_ecdsa_sk")
-_PASSPHRASE_TRIES = 3
 _MAX_COMMENT = 60
 
 
@@ -34,6 +31,8 @@ class Offer(NamedTuple):
 
     label: str
     pair: asyncssh.SSHKeyPair
+    leads: bool = False
+    """Whether it is a certificate that was asked for by name."""
 
 
 @dataclass(frozen=True)
@@ -47,26 +46,8 @@ class _Identity:
         return self.path or "given as text"
 
 
-class _Agent(asyncssh.SSHAgentClient):
-    """Notes a refusal to sign, which asyncssh passes over in silence."""
-
-    def __init__(self, path: str, notes: list[str]) -> None:
-        super().__init__(path)
-        self._notes = notes
-
-    async def sign(self, key_blob: bytes, data: bytes, flags: int = 0) -> bytes:
-        try:
-            return await super().sign(key_blob, data, flags)
-        except ValueError:
-            self._notes.append(
-                f"The agent refused to sign with {key_fingerprint(key_blob)}. It does if the use is not confirmed, "
-                "or the key has destination constraints (ssh-add -h): then give its file with -i."
-            )
-            raise
-
-
 class KeySearch:
-    """Owns one login's connection to the agent, and the `notes` on why any key was passed over."""
+    """Owns one login's `agent`, and the `notes` on why any key was passed over."""
 
     def __init__(self, hop: Hop, ring: Keyring, reads: KeyReads, person: Person, clock: DialClock) -> None:
         self._hop = hop
@@ -74,24 +55,32 @@ class KeySearch:
         self._reads = reads
         self._person = person
         self._clock = clock
-        self.notes: list[str] = []
+        self.agent = AgentKeys(hop.config.identity_agent, reads, clock)
+        self._notes: list[str] = []
         self._given: list[Offer] = []
+        self._certificates: list[UserCertificate] = []
+        """Those that were named, as a key or by CertificateFile."""
         self._locked: list[_Identity] = []
-        self._agent: asyncssh.SSHAgentClient | None = None
-        self._agent_pairs: list[asyncssh.SSHKeyPair] = []
+        self._awaiting_agent: list[_Identity] = []
 
-    def close(self) -> None:
-        if self._agent:
-            self._agent.close()
+    @property
+    def notes(self) -> list[str]:
+        return list(dict.fromkeys((*self._notes, *self.agent.notes)))
 
     async def load_given(self) -> None:
         """Load the `key` setting. Raises AuthError: a key that was asked for is never passed over."""
-        for value in self._hop.keys or ():
-            identity = await self._identity(value)
+        identities = [await self._identity(value) for value in self._hop.keys or ()]
+        keys = self._set_certificates_aside(identities)
+        given_certificates = list(self._certificates)
+        await self._read_certificate_files()
+        for identity in keys:
             try:
-                self._given += await self._load(identity, may_ask=True)
+                self._given += await self._load(identity, last_chance=True)
             except BadKey as problem:
                 raise AuthError(f"The key {identity} {problem}.") from None
+        for certificate in given_certificates:
+            if all(offer.pair.public_data != certificate.key for offer in self._given):
+                self._given += await self._through_agent(certificate)
 
     async def offers(self) -> AsyncGenerator[list[Offer], None]:
         """Each group is looked for only once those before it were refused.
@@ -100,52 +89,89 @@ class KeySearch:
         """
         config = self._hop.config
         were_given = self._hop.keys is not None
-        yield self._given
+        yield _leaders_first(self._given)
         if were_given and self._hop.is_gateway:
             return
-        for path in config.identity_files:
-            if path != "none":
-                yield await self._from_file(path, must_exist=True)
+        named = [await self._identity(path) for path in config.identity_files if path != "none"]
+        yield await self._from_files(self._set_certificates_aside(named), must_exist=True)
         folder = None if were_given or config.identity_files else home()
         defaults = [os.path.join(folder, ".ssh", name) for name in _DEFAULT_FILES] if folder else []
-        if not were_given and not config.identities_only:
+        takes_any = not were_given and not config.identities_only
+        if takes_any:
             yield await self._agent_offers(defaults)
-        for path in defaults:
-            yield await self._from_file(path, must_exist=False)
-        for identity in self._locked:  # These come last, so that nobody is asked for a passphrase that is not needed.
+        yield await self._from_files([await self._identity(path) for path in defaults], must_exist=False)
+        # These come last, so that nobody is asked, and no dead agent waited for, where another key would do.
+        for identity in (*self._locked, *self._awaiting_agent):
             try:
-                yield await self._load(identity, may_ask=True)
+                yield _leaders_first(await self._load(identity, last_chance=True))
             except BadKey as problem:
-                self.notes.append(f"The key {identity} {problem}.")
+                self._notes.append(f"The key {identity} {problem}.")
+        if takes_any:
+            await self.agent.keys(patient=self._hop.password is None)
+            yield await self._agent_offers(defaults)
 
-    async def _from_file(self, path: str, must_exist: bool) -> list[Offer]:
-        identity = await self._identity(path)
-        try:
-            return await self._load(identity, may_ask=False)
-        except Locked:
-            self._locked.append(identity)
-        except BadKey as problem:
-            if must_exist or not isinstance(identity.data, OSError):
-                self.notes.append(f"The key {identity} {problem}.")
+    def _set_certificates_aside(self, identities: Sequence[_Identity]) -> list[_Identity]:
+        """Returns the others. As in ssh, a certificate may be named wherever a key may."""
+        keys = []
+        for identity in identities:
+            if certificate := read_certificate(str(identity), identity.data):
+                self._certificates.append(certificate)
+            else:
+                keys.append(identity)
+        return keys
+
+    async def _read_certificate_files(self) -> None:
+        for path in self._hop.config.certificate_files:
+            data = await self._read(path)
+            if isinstance(data, OSError):
+                self._notes.append(f"The certificate {path} cannot be read: {data.strerror}.")
+            elif certificate := read_certificate(path, data):
+                self._certificates.append(certificate)
+            else:
+                self._notes.append(f"{path} is not a certificate.")
+
+    async def _through_agent(self, certificate: UserCertificate) -> list[Offer]:
+        """The offer of a certificate that was given without its key. Raises AuthError if nothing else was given."""
+        for pair in await self.agent.keys(patient=not self._given):
+            if pair.public_data in (certificate.key, certificate.parsed.public_data):
+                return [self._certified(certificate, pair, leads=True)]
+        problem = f"The certificate {certificate.label} is for a key that was not given, and is not in the agent."
+        if not self._given:
+            raise AuthError(f"{problem} Give its private key too, with another -i.")
+        self._notes.append(problem)
         return []
+
+    async def _from_files(self, identities: Sequence[_Identity], must_exist: bool) -> list[Offer]:
+        offers = []
+        for identity in identities:
+            try:
+                offers += await self._load(identity, last_chance=False)
+            except Locked:
+                self._locked.append(identity)
+            except BadKey as problem:
+                if must_exist and self.agent.is_pending:
+                    self._awaiting_agent.append(identity)
+                elif must_exist or not isinstance(identity.data, OSError):
+                    self._notes.append(f"The key {identity} {problem}.")
+        return _leaders_first(offers)
 
     async def _agent_offers(self, default_files: Sequence[str]) -> list[Offer]:
         """As in ssh, the keys of the default files lead the agent's others."""
-        pairs = await self._from_agent()
+        pairs = await self.agent.keys()
         leading = [await self._public_beside(path) for path in default_files if pairs]
         offers = []
         for pair in sorted(pairs, key=lambda pair: pair.public_data not in leading):
             label = f"agent key {printable(pair.get_comment() or '', _MAX_COMMENT)}".strip()
             offers += await self._with_certificates(label, pair, None)
-        return offers
+        return _leaders_first(offers)
 
     async def _identity(self, value: str) -> _Identity:
         if is_inline_key(value):
             return _Identity(None, value.encode(errors="replace"))
         return _Identity(value, await self._read(value))
 
-    async def _load(self, identity: _Identity, may_ask: bool) -> list[Offer]:
-        """Raises BadKey."""
+    async def _load(self, identity: _Identity, last_chance: bool) -> list[Offer]:
+        """Raises BadKey. Only at its `last_chance` is a person asked, or a slow agent waited for."""
         pem = b""
         try:
             if isinstance(identity.data, FileNotFoundError):
@@ -157,19 +183,25 @@ class KeySearch:
         except BadKey as problem:
             # As in ssh, a file that cannot sign (encrypted, hardware, public) may still name a key in the agent.
             public = problem.public or keytext.public_half(pem) or await self._public_beside(identity.path)
-            held = [pair for pair in await self._from_agent() if pair.public_data == public] if public else []
-            if held:
-                pair = held[0]
-            elif may_ask and isinstance(problem, Locked):
-                pair = await self._unlock(identity, pem)
-            else:
+            found = await self._in_agent(public, patient=False)
+            if found is None and last_chance and isinstance(problem, Locked):
+                found = await self._unlock(identity, pem)
+            if found is None and last_chance:
+                found = await self._in_agent(public, patient=True)
+            if found is None:
                 raise
+            pair = found
         return await self._with_certificates(identity.path or "key text", pair, identity.path)
 
-    async def _unlock(self, identity: _Identity, pem: bytes) -> asyncssh.SSHKeyPair:
-        problem: BadKey = Locked(NEEDS_PASSPHRASE)
-        for tries in range(_PASSPHRASE_TRIES):
-            again = "Wrong passphrase. " if tries else ""
+    async def _in_agent(self, public: bytes | None, patient: bool) -> asyncssh.SSHKeyPair | None:
+        pairs = await self.agent.keys(patient) if public else []
+        return next((pair for pair in pairs if pair.public_data == public), None)
+
+    async def _unlock(self, identity: _Identity, pem: bytes) -> asyncssh.SSHKeyPair | None:
+        """None if nobody gave a passphrase. Raises BadKey if all that were given are wrong."""
+        problem: BadKey | None = None
+        for _ in range(self._hop.config.number_of_password_prompts):
+            again = "Wrong passphrase. " if problem else ""
             answer = await self._person.ask("passphrase", f"{again}Passphrase for the key {identity}: ")
             if not answer:
                 break
@@ -177,7 +209,9 @@ class KeySearch:
                 return await self._decrypt(pem, answer)
             except BadKey as wrong:
                 problem = wrong
-        raise problem
+        if problem is not None:
+            raise problem
+        return None
 
     async def _read(self, path: str) -> bytes | OSError:
         with self._clock.stopped():
@@ -194,52 +228,26 @@ class KeySearch:
         except ValueError:
             return None
 
-    async def _from_agent(self) -> list[asyncssh.SSHKeyPair]:
-        path = self._hop.config.identity_agent
-        if path and not self._agent:
-            self._agent = _Agent(path, self.notes)
-            with self._clock.stopped():
-                pairs = await self._reads.agent(self._agent, path, keyring.AGENT_TIMEOUT)
-            if pairs is None:
-                self.notes.append(f"The agent at {path} does not answer.")
-            self._agent_pairs = pairs or []
-        return self._agent_pairs
-
     async def _with_certificates(self, label: str, pair: asyncssh.SSHKeyPair, path: str | None) -> list[Offer]:
-        """The certificates for a key, and then the key itself."""
-        offers = []
-        beside = [path.removesuffix(".pub") + "-cert.pub"] if path else []
-        for file in dict.fromkeys((*self._hop.config.certificate_files, *beside)):
-            data = await self._read(file)
-            if isinstance(data, OSError):
-                if file not in beside:
-                    self.notes.append(f"The certificate {file} cannot be read: {data.strerror}.")
-                continue
-            try:
-                text = key_line(data)
-                certificate = asyncssh.import_certificate(text)
-            except Exception:  # What a damaged one raises depends on its type.
-                self.notes.append(f"{file} is not a certificate.")
-                continue
-            if certificate.key.public_data == pair.public_data:
-                self._note_dates(file, text)
-                certified = copy.copy(pair)
-                certified.set_certificate(certificate)
-                offers.append(Offer(f"certificate {file}", certified))
+        """In ssh's order: the certificates that were named for a key, the key, and the certificate beside its file."""
+        named = [certificate for certificate in self._certificates if certificate.key == pair.public_data]
+        offers = [self._certified(certificate, pair, leads=True) for certificate in named]
+        offers.append(Offer(f"{label} ({key_fingerprint(pair.public_data)})", pair))
         if pair.has_cert:  # It is one that the agent holds.
-            self._note_dates(f"of {label}", pair.algorithm + b" " + base64.b64encode(pair.public_data))
-        return [*offers, Offer(f"{label} ({key_fingerprint(pair.public_data)})", pair)]
+            self._notes += date_notes(f"of {label}", pair.algorithm + b" " + base64.b64encode(pair.public_data))
+        for file in [path.removesuffix(".pub") + ending for ending in ("-cert", "-cert.pub")] if path else []:
+            data = await self._read(file)
+            beside = read_certificate(file, data)
+            if beside is not None and beside.key == pair.public_data:
+                offers.append(self._certified(beside, pair, leads=False))
+            elif beside is None and isinstance(data, bytes):
+                self._notes.append(f"{file} is not a certificate.")
+        return offers
 
-    def _note_dates(self, file: str, text: bytes) -> None:
-        """The certificate is offered all the same, because the server's clock decides."""
-        with contextlib.suppress(Exception):  # A kind that cryptography does not read only goes without the note.
-            certificate = load_ssh_public_identity(text)
-            if isinstance(certificate, SSHCertificate):
-                if certificate.valid_before <= time.time():
-                    self.notes.append(f"The certificate {file} expired at {_date(certificate.valid_before)}. Renew it.")
-                elif certificate.valid_after > time.time():
-                    self.notes.append(f"The certificate {file} is not valid until {_date(certificate.valid_after)}.")
+    def _certified(self, certificate: UserCertificate, pair: asyncssh.SSHKeyPair, leads: bool) -> Offer:
+        self._notes += date_notes(certificate.label, certificate.line)
+        return Offer(f"certificate {certificate.label}", pair if pair.has_cert else certificate.joined_to(pair), leads)
 
 
-def _date(seconds: int) -> str:
-    return time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(seconds))
+def _leaders_first(offers: Sequence[Offer]) -> list[Offer]:
+    return sorted(offers, key=lambda offer: not offer.leads)

@@ -45,7 +45,7 @@ def remote_line(line: Line) -> ForwardText:
     words = values.words(line, 2)
     text = ":".join(words)
     # One word is a SOCKS proxy's `[host:]port`, unless it has more fields and so is the spelling of -R.
-    return ForwardText(text, needs_target=len(words) == 2 or len(_fields(text)) > 2)
+    return ForwardText(text, needs_target=len(words) == 2 or len(split_fields(text)) > 2)
 
 
 def dynamic_line(line: Line) -> ForwardText:
@@ -68,7 +68,7 @@ def parse(written: ForwardText, expand_path: Callable[[str], str]) -> Forward:
     def target(host: str, port: str) -> str:
         return f"{_bracketed(host, ':/')}:{values.port(port)}"
 
-    match _fields(expand_variables(written.text)):
+    match split_fields(expand_variables(written.text)):
         case [first] if not needs_target:
             return Forward(listen(first), None)
         case [first, socket] if "/" in socket:
@@ -85,7 +85,7 @@ def parse(written: ForwardText, expand_path: Callable[[str], str]) -> Forward:
     raise Invalid(f"needs a value like {example}, with IPv6 in brackets.")
 
 
-def _fields(text: str) -> list[str]:
+def split_fields(text: str) -> list[str]:
     """The fields between colons, without their brackets and backslashes. There are none if `text` is malformed."""
     fields = []
     position = 0

@@ -21,6 +21,12 @@ class KnownHostsCommand:
     templates: tuple[str, ...]
     """The arguments. They still hold %I, %H, %t, %K and %f, and %% for a percent sign."""
 
+    @property
+    def depends_on_key(self) -> bool:
+        """Whether its arguments differ once the host has shown a key."""
+        before = self.arguments(reason="ORDER", host="", key_type="", key_base64="", fingerprint="")
+        return before != self.arguments(reason="HOSTNAME", host="", key_type="t", key_base64="k", fingerprint="f")
+
     def arguments(self, *, reason: str, host: str, key_type: str, key_base64: str, fingerprint: str) -> list[str]:
         """The program and its arguments, to be run without a shell.
 

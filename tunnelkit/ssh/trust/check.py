@@ -6,13 +6,24 @@ from tunnelkit.errors import ChangedHostKeyError, HostKeyError
 from tunnelkit.runtime import files
 from tunnelkit.runtime.threads import in_thread
 from tunnelkit.ssh import algorithms
-from tunnelkit.ssh.trust import known_hosts
+from tunnelkit.ssh.trust import known_hosts, pin_types
 from tunnelkit.ssh.trust.evidence import Evidence, HostMemory
-from tunnelkit.ssh.trust.judge import Basis, Shown, Verdict, changed, describe, judge, revoked
+from tunnelkit.ssh.trust.judge import (
+    Basis,
+    Shown,
+    Verdict,
+    changed,
+    describe,
+    judge,
+    known_without_certificate,
+    revoked,
+)
 from tunnelkit.ssh.trust.known_hosts import Marker, Record
 
 log = logging.getLogger(__name__)
 
+_FIRST_TYPE = "ssh-ed25519"
+"""A host is asked for this type first, so there is no need to remember it."""
 _unsaved: dict[tuple[str | None, str], Record] = {}
 """Keys that were accepted but could not be written, by file and name. No other is accepted in this process."""
 
@@ -31,12 +42,11 @@ class HostCheck:
         """Best first. The types that are on record lead, so that the host shows a key that we know."""
         evidence = self._evidence
         hop = self.lookup.hop
-        # A certificate can only help if an authority is trusted, or hurt if one is revoked.
-        matter = evidence.revocations is not None or any(r.marker is not Marker.NONE for r in evidence.records)
-        certificates = matter and not evidence.recording and not hop.pins
+        # A certificate can help only if something is on record: an authority, or the key that it is for.
+        certificates = bool(evidence.records or evidence.revocations) and not evidence.recording and not hop.pins
         certificates_first = certificates and bool(evidence.for_host(Marker.AUTHORITY))
         if hop.pins:
-            known = {evidence.proved.key.get_algorithm()} if evidence.proved else set()
+            known = {evidence.proved.key.get_algorithm()} if evidence.proved else set(evidence.pinned_types)
         else:
             known = {record.key.get_algorithm() for record in evidence.for_host()}
 
@@ -51,6 +61,7 @@ class HostCheck:
         """Accept what the host shows, or raise HostKeyError. It is called again at every rekey."""
         if self.verdict is None:
             self.shown = shown
+            self._memory.expected = shown.key
             self.verdict = judge(shown, self._evidence)
             if self.verdict.basis is Basis.NOT_CHECKED:
                 hop = self.lookup.hop
@@ -61,6 +72,13 @@ class HostCheck:
             raise ChangedHostKeyError(
                 f"The {self.lookup.hop} changed its host key in mid-connection, to {describe(shown.key)}."
             )
+
+    def knows_plain_key(self) -> bool:
+        """Whether the key in the certificate that was accepted would also have been accepted without it."""
+        assert self.shown is not None
+        verdict = known_without_certificate(self.shown, self._evidence) if self.verdict else None
+        self.verdict = verdict or self.verdict
+        return verdict is not None
 
     async def check_krl(self) -> None:
         """Raise if a binary revocation list has what was shown. That takes a program, so `judge` cannot do it."""
@@ -79,6 +97,9 @@ class HostCheck:
             self.verdict = await self._record(held)
             self._memory.recorded = held
         self._memory.proved = held
+        key_type = held.key.get_algorithm()
+        if self.lookup.hop.pins and key_type not in (_FIRST_TYPE, *self._evidence.pinned_types):
+            await in_thread(pin_types.remember, held.key.get_fingerprint(), key_type)
 
     async def _record(self, held: Record) -> Verdict:
         lookup = self.lookup

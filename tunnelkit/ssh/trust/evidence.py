@@ -3,7 +3,7 @@
 import errno
 import hashlib
 import logging
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -13,7 +13,8 @@ from tunnelkit.config.values import is_known_hosts_text
 from tunnelkit.errors import HostKeyError
 from tunnelkit.runtime import files
 from tunnelkit.ssh.route import Hop
-from tunnelkit.ssh.trust import known_hosts
+from tunnelkit.ssh.trust import known_hosts, pin_types
+from tunnelkit.ssh.trust.command import CommandFailed, known_lines
 from tunnelkit.ssh.trust.known_hosts import Marker, Record
 from tunnelkit.ssh.trust.revocation import RevocationList
 
@@ -21,6 +22,7 @@ log = logging.getLogger(__name__)
 
 _MAX_WARNINGS = 10
 _SSH_PORT = 22
+_COMMAND = "KnownHostsCommand"
 
 
 class Lookup:
@@ -57,6 +59,11 @@ class Evidence:
     """An unknown key that a person has just said yes to."""
     recording: bool = False
     """Whether the key is to be written down, as by `tunnelkit trust`. A pin then only says which key that must be."""
+    asked_about: asyncssh.SSHKey | None = None
+    """The key that KnownHostsCommand was told of."""
+    is_direct: bool = False
+    """Whether the host is reached with no jump host and no ProxyCommand."""
+    pinned_types: Collection[str] = ()
 
     def named(self, name: str, marker: Marker = Marker.NONE) -> list[Record]:
         return [record for record in self.records if record.name == name and record.marker is marker]
@@ -74,6 +81,8 @@ class HostMemory:
         self.proved: Record | None = None
         self.recorded: Record | None = None
         """A key that this tunnel took as new. Its file may be /dev/null, and a reconnect must still know it."""
+        self.expected: asyncssh.SSHKey | None = None
+        """The key that the host showed last, proved or not. KnownHostsCommand is asked about it."""
         self._warned: set[str] = set()
         self._scans: dict[str, tuple[object, list[Record]]] = {}
 
@@ -89,14 +98,44 @@ class HostMemory:
             found = self._search(source, list(dict.fromkeys(names)))
             # Naming other known hosts narrows trust, so ssh's own files still revoke.
             records += (record for record in found if source in lookup.sources or record.marker is Marker.REVOKED)
-        revocations = RevocationList(config.revoked_host_keys) if config.revoked_host_keys else None
-        return Evidence(lookup, records, revocations, self.proved)
+        expected = self.expected
+        found = self._from_command(list(dict.fromkeys(names)), expected)
+        are_trusted = lookup.hop.settings.known_hosts is None
+        records += (record for record in found if are_trusted or record.marker is Marker.REVOKED)
+        return Evidence(
+            lookup,
+            records,
+            RevocationList(config.revoked_host_keys) if config.revoked_host_keys else None,
+            self.proved,
+            asked_about=expected,
+            is_direct=bool(addresses),
+            pinned_types=_pinned_types(lookup.hop.pins, records),
+        )
 
     def warn(self, message: str) -> None:
         """Say it once, not at every reconnect."""
         if message not in self._warned:
             self._warned.add(message)
             log.warning("%s", message)
+
+    def _from_command(self, names: list[str], key: asyncssh.SSHKey | None) -> list[Record]:
+        lookup = self.lookup
+        command = lookup.hop.config.known_hosts_command
+        if command is None:
+            return []
+        records: list[Record] = []
+        for name in names:
+            if name == lookup.host and records:  # As in ssh, the bare host is a fallback.
+                continue
+            reason = "HOSTNAME" if name in (lookup.name, lookup.host) else "ADDRESS"
+            try:
+                lines = known_lines(command, reason, name, key)
+            except CommandFailed as problem:
+                # On a reconnect it is like any other outage: the directory behind it may be down.
+                kind = HostKeyError if self.proved is None else files.Unavailable
+                raise kind(f"The KnownHostsCommand of {lookup.hop}, {command.program}, {problem}.") from None
+            records += known_hosts.find(lines, _COMMAND, [name], partial(self._skipped, _COMMAND))
+        return records
 
     def _search(self, source: str, names: list[str]) -> list[Record]:
         if is_known_hosts_text(source):
@@ -128,3 +167,10 @@ class HostMemory:
     def _skipped(self, label: str, line: int, why: str) -> None:
         if len(self._warned) < _MAX_WARNINGS:
             self.warn(f"Skipping {label}:{line}: {why}.")
+
+
+def _pinned_types(pins: Sequence[str], records: Sequence[Record]) -> set[str]:
+    if not pins:
+        return set()
+    on_record = {record.key.get_algorithm() for record in records if record.key.get_fingerprint() in pins}
+    return on_record or pin_types.recall(pins)

@@ -1,5 +1,7 @@
 """The one decision about what a host shows: known, unknown, changed or revoked. It does no I/O and keeps no state."""
 
+import contextlib
+import ipaddress
 import shlex
 from dataclasses import dataclass
 from enum import Enum
@@ -19,6 +21,10 @@ class CertificateRejected(HostKeyError):
 
 class PinMismatch(ChangedHostKeyError):
     """The host showed a key that is not pinned. Another of its keys may be."""
+
+
+class NotAskedAbout(HostKeyError):
+    """KnownHostsCommand takes the key as an argument, and has not been run for this one. Another try will do that."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +58,7 @@ class Basis(Enum):
 
     PINNED = "pinned"
     NOT_CHECKED = "not checked"
+    LOCAL = "not checked, by NoHostAuthenticationForLocalhost"
     KNOWN = "known from"
     CERTIFIED = "certified by the authority at"
     NEW = "new"
@@ -74,6 +81,9 @@ def judge(shown: Shown, evidence: Evidence) -> Verdict:
     hop = evidence.lookup.hop
     _check_not_revoked(shown, evidence)
     _check_strength(shown.key, hop)
+    command = hop.config.known_hosts_command
+    if command is not None and command.depends_on_key and shown.key != evidence.asked_about:
+        raise NotAskedAbout(f"The {hop} shows another host key at each try, so KnownHostsCommand cannot vouch for it.")
     if hop.pins and shown.key.get_fingerprint() not in hop.pins:
         raise PinMismatch(
             f"The host key of {hop} is {describe(shown.key)}, "
@@ -82,11 +92,21 @@ def judge(shown: Shown, evidence: Evidence) -> Verdict:
         )
     if hop.pins and not evidence.recording:
         return Verdict(Basis.PINNED)
+    if _is_exempt_as_local(shown, evidence):
+        return Verdict(Basis.LOCAL)
     if shown.certificate is not None:
-        return _judge_authority(shown.certificate.authority, evidence)
+        return _judge_certificate(shown, shown.certificate.authority, evidence)
     if hop.policy == "insecure" and not evidence.recording:
         return Verdict(Basis.NOT_CHECKED)
     return _judge_key(shown, evidence)
+
+
+def known_without_certificate(shown: Shown, evidence: Evidence) -> Verdict | None:
+    """The verdict on the key in a certificate, if that key is itself on record."""
+    with contextlib.suppress(HostKeyError):
+        if (verdict := _judge_key(shown, evidence)).basis is Basis.KNOWN:
+            return verdict
+    return None
 
 
 def describe(key: asyncssh.SSHKey) -> str:
@@ -134,10 +154,21 @@ def _check_strength(key: asyncssh.SSHKey, hop: Hop) -> None:
         )
 
 
-def _judge_authority(authority: asyncssh.SSHKey, evidence: Evidence) -> Verdict:
+def _is_exempt_as_local(shown: Shown, evidence: Evidence) -> bool:
+    hop = evidence.lookup.hop
+    if not hop.config.no_host_authentication_for_localhost or hop.config.host_key_alias:
+        return False
+    if evidence.recording or hop.settings.host_key_policy == "strict":
+        return False
+    return evidence.is_direct and ipaddress.ip_address(shown.address).is_loopback
+
+
+def _judge_certificate(shown: Shown, authority: asyncssh.SSHKey, evidence: Evidence) -> Verdict:
     for record in evidence.for_host(Marker.AUTHORITY):
         if record.key == authority:
             return Verdict(Basis.CERTIFIED, record.where)
+    if verdict := known_without_certificate(shown, evidence):
+        return verdict
     raise CertificateRejected(f"its authority {describe(authority)} is not trusted")
 
 
@@ -169,7 +200,8 @@ def _unknown(lookup: Lookup, key: asyncssh.SSHKey) -> UnknownHostKeyError:
         place = next((source for source in lookup.sources if not is_known_hosts_text(source)), "the known hosts")
         pin = ("" if hop.is_gateway else f"{hop.alias}=") + key.get_fingerprint()
         remedy = f"add --host-key {pin} (host_key in Python, TUNNELKIT_HOST_KEY in the environment)"
+    dns = " DNS does not vouch for keys here, whatever VerifyHostKeyDNS says." if hop.config.verify_host_key_dns else ""
     return UnknownHostKeyError(
-        f"The {hop} is unknown: its host key, {describe(key)}, is not in {place}.\n"
+        f"The {hop} is unknown: its host key, {describe(key)}, is not in {place}.{dns}\n"
         f"Check that fingerprint with the host's owner, then trust it:\n  {remedy}"
     )

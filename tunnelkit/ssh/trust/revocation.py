@@ -1,8 +1,11 @@
 """ssh_config's RevokedHostKeys: a list of public keys, or a binary KRL. A list that cannot be read refuses all."""
 
 import base64
+import contextlib
 import os
 import subprocess
+
+from asyncssh.public_key import get_certificate_algs, get_public_key_algs
 
 from tunnelkit.errors import HostKeyError, TunnelError
 from tunnelkit.model.secrets import public_environ
@@ -47,9 +50,21 @@ class RevocationList:
         try:
             return known_hosts.public_key(line).public_data
         except ValueError:
+            if blob := _of_unknown_type(line):
+                return blob
             raise self._unusable(f"line {number} is not a public key") from None
 
     def _unusable(self, why: str, error: OSError | None = None) -> TunnelError:
         if error is not None and files.is_passing(error):
             return files.Unavailable(f"Cannot read {self.path}", error)
         return HostKeyError(f"Cannot check host keys against RevokedHostKeys {self.path}: {why}. Repair or unset it.")
+
+
+def _of_unknown_type(line: bytes) -> bytes | None:
+    """A well-formed key of a type that we do not have. No host can show us one, so it harms nothing."""
+    with contextlib.suppress(ValueError):
+        kind, encoded = known_hosts.key_line(line).split()
+        blob = base64.b64decode(encoded)
+        if known_hosts.wire_type(blob) == kind and kind not in (*get_public_key_algs(), *get_certificate_algs()):
+            return blob
+    return None

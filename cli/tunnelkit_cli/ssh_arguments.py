@@ -1,0 +1,177 @@
+"""Reading the arguments of ssh or autossh as they read them. It does no I/O, and raises only SettingsError."""
+
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+
+from tunnelkit.errors import SettingsError
+from tunnelkit.model.addresses import parse_gateway
+from tunnelkit.model.secrets import is_key_text, shown
+
+_SWITCHES = {
+    "4": "AddressFamily=inet",
+    "6": "AddressFamily=inet6",
+    "C": "Compression=yes",
+    "N": "SessionType=none",
+    "f": "ForkAfterAuthentication=yes",
+    "g": "GatewayPorts=yes",
+    "n": "StdinNull=yes",
+}
+_KEYWORDS = {
+    "B": "BindInterface",
+    "D": "DynamicForward",
+    "L": "LocalForward",
+    "P": "Tag",
+    "R": "RemoteForward",
+    "b": "BindAddress",
+    "c": "Ciphers",
+    "i": "IdentityFile",
+    "m": "MACs",
+}
+_REPEATABLE = "DLRi"
+_IGNORED = "2KTekxy"
+_NO_EFFECT = {
+    "E": "the log goes to stderr, and with -f to `tunnelkit logs`",
+    "M": "tunnelkit shares no connection; name the tunnel with --name instead",
+    "S": "tunnelkit shares no connection; name the tunnel with --name instead",
+}
+_REFUSED = {
+    "1": "Protocol 1 is not spoken",
+    "G": "To see the settings in force, use `tunnelkit doctor`",
+    "I": "Load the token into ssh-agent with `ssh-add -s`",
+    "O": "Use `tunnelkit status` and `tunnelkit close`",
+    "Q": "It only lists what ssh itself supports",
+    "W": "A tunnel listens on a port; use -L",
+    "X": "X11 is not forwarded",
+    "Y": "X11 is not forwarded",
+    "s": "A tunnel runs no subsystem",
+    "t": "A tunnel has no remote terminal",
+    "w": "There are no tun devices here",
+}
+_TAKES_VALUE = "BDEFJLPRSbceilmop"
+_MONITOR_PORT = re.compile(r"\d+(:\d+)?")
+
+
+@dataclass
+class SshArguments:
+    """What a command line asks for."""
+
+    gateway: str = ""
+    command: list[str] = field(default_factory=list)
+    settings: dict[str, object] = field(default_factory=dict)
+    overrides: list[str] = field(default_factory=list)
+    """ssh_config lines from flags such as -C. They beat every -o."""
+    options: list[str] = field(default_factory=list)
+    """ssh_config lines in the order that they were given."""
+    ours: list[str] = field(default_factory=list)
+    """tunnelkit's own options, as typer is to read them."""
+    warnings: list[str] = field(default_factory=list)
+
+
+def read_arguments(words: Sequence[str], long_with_value: Collection[str] = ()) -> SshArguments:
+    """`long_with_value` are those of our own options that take the next word. The program's name may lead."""
+    if words and words[0] in ("ssh", "autossh"):
+        pasted = _Reader(words[1:], long_with_value).read()
+        if pasted.gateway:  # Otherwise it is the name of a host.
+            return pasted
+    return _Reader(words, long_with_value).read()
+
+
+class _Reader:
+    """Owns the words that are still to be read."""
+
+    def __init__(self, words: Sequence[str], long_with_value: Collection[str]) -> None:
+        self._words = list(words)
+        self._long_with_value = long_with_value
+        self._found = SshArguments()
+
+    def read(self) -> SshArguments:
+        """Options may stand before and after the gateway. The next word that is none begins the command."""
+        has_ended = self._read_options()
+        if self._words:
+            self._read_gateway(self._words.pop(0))
+        if not has_ended:
+            self._read_options()
+        self._found.command = self._words
+        return self._found
+
+    def _read_options(self) -> bool:
+        """Returns whether `--` has ended them for good."""
+        while self._words and self._words[0].startswith("-") and self._words[0] != "-":
+            word = self._words.pop(0)
+            if word == "--":
+                return True
+            if word.startswith("--"):
+                self._found.ours += [word, self._value(word)] if word in self._long_with_value else [word]
+            else:
+                self._read_bundle(word[1:])
+        return False
+
+    def _read_bundle(self, letters: str) -> None:
+        if is_key_text(letters):
+            raise SettingsError("Key text does not belong among the arguments: put it in TUNNELKIT_KEY.")
+        while letters:
+            letter = letters[0]
+            letters = letters[1:]
+            if letter == "M" and _MONITOR_PORT.fullmatch(letters or "".join(self._words[:1])):
+                if not letters:  # It is autossh's. Keepalives do its work.
+                    self._words.pop(0)
+                return
+            if letter in _TAKES_VALUE:
+                return self._take(letter, letters or self._value(f"-{letter}"))
+            self._take(letter, "")
+
+    def _value(self, flag: str) -> str:
+        if not self._words:
+            raise SettingsError(f"{flag} needs a value.")
+        return self._words.pop(0)
+
+    def _take(self, letter: str, value: str) -> None:
+        found = self._found
+        if letter in _SWITCHES:
+            found.overrides.insert(0, _SWITCHES[letter])
+        elif letter in _KEYWORDS:
+            line = f"{_KEYWORDS[letter]}={_quoted(letter, value)}"
+            found.overrides.insert(len(found.overrides) if letter in _REPEATABLE else 0, line)
+        elif letter in "lpJ":  # As in ssh_config, the first value wins.
+            found.settings.setdefault({"l": "user", "p": "port", "J": "jump"}[letter], value)
+        elif letter == "o":
+            self._take_option(value)
+        elif letter == "F":
+            found.settings["ssh_config"] = value
+        elif letter in "Aa":
+            found.settings["forward_agent"] = letter == "A"
+        elif letter in "hqvV":
+            found.ours.append({"h": "--help", "q": "--quiet", "v": "--verbose", "V": "--version"}[letter])
+        elif letter in _NO_EFFECT:
+            found.warnings.append(f"-{letter} has no effect: {_NO_EFFECT[letter]}.")
+        elif letter in _REFUSED:
+            raise SettingsError(f"-{letter} makes no sense for a tunnel. {_REFUSED[letter]}. Leave it out, or use ssh.")
+        elif letter not in _IGNORED:
+            raise SettingsError(f"{shown('-' + letter)} is not an option of ssh. See `tunnelkit ssh --help`.")
+
+    def _take_option(self, line: str) -> None:
+        self._found.options.append(line)
+        if keyword := re.match(r"\s*(user|port)[\s=]", line, re.IGNORECASE):
+            self._found.settings.setdefault(keyword[1].lower(), None)  # A later -l, -p or user@ is too late.
+
+    def _read_gateway(self, word: str) -> None:
+        if word.startswith("ssh://"):
+            address = parse_gateway(word)
+        else:  # In brackets, a colon or a comma is part of the name.
+            user, at, host = word.rpartition("@")
+            is_plain = re.fullmatch(r"[\w.-]+", host) or host.startswith("[")
+            address = parse_gateway(word if is_plain else f"{user}{at}[{host}]")
+        for name, value in (("user", address.user), ("port", address.port)):
+            if value is not None:
+                self._found.settings.setdefault(name, value)
+        self._found.gateway = address.host if re.fullmatch(r"[\w.-]+", address.host) else f"[{address.host}]"
+
+
+def _quoted(letter: str, value: str) -> str:
+    """The value as one word of ssh_config."""
+    if not value.isprintable() or is_key_text(value):
+        raise SettingsError(f"Bad value {shown(value)} for -{letter}. Key text belongs in TUNNELKIT_KEY.")
+    if re.fullmatch(r"""[^\s"'\\#=]+""", value):
+        return value
+    return '"' + value.replace("\\", "\\\\").replace('"', '\\"') + '"'

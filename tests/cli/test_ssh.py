@@ -1,0 +1,211 @@
+"""`tunnelkit ssh`: a pasted line does what it does for ssh or autossh."""
+
+import contextlib
+import os
+import shlex
+import signal
+import socket
+import subprocess
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.lab.command import TUNNELKIT, Running, tunnelkit
+from tests.lab.named import cli, own_folder  # noqa: F401
+from tests.lab.processes import started_with
+from tests.lab.programs import need
+from tests.lab.ssh import ssh, write_config
+from tests.lab.target import dial, exchange, read_all
+from tests.lab.waiting import PATIENCE, free_port, until
+from tunnelkit.errors import SettingsError
+from tunnelkit.ssh.ssh_config import resolve
+from tunnelkit_cli.ssh_arguments import read_arguments
+
+# The last word says where the ports then answer: on loopback, on all addresses, or on the gateway.
+LINES = [
+    "ssh -fNL {a}:localhost:{echo} box  loopback",
+    "ssh -L {a}:localhost:{echo} box -f -N  loopback",
+    "ssh -nNT box -L {a}:localhost:{echo} -L {b}:localhost:{echo}  loopback",
+    "ssh -D {socks} -C -N -4 -g box  all-ipv4",
+    "ssh -N -L :{a}:localhost:{echo} box  all",
+    "ssh -N -o GatewayPorts=yes -L{a}:[127.0.0.1]:{echo} -p {port} -l {user} box  all",
+    "ssh -N -R {socks} box  gateway",
+    "ssh -f -L {a}:localhost:{echo} box sleep 10  loopback",
+    "ssh -N -o 'LocalForward {a} localhost:{echo}' -D {socks} -- box  loopback",
+    "autossh -M 0 -f -N -o 'ServerAliveInterval 30' -o ExitOnForwardFailure=yes -R {a}:localhost:{echo} box  gateway",
+]
+
+
+def has_ipv6():
+    with contextlib.suppress(OSError), socket.create_server(("::1", 0), family=socket.AF_INET6):
+        return True
+    return False
+
+
+def answers(address, socks_target=None):
+    request = b"\4\1" + socks_target.to_bytes(2) + b"\x7f\0\0\1\0" if socks_target else b""
+    with contextlib.suppress(OSError):
+        return exchange(address, request + b"ping").endswith(b"ping")
+    return False
+
+
+@pytest.fixture
+def config(sshd, home):
+    return write_config(home, sshd)
+
+
+@pytest.fixture
+def launch(home):
+    """Start a command in the background. It is killed in the end, with any that it has left behind."""
+    started = []
+
+    def start(*words, **options):
+        started.append(subprocess.Popen(words, stdin=subprocess.DEVNULL, start_new_session=True, **options))
+        return started[-1]
+
+    yield start
+    for pid in started_with(home, "autossh") + started_with(home, str(home / "ssh_config")):
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
+    for process in started:
+        process.kill()
+        process.communicate()
+
+
+@pytest.fixture(params=["control", "tunnelkit"])
+def program(request, config):
+    """Gives the words that stand for `ssh` or `autossh`."""
+    return lambda name="ssh": [*([need(name)] if request.param == "control" else [TUNNELKIT, "ssh"]), "-F", config]
+
+
+@pytest.mark.parametrize("line", LINES)
+def test_a_pasted_line(program, launch, sshd, echo, line):
+    ports = {name: free_port() for name in ("a", "b", "socks") if f"{{{name}}}" in line}
+    name, *words, where = shlex.split(line.format(**ports, echo=echo.port, port=sshd.port, user=sshd.user))
+    process = launch(*program(name), *words)
+    if any(word.startswith("-f") for word in words):
+        assert process.wait(PATIENCE) == 0
+    for kind, port in ports.items():
+        target = echo.port if kind == "socks" else None
+        until(lambda: answers(port, target), "the port")  # noqa: B023
+        assert answers(f"127.0.0.2:{port}", target) == where.startswith("all")
+        assert not has_ipv6() or answers(f"[::1]:{port}", target) == (where != "all-ipv4")
+
+
+@pytest.mark.parametrize(
+    "line", ["-L {}:localhost:{} box -f", "-L :{}:localhost:{} box", "ssh -NL {}:localhost:{} box"]
+)
+def test_where_ssh_would_want_a_shell_there_is_just_the_tunnel(config, launch, echo, line):
+    port = free_port()
+    launch(TUNNELKIT, "ssh", *line.format(port, echo.port).split(), "-F", config)
+    until(lambda: answers(port), "the port")
+
+
+def test_a_command_has_stdout_and_gives_its_status(program):
+    words = [*program(), "-L", f"{free_port()}:localhost:1", "box", "cat;", "echo", "-n", "'a  b';", "exit", "7"]
+    done = subprocess.run(words, input="in ", text=True, capture_output=True, timeout=PATIENCE)
+    assert (done.returncode, done.stdout) == (7, "in a  b")
+
+
+def test_an_open_connection_outlasts_the_command(program, launch, echo, home):
+    port, command = free_port(), f"until [ -e {home}/go ]; do sleep 0.05; done; touch {home}/done"
+    process = launch(*program(), "-L", f"{port}:localhost:{echo.port}", "box", command)
+    until(lambda: answers(port), "the port")
+    with dial(port) as client:
+        client.sendall(b"a")
+        assert client.recv(1) == b"a"
+        (home / "go").touch()
+        until((home / "done").exists)
+        client.sendall(b"b")
+        client.shutdown(socket.SHUT_WR)
+        assert read_all(client) == b"b"
+    assert process.wait(PATIENCE) == 0
+
+
+def test_clear_all_forwardings_clears_those_of_the_line_too(program, echo):
+    words = [*program(), "-oClearAllForwardings=yes", "-oExitOnForwardFailure=yes", "-R", f"{echo.port}:localhost:1"]
+    assert subprocess.run([*words, "box", "true"], stdin=subprocess.DEVNULL, timeout=PATIENCE).returncode == 0
+
+
+def test_a_forward_that_fails_ends_it_only_with_exit_on_forward_failure(program, launch, echo):
+    port = free_port()
+    words = [*program(), "-4N", "-L", f"{echo.port}:localhost:1", "-L", f"{port}:localhost:{echo.port}", "box"]
+    assert launch(*words, "-oExitOnForwardFailure=yes").wait(PATIENCE) != 0
+    launch(*words)
+    until(lambda: answers(port), "the port")
+
+
+def test_permit_remote_open_limits_the_proxy_on_the_gateway(program, launch, echo, make_target):
+    port, other = free_port(), make_target()
+    launch(*program(), "-N", "-R", str(port), "-o", f"PermitRemoteOpen 127.0.0.1:{echo.port}", "box")
+    until(lambda: answers(port, echo.port), "the port")
+    assert not answers(port, other.port) and other.total == 0
+
+
+def test_the_tunnel_survives_and_takes_our_long_options(sshd, link, echo, config):
+    words = ["-N", "-p", link.port, "box", f"-L0:localhost:{echo.port}", "--json", "--name", "db", "--hold=20"]
+    with Running("ssh", "-F", config, *words) as running:
+        status = running.ready()
+        link.cut()
+        assert status["name"] == "db" and until(lambda: answers(status["forwards"][0]["port"]))
+
+
+def test_a_gateway_is_not_split_at_commas(sshd, home):
+    config = write_config(home, sshd, host="a?b")
+    assert tunnelkit("ssh", "-F", config, "a,b", "echo", "in").stdout == "in\n"
+
+
+@pytest.mark.parametrize("flag", ["-t", "-X", "-w0:0", "-Nt"])
+def test_what_makes_no_sense_is_refused_by_name(cli, flag):  # noqa: F811
+    done = cli("ssh", flag, "box")
+    assert done.returncode == 2 and f"-{flag.replace('N', '')[1]} makes no sense" in done.stderr
+
+
+@pytest.mark.parametrize("line", ["-fNL 1:a:1 box", "-f -N box a:1", "box -L 1:a:1 -f", "-Nf box a:1", "-f box a:1"])
+def test_open_says_that_sshs_f_is_detach(cli, line):  # noqa: F811
+    done = cli("open", *line.split())
+    assert done.returncode == 2 and "--detach" in done.stderr
+
+
+def test_open_takes_sshs_harmless_flags(sshd, echo):
+    with Running("open", "-NnTC4", sshd.address, "-L", f"0:{echo.address}", *sshd.flags, "--json") as running:
+        assert answers(running.ready()["forwards"][0]["port"])
+    assert "Missing argument" in tunnelkit("open").stderr
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "-l a -l b c@box",
+        "c@box -l a",
+        "-oUser=a -l b box",
+        "-p1 -oPort=2 ssh://box:3",
+        "-6 -4 -oCompression=no -C box",
+        "-N box -g -- -p 9",
+        "-c aes128-ctr -caes256-ctr -b 127.0.0.1 -A box",
+    ],
+)
+def test_which_value_wins_is_as_in_ssh(line):
+    control = dict(row.split(" ", 1) for row in ssh("-G", "-F", "none", *line.split()).stdout.splitlines())
+    found = read_arguments(line.split())
+    user, port = found.settings.get("user"), found.settings.get("port")
+    ours = resolve(
+        found.gateway, file="none", options=found.overrides + found.options, user=user, port=port and int(port)
+    )
+    assert (ours.user, str(ours.port), ours.address_family) == (
+        control["user"],
+        control["port"],
+        control["addressfamily"],
+    )
+    assert (ours.compression, ours.gateway_ports) == (control["compression"] == "yes", control["gatewayports"] == "yes")
+    assert ours.ciphers in (None, control["ciphers"])
+
+
+@given(
+    st.lists(st.text('-fNLMo0:@,[] t\\"\n', max_size=6) | st.sampled_from(["--", "--name", "box", "ssh"]), max_size=6)
+)
+def test_any_words_give_single_lines_or_a_settings_error(words):
+    with contextlib.suppress(SettingsError):
+        found = read_arguments(words, ["--name"])
+        assert all(line.isprintable() for line in found.overrides) and not found.gateway.startswith("-")

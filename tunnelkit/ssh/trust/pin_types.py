@@ -1,0 +1,55 @@
+"""Which type of key a pinned fingerprint is of.
+
+A fingerprint does not say, so a host is asked for one type after another, each on a connection of its own. sshd counts
+those against the address, and bans it. What is learnt is therefore kept, in this process and in the user's cache.
+It only orders the tries: nothing is trusted because of it, and it may be lost at any time.
+"""
+
+import contextlib
+import json
+import os
+from collections.abc import Iterable
+
+from tunnelkit.model.account import home
+from tunnelkit.runtime import files
+
+FORMAT_VERSION = 1
+MAX_PINS = 256
+_MAX_FILE = 64 * 1024
+
+_learnt: dict[str, str] = {}
+
+
+def recall(pins: Iterable[str]) -> set[str]:
+    """The types that are known. Blocks."""
+    known = (_stored() or {}) | _learnt
+    return {known[pin] for pin in pins if pin in known}
+
+
+def remember(pin: str, key_type: str) -> None:
+    """Blocks."""
+    _learnt[pin] = key_type
+    path = _path()
+    stored = _stored()
+    if path is not None and stored is not None and stored.get(pin) != key_type:
+        types = dict([*stored.items(), (pin, key_type)][-MAX_PINS:])
+        with contextlib.suppress(OSError):
+            os.makedirs(os.path.dirname(path), mode=0o700, exist_ok=True)
+            files.replace_file(path, json.dumps({"version": FORMAT_VERSION, "types": types}))
+
+
+def _stored() -> dict[str, str] | None:
+    """None for the file of a later release, which is left alone."""
+    with contextlib.suppress(OSError, ValueError, RecursionError):
+        match json.loads(files.read(_path() or os.devnull, _MAX_FILE)):
+            case {"version": int(version)} if version > FORMAT_VERSION:
+                return None
+            case {"types": dict(types)}:
+                return {pin: key_type for pin, key_type in types.items() if isinstance(key_type, str)}
+    return {}
+
+
+def _path() -> str | None:
+    folder = home()
+    cache = os.environ.get("XDG_CACHE_HOME") or (folder and os.path.join(folder, ".cache"))
+    return os.path.join(cache, "tunnelkit", "pin-types.json") if cache else None
