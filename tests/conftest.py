@@ -8,6 +8,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.lab.link import FaultyLink
+from tests.lab.quiz import Quiz
 from tests.lab.sshd import Sshd
 from tests.lab.target import Target
 from tunnelkit.runtime.limits import raise_descriptor_limit
@@ -77,3 +78,8 @@ def make_target(stack):
 @pytest.fixture
 def echo(make_target):
     return make_target()
+
+
+@pytest.fixture
+def make_quiz(stack):
+    return lambda *args, **options: stack.enter_context(Quiz(*args, **options))

@@ -47,11 +47,14 @@ async def main(gateway, target, settings):
     while await in_thread(sys.stdin.readline):
         while engine.admission.taken or opener.channels or not engine.status().ready or len(engine.tasks) > at_rest:
             await asyncio.sleep(0.05)
+        while engine.pool.keeper.links != engine.pool.links:
+            await asyncio.sleep(0.05)
+        tasks = [await asyncio.sleep(0.05, len(asyncio.all_tasks())) for _ in range(10)]  # A probe comes and goes.
         gc.collect()
         memory = [line.split()[1] for line in open("/proc/self/status").readlines() if line.startswith("VmRSS")]
         counts = {
             "descriptors": len(os.listdir("/proc/self/fd")),
-            "tasks": len(asyncio.all_tasks()),
+            "tasks": min(tasks),
             "budget_used": opener.budget.charged + opener.budget.extra_credit + len(opener.budget.busy),
         }
         print(json.dumps([counts, int(memory[0]), engine.status().reconnects]), flush=True)

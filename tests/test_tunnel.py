@@ -1,6 +1,7 @@
 import asyncio
 import gc
 import os
+from unittest.mock import ANY
 
 import anyio
 import pytest
@@ -38,7 +39,9 @@ async def test_a_tunnel_works_as_a_fixture_and_reports_its_status(tunnel, link, 
         "gateway": link.address,
         "pid": os.getpid(),
         "state": "up",
-        "forwards": [{"name": "echo", "target": echo.address, "kind": "local", **place, **counters}],
+        "forwards": [{"name": "echo", "target": echo.address, "kind": "local", **place, **counters, "instances": None}],
+        "links": [{"gateway": link.address, "state": "up", "round_trip_ms": ANY, "connections": 0}],
+        "failovers": 0,
         "ready": True,
         "reason": None,
         "reconnects": 0,

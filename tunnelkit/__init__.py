@@ -35,7 +35,7 @@ if TYPE_CHECKING:
     from tunnelkit.api.tunnel import Forward, Tunnel
     from tunnelkit.config.settings import TunnelSettings
     from tunnelkit.model.events import Event, Prompt
-    from tunnelkit.model.status import ForwardStatus, RemoteResult, Status
+    from tunnelkit.model.status import ForwardStatus, LinkStatus, RemoteResult, Status
     from tunnelkit.relay.remote import RemoteStream
     from tunnelkit.relay.stream import Stream
 else:
@@ -45,7 +45,7 @@ else:
         "api.tunnel": ("Forward", "Tunnel"),
         "config.settings": ("TunnelSettings",),
         "model.events": ("Event", "Prompt"),
-        "model.status": ("ForwardStatus", "RemoteResult", "Status"),
+        "model.status": ("ForwardStatus", "LinkStatus", "RemoteResult", "Status"),
         "relay.remote": ("RemoteStream",),
         "relay.stream": ("Stream",),
     }
@@ -75,6 +75,7 @@ __all__ = [
     "ForwardStatus",
     "GatewayError",
     "HostKeyError",
+    "LinkStatus",
     "ListenError",
     "Prompt",
     "RemoteResult",

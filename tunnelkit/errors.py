@@ -1,8 +1,10 @@
 """Every error that tunnelkit raises. A message says what failed, why, and what to do next."""
 
-from typing import ClassVar, Literal
+import copy
+from typing import ClassVar, Literal, TypeVar
 
 TargetReason = Literal["refused", "timeout", "prohibited", "unreachable"]
+Failure = TypeVar("Failure", bound="TunnelError")
 
 
 class TunnelError(Exception):
@@ -86,6 +88,13 @@ def our_bug(error: BaseException) -> TunnelError:
     failure = TunnelError(f"Unexpected {type(error).__name__}. This is a bug in tunnelkit: please report it.")
     failure.__cause__ = error
     return failure
+
+
+def reworded(error: Failure, message: str) -> Failure:
+    """The same error, with the same exit code, in other words."""
+    other = copy.copy(error)
+    other.args = (message,)
+    return other
 
 
 def tunnel_closed() -> GatewayError:

@@ -16,7 +16,7 @@ import asyncssh
 from tunnelkit.config.options import Options
 from tunnelkit.errors import SettingsError
 from tunnelkit.forward.binding import tcp_socket
-from tunnelkit.model.addresses import Endpoint, is_ip_address, parse_target
+from tunnelkit.model.addresses import Endpoint, is_ip_address, parse_endpoint
 from tunnelkit.runtime.loops import LoopStopped, LoopThread
 
 __all__ = ["Gateway"]
@@ -34,7 +34,7 @@ class Gateway:
     _server: asyncssh.SSHAcceptor
 
     def __init__(self, routes: Mapping[str, str] | None = None) -> None:
-        self._routes = {parse_target(name): parse_target(place) for name, place in (routes or {}).items()}
+        self._routes = {parse_endpoint(name): parse_endpoint(place) for name, place in (routes or {}).items()}
         for place in self._routes.values():
             if not _is_local(place):
                 raise SettingsError(f"A test gateway leads only to loopback addresses and sockets, not to {place}.")

@@ -2,16 +2,18 @@
 
 import logging
 import textwrap
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import TYPE_CHECKING
 
 import typer
 
+from tunnelkit.errors import TunnelError
 from tunnelkit_cli import output
 from tunnelkit_cli.options import LISTENER_SETTINGS, Flags, Gateway, Targets, with_flags
 
 if TYPE_CHECKING:
     from tunnelkit.service.doctor import Step
+    from tunnelkit.ssh.route import Hop
 
 log = logging.getLogger("tunnelkit.cli")
 app = typer.Typer()
@@ -19,33 +21,43 @@ app = typer.Typer()
 
 @app.command()
 @with_flags(without=LISTENER_SETTINGS)
-def trust(flags: Flags, gateway: Gateway, as_json: output.Json = False) -> None:
+def trust(flags: Flags, gateway: Gateway, as_json: output.Json = False) -> int:
     """Record a gateway's host key in known_hosts, without logging in to it.
 
     With --host-key, only that key is recorded. Without it, a terminal asks first, and a script records the key
-    that the gateway shows. A changed key is never replaced.
+    that the gateway shows. A changed key is never replaced. Several gateways are each recorded in turn.
 
     \b
     Examples:
       tunnelkit trust jumpbox
       tunnelkit trust jumpbox --host-key SHA256:…
     """
-    from dataclasses import replace
+    from tunnelkit.ssh.route import plan_routes
 
+    plan = flags.plan(gateway)
+    code = 0
+    for route in plan_routes(plan):
+        try:
+            _trust(route, as_json)
+        except TunnelError as error:
+            output.report(error)
+            code = code or error.exit_code
+    return code
+
+
+def _trust(route: "list[Hop]", as_json: bool) -> None:
     from tunnelkit.runtime import loops
     from tunnelkit.ssh.gateway import Gateway as SshGateway
-    from tunnelkit.ssh.route import plan_route
     from tunnelkit.ssh.trust.judge import Basis
     from tunnelkit_cli.terminal import prompter
 
-    plan = flags.plan(gateway)
     on_prompt = prompter()
-    *jumps, hop = plan_route(plan)
-    policy = plan.settings.host_key_policy
+    *jumps, hop = route
+    policy = hop.settings.host_key_policy
     if policy not in ("strict", "accept-new"):
         policy = "ask" if on_prompt and not hop.config.batch_mode else "accept-new"
     unverified = policy == "accept-new" and not hop.pins
-    hop = replace(hop, settings=plan.with_settings(host_key_policy=policy).settings)
+    hop = replace(hop, settings=hop.settings.model_copy(update={"host_key_policy": policy}))
     check = loops.run(SshGateway([*jumps, hop], on_prompt).record_key())
     assert check.shown is not None and check.verdict is not None
     found = check.lookup

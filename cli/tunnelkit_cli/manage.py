@@ -78,6 +78,12 @@ def status(name: Name, as_json: output.Json = False) -> None:
     print(f"{name}: {found.state}, through {found.gateway}; pid {found.pid}, {found.reconnects} reconnect(s)")
     if found.reason:
         print(f"Not ready: {found.reason}")
+    for link in found.links:
+        trip = "" if link.round_trip_ms is None else f", {link.round_trip_ms:.3g} ms"
+        print(f"Link to {link.gateway}: {link.state}{trip}, {link.connections} connection(s)")
+    for forward in found.forwards:
+        if forward.instances is not None:
+            print(f"Instances of {forward.name}: {', '.join(forward.instances) or 'none is healthy'}")
     rows = [
         (f.name, f.address, f.target or "SOCKS", f.connections, f.connections_total, *_bytes(f), _errors(f))
         for f in found.forwards

@@ -20,11 +20,16 @@ from tunnelkit_cli import output
 log = logging.getLogger("tunnelkit.cli")
 
 Gateway = Annotated[
-    str, typer.Argument(metavar="GATEWAY", help="[user@]host[:port], an ssh_config alias, or @NAME from the file.")
+    str,
+    typer.Argument(
+        metavar="GATEWAY", help="[user@]host[:port], an ssh_config alias, several with commas, or @NAME from the file."
+    ),
 ]
 Targets = Annotated[
     list[str] | None,
-    typer.Argument(metavar="TARGET", help="[NAME=][[ADDR:]PORT:]HOST:PORT; a socket's path on either side."),
+    typer.Argument(
+        metavar="TARGET", help="[NAME=][[ADDR:]PORT:]HOST:PORT; a socket's path on either side; consul://SERVICE."
+    ),
 ]
 Local = Annotated[list[str] | None, typer.Option("-L", metavar="[ADDR:]PORT:HOST:PORT", help="A target, as in ssh.")]
 Name = Annotated[str | None, typer.Option("--name", metavar="NAME", help="Name the tunnel; it remembers its ports.")]
@@ -33,7 +38,18 @@ Health = Annotated[
     str | None, typer.Option("--health", metavar="[ADDR:]PORT", help="Serve /healthz, /readyz, /status and /metrics.")
 ]
 
-LISTENER_SETTINGS = ("bind", "allow", "reverse", "socks", "max_connections", "check", "drain", "idle_timeout")
+LISTENER_SETTINGS = (
+    "bind",
+    "allow",
+    "reverse",
+    "socks",
+    "max_connections",
+    "check",
+    "drain",
+    "idle_timeout",
+    "on_demand",
+    "consul_addr",
+)
 """Those that mean nothing to a command that opens no port."""
 
 

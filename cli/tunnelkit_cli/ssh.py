@@ -58,7 +58,7 @@ def ssh(
     for warning in arguments.warnings:
         log.warning("%s", warning)
     plan = _plan(arguments, flags)
-    config = plan_route(plan)[-1].config
+    config = plan_route(plan, plan.gateway)[-1].config
     plan = replace(plan, as_ssh=AsSsh(_command(arguments, config)), name=name and check_tunnel_name(name))
     if config.stdin_null:
         with open(os.devnull) as nothing:
@@ -73,7 +73,7 @@ def _plan(arguments: SshArguments, flags: Flags) -> Plan:
     assert isinstance(ours, list)
     lines = [*arguments.overrides, *arguments.options, *ours]
     settings = arguments.settings | flags.settings | {"ssh_option": lines or None}
-    plan = make_plan(arguments.gateway, (), settings, origin=flag_of)
+    plan = make_plan([arguments.gateway], (), settings, origin=flag_of)
     return replace(plan, as_ssh=AsSsh(" ".join(arguments.command) or None))
 
 

@@ -95,6 +95,8 @@ def plan_for(query: dict[str, object]) -> Plan:
         return make_plan(gateway, [target], settings, file=file or None, origin="{} in the query".format)
 
     plan = make(query)
+    if plan.settings.on_demand:
+        raise SettingsError("on_demand is not for Terraform: the tunnel would never end. Set it to false in the query.")
     if "idle_timeout" not in plan.origins:  # no call comes at the end of a run
         plan = make(query | {"idle_timeout": IDLE_TIMEOUT})
     return replace(plan, name=check_tunnel_name(name)) if name else plan

@@ -15,7 +15,7 @@ class FaultyLink(Background):
         self.queue = queue
         self.frozen = self.down = False
         self.accepted = 0
-        self.ends = set()
+        self.ends = {}
 
     def cut(self):
         """Close every connection. New ones work."""
@@ -26,9 +26,13 @@ class FaultyLink(Background):
         self.down = True
         self.cut()
 
-    def freeze(self):
-        """Pass nothing on, not even a close, until `restore`."""
-        self.call(setattr, self, "frozen", True)
+    def freeze(self, only_open=False):
+        """Pass nothing on, not even a close, until `restore`. With `only_open`, new connections work."""
+        self.call(self._freeze, only_open)
+
+    def thaw_oldest(self):
+        """Let the first connection that is still open work again."""
+        self.call(self._thaw_oldest)
 
     def abandon(self):
         """Cut the tunnel's side only: to the gateway the old connections look alive until the next `cut`."""
@@ -55,9 +59,21 @@ class FaultyLink(Background):
             end.abandoned = True
             end.transport.abort()
 
+    def _freeze(self, only_open):
+        self.frozen = not only_open
+        for end in self.ends:
+            end.frozen = True
+
+    def _thaw_oldest(self):
+        oldest = next(iter(self.ends))
+        for end in (oldest, oldest.other):
+            end.frozen = False
+            end.pump()
+
     def _restore(self):
         self.frozen = self.down = False
         for end in list(self.ends):
+            end.frozen = False
             end.pump()
 
 
@@ -72,7 +88,8 @@ class _End(asyncio.Protocol):
 
     def connection_made(self, transport):
         self.transport = transport
-        self.link.ends.add(self)
+        self.link.ends[self] = None
+        self.frozen = self.link.frozen
         if not self.accepted:
             self.other.other = self
             self.other.pump()
@@ -103,12 +120,12 @@ class _End(asyncio.Protocol):
 
     def connection_lost(self, exc):
         if self.abandoned:
-            self.link.ends.discard(self)
+            self.link.ends.pop(self, None)
         else:
             self.queue.append((time.monotonic() + self.link.delay, None))
             self.pump()
             if self.other is None:
-                self.link.ends.discard(self)
+                self.link.ends.pop(self, None)
 
     def pause_writing(self):
         self.other.blocked = True
@@ -122,13 +139,13 @@ class _End(asyncio.Protocol):
         self.pump()
 
     def pump(self):
-        while self.queue and self.other and not self.link.frozen and self.timer is None:
+        while self.queue and self.other and not self.frozen and self.timer is None:
             due, data = self.queue[0]
             if (wait := due - time.monotonic()) > 0.0005:
                 self.timer = self.link.loop.call_later(wait, self._wake)
             elif data is None:
                 self.queue.clear()
-                self.link.ends.discard(self)
+                self.link.ends.pop(self, None)
                 self.other.transport.close()
             elif self.blocked and not self.other.transport.is_closing():
                 break

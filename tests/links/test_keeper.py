@@ -3,13 +3,16 @@
 import asyncio
 import contextlib
 import itertools
+import math
 import selectors
+from types import SimpleNamespace
 
 import pytest
 
 from tunnelkit import AuthError, GatewayError, HostKeyError
 from tunnelkit.links.pool import LinkPool
 from tunnelkit.links.retry import backoff
+from tunnelkit.runtime.tasks import TaskScope
 from tunnelkit.ssh.login.login import LoginRefused
 
 DOWN = GatewayError("It is down.")
@@ -31,10 +34,11 @@ class JumpingLoop(asyncio.SelectorEventLoop):
 
 
 class Link:
-    is_dead, channels, error = False, 0, GatewayError("It was lost.")
+    is_dead = is_silent = is_retired = fell_silent = was_lost = can_ping = False
+    channels, error, wire = 1, GatewayError("It was lost."), SimpleNamespace(sent=0)
 
-    def __init__(self, life):
-        self.life = life
+    def __init__(self, life, hop):
+        self.life, self.hop = life, hop
 
     async def keep_alive(self):
         await asyncio.sleep(self.life)
@@ -45,44 +49,68 @@ class Link:
 
 
 class Gateway:
-    """Each dial gives the next of `script`: an error, or a link that lives so many seconds. The last one repeats."""
+    """Each dial gives the next of `script`: an error, or a link that lives so many seconds. The last one repeats.
 
-    def __init__(self, *script, keys_change_at=None):
+    A dial takes `distance` seconds to reach the host key, and then `login` seconds with the turn.
+    """
+
+    needs_person = False
+
+    def __init__(self, *script, keys_change_at=None, distance=0, login=0, name="gateway"):
         self.script, self.keys_change_at = itertools.chain(script, itertools.repeat(script[-1])), keys_change_at
-        self.dials = []
+        self.distance, self.login, self.hop = distance, login, SimpleNamespace(label=name)
+        self.dials, self.logins = [], []
 
     @property
     def gaps(self):
         return [later - earlier for earlier, later in itertools.pairwise(self.dials)]
 
-    async def dial(self):
-        self.dials.append(asyncio.get_running_loop().time())
+    async def dial(self, turns, unattended=False):
+        self.dials.append(now())
         assert len(self.dials) < 10_000, "it dials without a pause"
-        if isinstance(outcome := next(self.script), Exception):
+        outcome = next(self.script)
+        await asyncio.sleep(self.distance)
+        if outcome is not DOWN:
+            await turns.take(self)
+            self.logins.append(now())
+            await asyncio.sleep(self.login)
+        if isinstance(outcome, Exception):
+            turns.give_back(self)
             raise outcome
-        return Link(outcome)
+        return Link(outcome, self.hop)
 
     async def keys_have_changed(self):
-        return self.keys_change_at is not None and asyncio.get_running_loop().time() >= self.keys_change_at
+        return self.keys_change_at is not None and now() >= self.keys_change_at
 
 
-def keep(gateway, seconds, retries=0, client_at=None):
-    """Keep a link for so long. A client that comes at `client_at` is held to the end."""
+def now():
+    return asyncio.get_running_loop().time()
+
+
+def keep(gateways, seconds, retries=0, client_at=None, silent_at=None, on_demand=False, hold=None):
+    """Keep a link for so long. A client that comes at `client_at` is held for `hold`, or to the end."""
 
     async def client(pool):
         await asyncio.sleep(client_at)
-        await pool.acquire(seconds + 1)
+        with contextlib.suppress(GatewayError):
+            await pool.acquire(seconds + 1 if hold is None else client_at + hold)
+
+    def silence(pool):
+        pool.links[0].is_silent = True
+        pool.keeper.tell(None)
 
     async def main():
-        pool = LinkPool(lambda message: None)
+        pool = LinkPool(TaskScope(), lambda change: None, on_demand)
         held = client_at is not None and asyncio.create_task(client(pool))
+        if silent_at is not None:
+            asyncio.get_running_loop().call_later(silent_at, silence, pool)
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(pool.keep(gateway, retries), seconds)
+            await asyncio.wait_for(pool.keep(gateways if isinstance(gateways, list) else [gateways], retries), seconds)
         return held
 
     with asyncio.Runner(loop_factory=JumpingLoop) as runner:
         runner.run(main())
-    return gateway
+    return gateways
 
 
 @pytest.mark.parametrize("retries", [0, 1, 4])
@@ -141,3 +169,61 @@ def test_a_refused_password_or_host_key_is_never_tried_again(error):
 
 def test_the_backoff_is_jittered():
     assert len(set(itertools.islice(backoff(), 10, 40))) > 1
+
+
+def test_retries_may_be_for_ever():
+    assert len(keep(Gateway(DOWN), 1000, math.inf).dials) > 190
+
+
+@pytest.mark.parametrize(("distance", "start"), [(0, 0), (10, 1)], ids=["refused", "silent"])
+def test_a_dead_first_gateway_costs_at_most_the_stagger(distance, start):
+    first, second, third = keep([Gateway(DOWN, distance=distance), Gateway(1000), Gateway(1000)], 100)
+    assert (first.dials, second.dials, third.dials) == ([0], [start], [])
+
+
+def test_no_other_gateway_is_dialled_or_logged_in_to_while_a_person_is_waited_for():
+    assert keep([Gateway(1000, login=30), Gateway(1000)], 100)[1].dials == []
+    first, second = keep([Gateway(1000, distance=1.5, login=30), Gateway(1000, distance=1)], 100)
+    assert (first.logins, second.dials, second.logins) == ([1.5], [1], [])
+    _, second = keep([Gateway(LoginRefused("No."), distance=1.5, login=30), Gateway(1000, distance=1)], 100)
+    assert second.logins == [31.5]
+
+
+def test_the_tunnel_stays_with_the_gateway_that_works():
+    first, second = keep([Gateway(DOWN, 1000), Gateway(10, 10, DOWN)], 100)
+    assert (first.dials, second.dials) == ([0, 20], [0, 10, 20])
+
+
+def test_each_gateway_has_its_own_retries_so_a_silent_one_holds_up_no_other():
+    _, second = keep([Gateway(DOWN, distance=10), Gateway(10, DOWN)], 100, client_at=20)
+    assert max(second.gaps[-30:]) <= 1
+
+
+def test_only_what_is_final_takes_a_gateway_out_and_the_last_error_has_every_cause(caplog):
+    changed, rejecting = Gateway(HostKeyError("Changed."), name="a"), Gateway(AuthError("No key."), name="b")
+    keep([changed, rejecting, Gateway(10, DOWN)], 700)
+    assert (changed.dials, rejecting.dials) == ([0], [0, 600])
+    assert [record.getMessage() for record in caplog.records if record.levelname == "ERROR"] == [
+        "Changed.\nThat gateway is not tried again."
+    ]
+    with pytest.raises(HostKeyError, match=r"\na: Changed\.\nc: Wrong\.$"):
+        keep([Gateway(HostKeyError("Changed."), name="a"), Gateway(10, LoginRefused("Wrong."), name="c")], 100)
+
+
+def test_dials_beside_a_silent_link_come_three_at_once_and_then_one_in_five_seconds():
+    assert keep(Gateway(1000, DOWN), 26, silent_at=10).dials == pytest.approx([0, 10, 11, 12, 15, 20, 25])
+
+
+def test_none_is_made_after_a_login_that_needed_a_person_or_repeated_after_a_refusal():
+    attended = Gateway(1000)
+    attended.needs_person = True
+    assert [each.dials for each in keep([attended, Gateway(1000)], 100, silent_at=10)] == [[0], []]
+    assert keep(Gateway(90, LoginRefused("No."), 1000), 100, silent_at=10).dials == [0, 10, 90]
+
+
+@pytest.mark.parametrize("hold", [0, 30])
+def test_on_demand_it_dials_only_while_a_client_waits(hold):
+    assert keep(Gateway(DOWN), 100, on_demand=True).dials == []
+    dials = keep(Gateway(DOWN), 1000, client_at=10, hold=hold, on_demand=True).dials
+    assert dials[0] == 10 and dials[-1] <= 10 + hold and len(dials) > hold
+    assert keep(Gateway(5), 100, client_at=10, hold=hold, on_demand=True).dials == [10]

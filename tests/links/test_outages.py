@@ -9,14 +9,12 @@ import asyncssh
 import pytest
 
 import tunnelkit
-from tests.lab.engine import started
 from tests.lab.quiz import Quiz
 from tests.lab.sshd import make_key, public
 from tests.lab.target import dial, exchange, is_reset
-from tests.lab.waiting import eventually, free_port, until
+from tests.lab.waiting import free_port, until
 from tunnelkit.config.sources import make_plan
-from tunnelkit.links import keeper
-from tunnelkit.model.addresses import parse_target
+from tunnelkit.links import dialler
 from tunnelkit.ssh.gateway import Gateway
 from tunnelkit.ssh.route import plan_route
 
@@ -73,7 +71,7 @@ def test_a_failed_tunnel_keeps_its_port_resets_clients_and_leaves_the_body_runni
 
 
 def test_a_rejected_key_is_tried_again_only_when_it_changes(make_sshd, make_link, echo, home, monkeypatch):
-    monkeypatch.setattr(keeper, "KEY_POLL", 0.01)
+    monkeypatch.setattr(dialler, "KEY_POLL", 0.01)
     sshd = make_sshd()
     link = make_link(sshd)
     with tunnelkit.open(link.address, echo.address, hold=1.2, **sshd.settings) as tunnel:
@@ -112,24 +110,9 @@ def test_check_is_repeated_on_each_link_until_the_target_answers(sshd, link, mak
         assert tunnel.status().connections_total == 0
 
 
-async def test_a_pool_of_two_links_spreads_connections_and_loses_only_one_links_own(sshd, make_link, echo):
-    first, second = make_link(sshd), make_link(sshd)
-    events, target = [], parse_target(echo.address)
-    async with started(first.address, reverse=echo.address, on_event=events.append, **sshd.settings) as engine:
-        engine.tasks.spawn(engine.pool.keep, Gateway(plan_route(make_plan(second.address, (), sshd.settings))))
-        await eventually(lambda: len(engine.pool.links) == 2)
-        streams = [await engine.connect(target) for _ in range(4)]
-        assert [link.channels for link in engine.pool.links] == [2, 2]
-        first.take_down()
-        await eventually(lambda: engine.status().errors == {"link_lost": 2} and engine.status().ready)
-        assert [stream.readable for stream in streams] == [True, False, True, False]
-        assert await asyncio.to_thread(exchange, engine.status().forwards[0].port) == b"ping"  # the reverse one moved
-        assert [event.kind for event in events] == ["connecting", "up"]
-
-
 async def test_dials_to_one_gateway_may_overlap(sshd, home):
     settings = sshd.settings | {"known_hosts": home / "hosts", "host_key_policy": "accept-new"}
-    gateway = Gateway(plan_route(make_plan(sshd.address, (), settings)))
+    gateway = Gateway(plan_route(make_plan(sshd.address, (), settings), sshd.address))
     for link in await asyncio.gather(*(gateway.dial() for _ in range(4))):
         await link.ping()
         assert not link.is_dead

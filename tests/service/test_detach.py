@@ -225,7 +225,7 @@ def test_a_derived_name_follows_the_request_but_no_secret():
     assert name("db:1") == name("db:1", password="hunter2")
     assert len({name("db:1"), name("db:2"), name("db:1", hold=1), name("db:1", key="/id")}) == 4
     assert name().startswith("jump-example-")
-    assert StateFiles(derived_name(replace(make_plan("gw"), gateway="[::]"))).name.startswith("tunnel-")
+    assert StateFiles(derived_name(replace(make_plan("gw"), gateways=("[::]",)))).name.startswith("tunnel-")
 
 
 async def test_a_process_whose_folder_was_deleted_leaves_its_successors_files_alone(background, state_folder):

@@ -58,7 +58,8 @@ async def test_up_detach_starts_those_that_are_named_and_may_be_repeated(write_f
     file = (home / "tunnelkit.toml").rename(home / "ops.toml")
     first = cli("up", "bad", "db", "-f", file, "--detach", "--json")
     again = cli("open", "@db", "-f", file, "--detach", "--json")
-    assert (first.returncode, again.returncode, first.stdout) == (10, 0, again.stdout)
+    assert (first.returncode, again.returncode) == (10, 0)
+    assert json.loads(first.stdout) | {"links": []} == json.loads(again.stdout) | {"links": []}
     assert [status.name for status in await running.statuses()] == ["db"]
 
 

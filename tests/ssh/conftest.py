@@ -2,7 +2,6 @@ import pytest
 
 import tunnelkit
 from tests.lab.agent import Agent
-from tests.lab.quiz import Quiz
 
 
 @pytest.fixture
@@ -26,8 +25,3 @@ def make_agent(stack, monkeypatch):
         return agent
 
     return make
-
-
-@pytest.fixture
-def make_quiz(stack):
-    return lambda *args, **options: stack.enter_context(Quiz(*args, **options))

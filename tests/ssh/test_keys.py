@@ -10,7 +10,7 @@ from tests.lab.keys import certify, fingerprint
 from tests.lab.sshd import Sshd, make_key, public
 from tests.lab.waiting import eventually
 from tunnelkit import AuthError
-from tunnelkit.links import keeper
+from tunnelkit.links import dialler
 from tunnelkit.ssh.login import keyring
 
 KINDS = {"ed25519": (), "ecdsa": (), "rsa": ("-b", "2048")}
@@ -111,7 +111,7 @@ async def test_an_expired_or_missing_certificate_is_named(server, connect, make_
 
 @pytest.mark.parametrize("renewed", ["certificate", "agent"])
 async def test_a_rejected_login_waits_for_new_keys(server, make_link, make_agent, home, monkeypatch, renewed):
-    monkeypatch.setattr(keeper, "KEY_POLL", 0.01)
+    monkeypatch.setattr(dialler, "KEY_POLL", 0.01)
     polls, changed = [], keyring.KeyReads.have_changed
     monkeypatch.setattr(keyring.KeyReads, "have_changed", lambda self: polls.append(1) or changed(self))
     link, key, agent = make_link(server), make_key(home / "id"), make_agent(server.key)

@@ -15,7 +15,7 @@ from tests.lab.ssh import both_get_in, script, ssh, write_config
 from tests.lab.target import Target, deaf
 from tests.lab.waiting import eventually
 from tunnelkit import AuthError, GatewayError
-from tunnelkit.links import keeper
+from tunnelkit.links import dialler
 from tunnelkit.ssh import clock
 from tunnelkit.ssh.login import keyring
 from tunnelkit.ssh.notices import MAX_LINES, safe_lines
@@ -132,7 +132,7 @@ async def test_retries_at_the_start_do_not_repeat_a_push(make_quiz, connect):
 
 
 async def test_a_server_that_hangs_with_no_sign_of_a_person_is_tried_again(make_quiz, monkeypatch, caplog):
-    monkeypatch.setattr(keeper, "REJECTED_KEY_DELAY", 0.1)
+    monkeypatch.setattr(dialler, "REJECTED_KEY_DELAY", 0.1)
     delays = [0, 60, 60, 0]
     quiz = make_quiz(approve=lambda say: after(delays.pop())(say))
     async with tunnelkit.open(quiz.address, login_timeout=1, **quiz.settings) as tunnel:

@@ -2,6 +2,7 @@
 
 import importlib
 import os
+from collections.abc import Sequence
 from types import TracebackType
 from typing import TYPE_CHECKING, Literal, Unpack
 
@@ -82,7 +83,7 @@ class Opening:
 
 
 def open(
-    gateway: str,
+    gateway: str | Sequence[str],
     *targets: str,
     on_event: EventHandler | None = None,
     on_prompt: PromptHandler | None = None,
@@ -96,7 +97,9 @@ def open(
     Entering returns once the link is up and every listener is bound, or raises a TunnelError having bound nothing.
 
     gateway: `[user@]host[:port]`, an ssh_config alias, or `@NAME` for an entry of `file` (./tunnelkit.toml).
-    targets: `[NAME=][[ADDRESS:]PORT:]HOST:PORT`, with a unix socket's path allowed on either side.
+        A list, or a text with commas, gives several in order of preference.
+    targets: `[NAME=][[ADDRESS:]PORT:]HOST:PORT`, with a unix socket's path allowed on either side, and
+        `consul://SERVICE` in place of HOST:PORT.
     on_event: called with each Event. An error in it is logged and harms nothing.
     on_prompt: answers each Prompt. Without it nobody is asked, and an unknown host is an error.
     worker: "process" runs a blocking tunnel in its own process, for drivers that hold the GIL while they wait.
@@ -110,7 +113,7 @@ def open(
 
 
 def start(
-    gateway: str,
+    gateway: str | Sequence[str],
     *targets: str,
     on_event: EventHandler | None = None,
     on_prompt: PromptHandler | None = None,

@@ -12,7 +12,7 @@ from tunnelkit.config import values
 from tunnelkit.config.layers import Layer, Source, parse_layer
 from tunnelkit.config.settings import SETTINGS
 from tunnelkit.errors import SettingsError
-from tunnelkit.model.addresses import ForwardKind, ForwardSpec, local_path, named, parse_forward, parse_gateway
+from tunnelkit.model.addresses import ForwardKind, ForwardSpec, local_path, named, parse_forward, parse_gateways
 from tunnelkit.model.names import check_tunnel_name, suggestion
 from tunnelkit.model.secrets import shown
 
@@ -28,7 +28,7 @@ _VARIABLE = re.compile(r"\$\$\{|\$\{(?:([A-Za-z_][A-Za-z0-9_]*)(?::-([^{}]*))?\}
 class TunnelTable:
     """One `[tunnels.NAME]`, with the `[defaults]` of its file."""
 
-    gateway: str
+    gateways: tuple[str, ...]
     targets: tuple[ForwardSpec, ...]
     settings: Layer
     defaults: Layer
@@ -80,16 +80,15 @@ def read_file(path: str | None, wanted: Collection[str] = ()) -> dict[str, Tunne
             gateway = shared_gateway
         layer = _layer(given, Source.ENTRY, where, folder)
         try:
-            if gateway is not None:
-                parse_gateway(gateway)  # type: ignore[arg-type]  # it checks the type
-            elif needed or "gateway" not in _table(table, where):
+            gateways = () if gateway is None else parse_gateways(gateway)
+            if not gateways and (needed or "gateway" not in _table(table, where)):
                 raise SettingsError('There is no gateway. Add gateway = "user@host".')
             specs = [parse_forward(text, base=folder) for text in _target_texts(targets)]
             named(specs + extra_forwards(defaults | layer))
         except SettingsError as problem:
             raise SettingsError(f"In {where}: {problem}") from None
         if needed:
-            entries[name] = TunnelTable(str(gateway), tuple(specs), layer, defaults)
+            entries[name] = TunnelTable(gateways, tuple(specs), layer, defaults)
     return entries
 
 

@@ -31,7 +31,9 @@ class Options(TypedDict, total=False):
     forward_agent_keys: Path | Sequence[Path] | None
     connect_timeout: Duration | None
     login_timeout: Duration | None
-    connect_retries: int | None
+    connect_retries: int | Literal["forever"] | None
+    on_demand: bool | None
+    consul_addr: str | None
     target_timeout: Duration | None
     keepalive: Duration | None
     hold: Duration | None

@@ -7,18 +7,28 @@ from typing import NotRequired, Self, TypedDict
 from tunnelkit.config.layers import Origin, Source
 from tunnelkit.config.setting import revealed
 from tunnelkit.config.settings import SETTINGS, TunnelSettings
-from tunnelkit.model.addresses import Endpoint, ForwardKind, ForwardSpec
+from tunnelkit.model.addresses import (
+    SERVICE_SCHEME,
+    Endpoint,
+    ForwardKind,
+    ForwardSpec,
+    Service,
+    Target,
+    parse_gateway,
+    parse_target,
+)
 from tunnelkit.model.secrets import masked_address
 
 NO_FORWARDS = "ClearAllForwardings=yes"
 ONE_ATTEMPT = "ConnectionAttempts=1"
 
+_BELOW_AN_ADDRESS = (Source.ENVIRONMENT, Source.DEFAULTS)
 # Secrets only open a login, which has already happened; the other two are compared as forwards.
 _NOT_COMPARED = ("password", "key_passphrase", "reverse", "socks")
 
 
 class EndpointJson(TypedDict):
-    """An Endpoint within a PlanJson."""
+    """An Endpoint within a PlanJson. A Service is its URL in `host`, which no older release takes for a host."""
 
     host: str
     port: int
@@ -42,6 +52,7 @@ class PlanJson(TypedDict):
     forwards: list[ForwardJson]
     settings: dict[str, object]
     name: str | None
+    gateways: NotRequired[list[str]]
     file: NotRequired[str | None]
     origins: NotRequired[dict[str, tuple[str, str]]]
     as_ssh: NotRequired[dict[str, str | None]]
@@ -57,9 +68,9 @@ class AsSsh:
 
 @dataclass(frozen=True)
 class Plan:
-    """A gateway, its forwards and their settings."""
+    """Gateways in order of preference, their forwards and their settings."""
 
-    gateway: str = field(repr=False)
+    gateways: tuple[str, ...] = field(repr=False)
     forwards: tuple[ForwardSpec, ...]
     settings: TunnelSettings = field(repr=False)
     origins: Mapping[str, Origin] = field(default_factory=dict, compare=False, repr=False)
@@ -70,17 +81,33 @@ class Plan:
     as_ssh: AsSsh | None = None
 
     @property
+    def gateway(self) -> str:
+        return ",".join(self.gateways)
+
+    @property
     def shown_gateway(self) -> str:
-        """The gateway, as messages, status and files have it."""
-        return masked_address(self.gateway)
+        """The gateways, as messages, status and files have them."""
+        return ",".join(map(masked_address, self.gateways))
+
+    def through(self, gateway: str) -> Self:
+        """The plan with only that one of its gateways. As ever, an address beats the environment and `[defaults]`."""
+        address = parse_gateway(gateway)
+        typed = {
+            name: value
+            for name, value in (("user", address.user), ("port", address.port))
+            if value is not None and (name not in self.origins or self.origins[name].source in _BELOW_AN_ADDRESS)
+        }
+        origins = {name: origin for name, origin in self.origins.items() if name not in typed}
+        return replace(self.with_settings(**typed), gateways=(gateway,), origins=origins)
 
     def with_settings(self, **changes: object) -> Self:
         """The values are not checked, so they must be as a parser would give them."""
         return replace(self, settings=self.settings.model_copy(update=changes))
 
     def without_forwards(self) -> Self:
-        """The same link with no listener at all, not even those of ssh_config."""
-        return replace(self.with_settings(ssh_option=(NO_FORWARDS, *self.settings.ssh_option)), forwards=())
+        """The same link, dialled at once, with no listener at all: not even those of ssh_config."""
+        options = (NO_FORWARDS, *self.settings.ssh_option)
+        return replace(self.with_settings(ssh_option=options, on_demand=False), forwards=())
 
     def differences(self, other: "Plan") -> list[str]:
         """What would make `other` a different tunnel."""
@@ -98,6 +125,8 @@ class Plan:
             "file": self.file,
             "origins": {name: (origin.source, origin.text) for name, origin in self.origins.items()},
         }
+        if len(self.gateways) > 1:
+            data["gateways"] = list(self.gateways)
         if self.as_ssh is not None:
             data["as_ssh"] = asdict(self.as_ssh)
         return data
@@ -107,7 +136,7 @@ class Plan:
         """Settings that only a later release knows are left out."""
         known = {name: value for name, value in data["settings"].items() if name in SETTINGS}
         return cls(
-            gateway=data["gateway"],
+            gateways=tuple(data.get("gateways") or [data["gateway"]]),
             forwards=tuple(map(_forward_from, data["forwards"])),
             settings=TunnelSettings.model_validate(known),
             origins={name: Origin(Source(source), text) for name, (source, text) in data.get("origins", {}).items()},
@@ -127,10 +156,16 @@ def _forward_json(spec: ForwardSpec) -> ForwardJson:
     }
 
 
-def _endpoint_json(endpoint: Endpoint) -> EndpointJson:
+def _endpoint_json(endpoint: Target) -> EndpointJson:
+    if isinstance(endpoint, Service):
+        endpoint = Endpoint(str(endpoint))
     return {"host": endpoint.host, "port": endpoint.port, "path": endpoint.path}
 
 
 def _forward_from(data: ForwardJson) -> ForwardSpec:
-    target = None if data["target"] is None else Endpoint(**data["target"])
+    target = None if data["target"] is None else _target_from(data["target"])
     return ForwardSpec(data["kind"], Endpoint(**data["listen"]), target, data["name"], data["listen_given"])
+
+
+def _target_from(data: EndpointJson) -> Target:
+    return parse_target(data["host"]) if data["host"].startswith(SERVICE_SCHEME) else Endpoint(**data)

@@ -110,8 +110,14 @@ class TunnelSettings(BaseModel):
         float, Setting(values.timeout, "For a login to be approved, or a ProxyCommand to start (2m).", "TIME")
     ] = 120.0
     connect_retries: Annotated[
-        int, Setting(values.integer(0, 10**9), "More tries at the first connection (0).", "N")
+        int | Literal["forever"], Setting(values.retries, "More tries at the first connection, or 'forever' (0).", "N")
     ] = 0
+    on_demand: Annotated[
+        bool, Setting(values.boolean, "Listen at once, dial for the first client, and hang up when idle.")
+    ] = False
+    consul_addr: Annotated[
+        str | None, Setting(values.url, "The agent for consul:// targets, as the gateway sees it.", "ADDRESS")
+    ] = None
     target_timeout: Annotated[float, Setting(values.timeout, "For the gateway to reach a target (10s).", "TIME")] = 10.0
     keepalive: Annotated[
         float | None, Setting(values.duration, "Probe interval; three unanswered end the link (10s).", "TIME")
@@ -119,7 +125,8 @@ class TunnelSettings(BaseModel):
     hold: Annotated[float, Setting(values.duration, "How long a new client waits for a link (30s).", "TIME")] = 30.0
     drain: Annotated[float, Setting(values.duration, "How long open connections get on SIGTERM (5s).", "TIME")] = 5.0
     idle_timeout: Annotated[
-        float, Setting(values.duration, "Close after this long with no connection (never).", "TIME")
+        float,
+        Setting(values.duration, "Close after this long with no connection (never); on demand, hang up (5m).", "TIME"),
     ] = 0.0
     bind: Annotated[str, Setting(values.bind_address, "The default listen address (127.0.0.1).", "ADDRESS")] = (
         "127.0.0.1"
@@ -164,7 +171,7 @@ class TunnelSettings(BaseModel):
 
 def _is_unset(name: str, value: object) -> bool:
     """An empty password is what a missing CI secret gives. Any other empty value is refused, or trusts nobody."""
-    return value is None or (name in ("password", "key_passphrase") and value in ("", SecretStr("")))
+    return value is None or (name in ("password", "key_passphrase") and value in ("", b"", SecretStr("")))
 
 
 SETTINGS: dict[str, Setting] = {

@@ -9,7 +9,7 @@ from tunnelkit.config.environment import variable
 from tunnelkit.config.plan import Plan
 from tunnelkit.config.sources import make_plan
 from tunnelkit.errors import SettingsError
-from tunnelkit.model.addresses import Endpoint, ForwardSpec, parse_forward, parse_gateway
+from tunnelkit.model.addresses import Endpoint, ForwardSpec, parse_forward, parse_gateways
 
 
 def sidecar_plan(arguments: Mapping[str, object], origin: Callable[[str], str], health: Endpoint | None = None) -> Plan:
@@ -20,7 +20,7 @@ def sidecar_plan(arguments: Mapping[str, object], origin: Callable[[str], str], 
             "There is no tunnelkit.toml here, and TUNNELKIT_GATEWAY is not set. "
             "Name a file with -f, or set TUNNELKIT_GATEWAY and TUNNELKIT_TARGETS."
         )
-    parse_gateway(gateway, "TUNNELKIT_GATEWAY")
+    parse_gateways(gateway, "TUNNELKIT_GATEWAY")
     plan = make_plan(gateway, _targets(), arguments, origin=origin)
     if not plan.forwards:  # most likely an empty CI variable, and "ready" would then mean nothing
         raise SettingsError("TUNNELKIT_TARGETS is not set. Say what to reach, as in consul:8500,db:5432.")
@@ -56,9 +56,9 @@ def _targets() -> tuple[str, ...]:
 
 def _on_own_port(spec: ForwardSpec) -> ForwardSpec:
     assert spec.target is not None
-    if spec.target.path:
+    if not isinstance(spec.target, Endpoint) or spec.target.path:
         raise SettingsError(
-            f"In TUNNELKIT_TARGETS: the socket {spec.target} has no port to listen on. Give one: 9000:{spec.target}."
+            f"In TUNNELKIT_TARGETS: {spec.target} has no port to listen on. Give one: 9000:{spec.target}."
         )
     return replace(spec, listen=Endpoint(port=spec.target.port))
 

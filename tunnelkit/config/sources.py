@@ -12,7 +12,7 @@ from tunnelkit.config.layers import Layer, Source, parse_layer
 from tunnelkit.config.plan import Plan
 from tunnelkit.config.settings import SETTINGS, TunnelSettings
 from tunnelkit.errors import SettingsError
-from tunnelkit.model.addresses import named, parse_forward, parse_gateway
+from tunnelkit.model.addresses import named, parse_forward, parse_gateway, parse_gateways
 from tunnelkit.model.names import check_tunnel_name
 
 
@@ -55,7 +55,7 @@ class _Winners(BaseSettings):
 
 
 def make_plan(
-    gateway: str,
+    gateway: str | Sequence[str],
     targets: Sequence[str] = (),
     arguments: Mapping[str, object] | None = None,
     *,
@@ -74,10 +74,10 @@ def make_plan(
     elif file is not None:
         raise SettingsError("A file was given, but none of its tunnels. Write @NAME in place of the gateway.")
     else:
-        table = TunnelTable(gateway, (), {}, {})
+        table = TunnelTable(parse_gateways(gateway), (), {}, {})
 
     layers: dict[str, Layer] = {
-        Source.ENTRY: _in_address(table.gateway) | table.settings,
+        Source.ENTRY: _in_address(table.gateways) | table.settings,
         Source.ARGUMENT: parse_layer(arguments or {}, Source.ARGUMENT, origin),
         Source.MODEL: _set_fields(settings),
         Source.DEFAULTS: table.defaults,
@@ -86,7 +86,7 @@ def make_plan(
     chosen = {setting: winners[setting] for setting in SETTINGS if setting in winners}
     specs = [*table.targets, *map(parse_forward, targets), *extra_forwards(chosen)]
     return Plan(
-        gateway=table.gateway.strip(),
+        gateways=table.gateways,
         forwards=tuple(named(specs)),
         settings=TunnelSettings().model_copy(update={setting: choice.value for setting, choice in chosen.items()}),
         origins={setting: choice.origin for setting, choice in chosen.items()},
@@ -95,8 +95,10 @@ def make_plan(
     )
 
 
-def _in_address(gateway: str) -> Layer:
-    address = parse_gateway(gateway)
+def _in_address(gateways: Sequence[str]) -> Layer:
+    if len(gateways) > 1:  # Then each has its own: see `Plan.through`.
+        return {}
+    address = parse_gateway(gateways[0])
     return parse_layer({"user": address.user, "port": address.port}, Source.ENTRY, lambda _: "the gateway's address")
 
 

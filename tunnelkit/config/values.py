@@ -50,6 +50,14 @@ def config_file(value: object) -> str:
     return "none" if path.lower() == "none" else path
 
 
+def url(value: object) -> str:
+    """An address that may be shown. It is taken apart where it is used."""
+    spelling = word(value)
+    if re.search(r"[@?#\s]", spelling):
+        raise ValueError("expected host:port or a URL, with no login or query")
+    return spelling
+
+
 def boolean(value: object) -> bool:
     spelling = str(value).strip().lower()
     if spelling not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
@@ -65,6 +73,15 @@ def integer(lowest: int, highest: int) -> Callable[[object], int]:
         return int(digits)
 
     return parse
+
+
+def retries(value: object) -> int | str:
+    if str(value).strip().lower() == "forever":
+        return "forever"
+    try:
+        return integer(0, 10**9)(value)
+    except ValueError as problem:
+        raise ValueError(f"{problem}, or forever") from None
 
 
 def duration(value: object) -> float:

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 import httpx2
 
 from tunnelkit.config.options import Path
-from tunnelkit.consul.api import API
 from tunnelkit.consul.config import Config
 from tunnelkit.consul.keys import in_url
 from tunnelkit.consul.kv import KV
+from tunnelkit.discovery.consul_api import API
 from tunnelkit.http.service import DEFAULT_TIMEOUT, Client, Params, UncheckedJSON
 
 if TYPE_CHECKING:
@@ -68,7 +68,7 @@ class Consul(Client):
             timeout=timeout,
         )
         super().__init__(self._api)
-        self.kv = KV(self._api)
+        self.kv = KV(self._api, tunnel)
         self.config = Config(self._api)
 
     def __repr__(self) -> str:

@@ -7,10 +7,10 @@ from http import HTTPStatus
 from typing import Literal
 
 from tunnelkit.consul import documents
-from tunnelkit.consul.api import API
 from tunnelkit.consul.documents import Comparison, Document
-from tunnelkit.errors import ConsulError, SettingsError, TunnelError
-from tunnelkit.http.service import UncheckedJSON, diff, reworded
+from tunnelkit.discovery.consul_api import API
+from tunnelkit.errors import ConsulError, SettingsError, TunnelError, reworded
+from tunnelkit.http.service import UncheckedJSON, diff
 
 KINDS = (
     "proxy-defaults",

@@ -6,16 +6,19 @@ import logging
 import time
 from collections.abc import AsyncGenerator, Mapping
 from http import HTTPStatus
-from typing import Literal, overload
+from typing import TYPE_CHECKING, Literal, overload
 from urllib.parse import quote
 
 import httpx2
 
 from tunnelkit.consul import keys, sync
-from tunnelkit.consul.api import API
 from tunnelkit.consul.keys import Entry
+from tunnelkit.discovery.consul_api import API
 from tunnelkit.errors import ConsulError, GatewayError, SettingsError, TargetError
 from tunnelkit.http.service import Params
+
+if TYPE_CHECKING:
+    from tunnelkit.api.tunnel import Tunnel
 
 log = logging.getLogger("tunnelkit.consul")
 
@@ -46,7 +49,8 @@ class KV:
     A prefix is always a folder: `a` means `a/`, and never matches `ab/`.
     """
 
-    def __init__(self, api: API) -> None:
+    def __init__(self, api: API, tunnel: "Tunnel | None" = None) -> None:
+        self._tunnel = tunnel
         self._api = api
 
     async def get(self, key: str) -> Entry | None:
@@ -147,7 +151,7 @@ class KV:
 
     def _is_temporary(self, error: Exception) -> bool:
         """Whether the query that failed with this error may yet succeed if it is repeated."""
-        if self._api.closed or self._api.tunnel.status().state in ("closed", "failed"):
+        if self._api.closed or (self._tunnel and self._tunnel.status().state in ("closed", "failed")):
             return False
         if not isinstance(error, ConsulError) or error.status is None:
             return True

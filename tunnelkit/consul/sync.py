@@ -12,10 +12,10 @@ from http import HTTPStatus
 from typing import NamedTuple
 
 from tunnelkit.consul import keys
-from tunnelkit.consul.api import API
 from tunnelkit.consul.keys import Entry
-from tunnelkit.errors import ConsulError, SettingsError, TunnelError
-from tunnelkit.http.service import diff, reworded
+from tunnelkit.discovery.consul_api import API
+from tunnelkit.errors import ConsulError, SettingsError, TunnelError, reworded
+from tunnelkit.http.service import diff
 from tunnelkit.http.transport import is_outcome_unknown
 from tunnelkit.model.secrets import printable
 

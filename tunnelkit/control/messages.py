@@ -11,7 +11,7 @@ from typing import Any
 from tunnelkit import errors
 from tunnelkit.errors import TunnelError
 from tunnelkit.model.events import Event, Prompt
-from tunnelkit.model.status import ForwardStatus, RemoteResult, Status
+from tunnelkit.model.status import ForwardStatus, LinkStatus, RemoteResult, Status
 
 Message = dict[str, Any]
 """One JSON object. Nothing is known of it until the receiver has looked."""
@@ -36,6 +36,8 @@ def _tagged(value: object) -> Message:
     if isinstance(value, TunnelError):
         public = next(kind for kind in type(value).__mro__ if kind.__module__ == errors.__name__)
         return {"$error": public.__name__, "message": str(value), "reason": getattr(value, "reason", None)}
+    if isinstance(value, LinkStatus):  # It has no tag, as the first release hangs up on one that it does not know.
+        return vars(value)
     if type(value) not in _RECORDS.values():
         raise errors.SettingsError(f"A {type(value).__name__} was given where text was expected.")
     return {"$type": type(value).__name__, **vars(value)}
@@ -51,6 +53,11 @@ def _untagged(data: Message) -> object:
         is_known = isinstance(kind, type) and issubclass(kind, TunnelError)
         return kind(data["message"]) if is_known and kind else TunnelError(data["message"])
     if "$type" in data:
-        record = _RECORDS[data["$type"]]
-        return record(**{field.name: data[field.name] for field in dataclasses.fields(record) if field.name in data})
+        if "links" in data:
+            data["links"] = [_record(LinkStatus, link) for link in data["links"]]
+        return _record(_RECORDS[data["$type"]], data)
     return data
+
+
+def _record(kind: type, data: Message) -> object:
+    return kind(**{field.name: data[field.name] for field in dataclasses.fields(kind) if field.name in data})

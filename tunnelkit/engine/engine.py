@@ -15,14 +15,17 @@ import anyio.lowlevel
 from tunnelkit.config.plan import Plan
 from tunnelkit.engine import shutdown
 from tunnelkit.engine.forwards import ForwardSet
+from tunnelkit.engine.gateways import GatewaySet, first_retries
 from tunnelkit.engine.idleness import Idleness
 from tunnelkit.engine.lifecycle import Lifecycle, Phase
 from tunnelkit.engine.reporter import Reporter
+from tunnelkit.engine.services import Services
 from tunnelkit.errors import ListenError, TunnelError, our_bug, tunnel_closed, tunnel_forked
 from tunnelkit.forward.admission import Admission
 from tunnelkit.forward.base import Forward, Resources
+from tunnelkit.links.keeper import LinkChange
 from tunnelkit.links.pool import LinkPool
-from tunnelkit.model.addresses import Endpoint, ForwardSpec
+from tunnelkit.model.addresses import ForwardSpec, Service, Target
 from tunnelkit.model.events import EventHandler, PromptHandler
 from tunnelkit.model.status import State, Status
 from tunnelkit.relay.counters import Counters, Totals, totals
@@ -34,12 +37,11 @@ from tunnelkit.relay.stream import Stream, StreamSet
 from tunnelkit.runtime.fork import Owner, keep_loop_from_forks
 from tunnelkit.runtime.tasks import Changes, TaskScope
 from tunnelkit.runtime.threads import in_thread
-from tunnelkit.ssh.agent_filter import AgentFilter
 from tunnelkit.ssh.carrier import Trace
 from tunnelkit.ssh.configured import forwards_of
 from tunnelkit.ssh.dial import log_step
 from tunnelkit.ssh.gateway import Gateway
-from tunnelkit.ssh.route import plan_route
+from tunnelkit.ssh.route import plan_routes
 from tunnelkit.ssh.ssh_config import HostConfig
 
 log = logging.getLogger(__name__)
@@ -47,6 +49,7 @@ log = logging.getLogger(__name__)
 Remote = TypeVar("Remote", bound=RemoteStream)
 
 SET_UP_RETRY = 1.0
+ON_DEMAND_IDLE_TIMEOUT = 300.0
 
 
 class Engine:
@@ -68,18 +71,20 @@ class Engine:
         self.lifecycle = Lifecycle()
         self.reporter = Reporter(on_event)
         self.tasks = TaskScope(on_crash=lambda error: self.fail(our_bug(error)))
-        self.pool = LinkPool(self._announce)
+        self.pool = LinkPool(self.tasks, self._announce, settings.on_demand)
         self.opener = Opener(settings, self.pool)
         self.admission = Admission(settings.max_connections)
         self._commons = RelayCommons()
         report = self.reporter.connection_failed
-        self.forwards = ForwardSet(Resources(settings, self.opener, self.admission, self._commons, self.tasks, report))
+        self._services = Services(settings, self.opener, self.pool, self.tasks)
+        self.forwards = ForwardSet(
+            Resources(settings, self.opener, self.admission, self._commons, self.tasks, report, self._services.follow)
+        )
         self._streams = StreamSet(Counters(report=report))
         self._sessions = Sessions(self.opener, self.pool, self._streams)
         self._idleness = Idleness(self._totals)
-        self._on_prompt = on_prompt
+        self._gateways = GatewaySet(self.reporter, on_prompt)
         self._patient = patient
-        self._agent: AgentFilter | None = None
         self._changes = Changes()
         self._closer = TaskScope()
         """For `close_in_background`. Closing waits for all of `tasks`, so it cannot be one of them."""
@@ -87,7 +92,7 @@ class Engine:
 
     @property
     def state(self) -> State:
-        return self.lifecycle.state(bool(self.pool.links), self.pool.has_connected)
+        return self.lifecycle.state(self.pool.state)
 
     async def start(self, remembered: Mapping[str, int] | None = None, trace: Trace = log_step) -> None:
         """Bind, connect and wait until ready, or raise having released everything.
@@ -98,13 +103,13 @@ class Engine:
         self.lifecycle.enter(Phase.STARTING)
         keep_loop_from_forks()
         try:
-            route = await in_thread(plan_route, self.plan)
-            await self._bind_all(route[-1].config, remembered or {})
-            self._agent = AgentFilter(route[-1], self.reporter.agent_signed)
-            gateway = Gateway(route, self._on_prompt, trace, await self._agent.start(), self.reporter.notice)
+            routes = await in_thread(plan_routes, self.plan)
+            await self._bind_all(routes[0][-1].config, remembered or {})
+            gateways = await self._gateways.prepare(self.plan, routes, trace)
             self._check_open()
-            self._announce(f"Connecting to {gateway}.")
-            self.tasks.spawn(self._keep_link, gateway)
+            if not self.plan.settings.on_demand:
+                self._announce(LinkChange(f"Connecting to {' or '.join(map(str, gateways))}."))
+            self.tasks.spawn(self._keep_links, gateways)
             self.tasks.spawn(self.reconcile)
             await self.wait_ready()
         except BaseException as error:
@@ -113,8 +118,7 @@ class Engine:
             await self._release()
             raise
         self.lifecycle.enter(Phase.RUNNING)
-        if self.plan.settings.idle_timeout:
-            self.tasks.spawn(self._close_when_idle)
+        self.tasks.spawn(self._hang_up_when_idle if self.plan.settings.on_demand else self._close_when_idle)
 
     async def add(self, spec: ForwardSpec) -> Forward:
         """Add a forward and set it up. If this raises, or is cancelled, nothing was added."""
@@ -122,8 +126,10 @@ class Engine:
         forward = await self.forwards.bind(spec)
         try:
             deadline = self.opener.hold_deadline()
-            while not forward.is_set_up:
-                await forward.set_up(await self.pool.acquire(deadline))
+            while not forward.is_set_up and self.state != "idle":
+                link = await self.pool.acquire(deadline)
+                with self.pool.unless_overtaken(link):
+                    await forward.set_up(link)
         except BaseException:
             self.forwards.drop(forward)
             raise
@@ -147,13 +153,15 @@ class Engine:
         """Keep every forward set up on some live link, until cancelled."""
         while True:
             await self._changes.until(lambda: self.pool.links and self.forwards.waiting)
+            is_patient = self._patient or self.lifecycle.phase is not Phase.STARTING
             try:
                 link = await self.pool.acquire(math.inf)
-                await self.forwards.set_up(link, patient=self._patient or self.lifecycle.phase is not Phase.STARTING)
+                with self.pool.unless_overtaken(link):
+                    await self.forwards.set_up(link, is_patient)
             except TunnelError as error:
                 return self.fail(error)
             self._changes.notify()
-            if self.forwards.waiting:
+            if self.forwards.waiting and not link.is_retired:
                 with anyio.move_on_after(SET_UP_RETRY):
                     await link.wire.ended.wait()
 
@@ -161,15 +169,22 @@ class Engine:
         """Within this, the tunnel is in use even with no connection, and so is not idle."""
         return self._idleness.borrowed()
 
-    async def probe(self, target: Endpoint) -> None:
+    async def probe(self, target: Target) -> None:
         """Open and close one connection to a target, which no counter shows. Raises TunnelError."""
         link = await self.pool.acquire(self.opener.hold_deadline())
+        if isinstance(target, Service):
+            instances = await self._services.follow(target)
+            return await instances.check(link)
         channel = await self.opener.open_on(link, target, Counters())
         channel.discard()
 
-    async def connect(self, target: Endpoint) -> Stream:
+    async def connect(self, target: Target) -> Stream:
         self._check_open()
-        return Stream(await self.opener.open(target, self._streams.counters), self._streams)
+        counters = self._streams.counters
+        if isinstance(target, Service):
+            instances = await self._services.follow_and_keep(target)
+            return Stream(await instances.open(counters), self._streams)
+        return Stream(await self.opener.open(target, counters), self._streams)
 
     async def open_remote(self, command: str | Sequence[str], kind: type[Remote], with_agent: bool = True) -> Remote:
         """Start a command on the gateway, and give it as that `kind` of stream."""
@@ -187,7 +202,9 @@ class Engine:
             forwards=[forward.status() for forward in self.forwards],
             ready=reason is None,
             reason=reason,
-            reconnects=self.pool.reconnects,
+            reconnects=self.pool.keeper.reconnects,
+            links=[link.status() for link in self.pool.keeper.links],
+            failovers=self.pool.keeper.failovers,
             **self._totals(),
         )
 
@@ -209,7 +226,7 @@ class Engine:
         if self.lifecycle.can_enter(Phase.FAILED):
             self.lifecycle.fail(error)
             self.pool.stop(error)
-            self._announce(str(error))
+            self._announce(LinkChange(str(error)))
 
     async def close(self, *, drain: bool = False) -> None:
         """Stop listening, pass on what was received, and release everything. If cancelled, it releases at once.
@@ -248,21 +265,25 @@ class Engine:
             except ListenError as error:
                 self.forwards.do_without(error)
 
-    async def _keep_link(self, gateway: Gateway) -> None:
-        retries = self.plan.settings.connect_retries
-        if "connect_retries" not in self.plan.origins:
-            retries = gateway.hop.config.connection_attempts - 1
+    async def _keep_links(self, gateways: Sequence[Gateway]) -> None:
         try:
-            await self.pool.keep(gateway, retries)
+            await self.pool.keep(gateways, first_retries(self.plan, gateways[0]))
         except TunnelError as error:
             self.pool.stop(error)  # A tunnel that is closing cannot fail, but must not hold its clients either.
             self.fail(error)
 
     async def _close_when_idle(self) -> None:
-        limit = self.plan.settings.idle_timeout
-        await self._idleness.wait(limit)
-        log.info("Closing, as nothing has used the tunnel for %g s.", limit)
-        await self.close_in_background()
+        if limit := self.plan.settings.idle_timeout:
+            await self._idleness.wait(limit)
+            log.info("Closing, as nothing has used the tunnel for %g s.", limit)
+            await self.close_in_background()
+
+    async def _hang_up_when_idle(self) -> None:
+        limit = self.plan.settings.idle_timeout if "idle_timeout" in self.plan.origins else ON_DEMAND_IDLE_TIMEOUT
+        while limit:
+            await self.pool.wait_for_link()
+            await self._idleness.wait(limit)
+            self.pool.keeper.hang_up()
 
     async def _flush(self, forwards: Sequence[Forward], seconds: float, only: Counters | None = None) -> None:
         channels = self.opener.channels
@@ -277,8 +298,7 @@ class Engine:
             forward.reset_clients()
         self._streams.close()
         self._commons.close()
-        if self._agent is not None:
-            self._agent.close()
+        self._gateways.close()
         self.pool.stop(tunnel_closed())
         self.tasks.cancel()
         try:
@@ -288,11 +308,13 @@ class Engine:
         finally:
             if self.lifecycle.phase is Phase.CLOSING:
                 self.lifecycle.enter(Phase.CLOSED)
-                self._announce("The tunnel is closed.")
+                self._announce(LinkChange("The tunnel is closed."))
 
-    def _announce(self, message: str) -> None:
+    def _announce(self, change: LinkChange) -> None:
         self._changes.notify()
-        self.reporter.announce(self.state, message, self.lifecycle.failure or self.pool.error)
+        if self.state == "idle":
+            self._services.go_stale()
+        self.reporter.announce(self.state, change, self.lifecycle.failure or self.pool.error)
 
     def _why_not_ready(self) -> str | None:
         state = self.state
@@ -300,6 +322,8 @@ class Engine:
             return f"The tunnel is {state}. {self.lifecycle.failure or ''}".strip()
         if self.lifecycle.is_ending:
             return "The tunnel is shutting down."
+        if state == "idle" or (self.plan.settings.on_demand and state == "connecting" and not self.pool.error):
+            return None  # A client that comes now is served, as far as anybody knows.
         if state != "up":
             return f"The tunnel is {state}. {self.pool.error or ''}".strip()
         for forward in self.forwards.waiting:

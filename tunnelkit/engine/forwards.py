@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import Iterator
 
-from tunnelkit.errors import TunnelError, tunnel_closed
+from tunnelkit.errors import SettingsError, TunnelError, tunnel_closed
 from tunnelkit.forward.base import Forward, Resources
 from tunnelkit.forward.local import LocalForward
 from tunnelkit.forward.reverse import ReverseForward
@@ -45,6 +45,11 @@ class ForwardSet:
 
     async def bind(self, spec: ForwardSpec, remembered_port: int = 0) -> Forward:
         """Add a forward, with a name of its own if it has none. If this raises, nothing was added."""
+        if spec.kind == "reverse" and self._resources.settings.on_demand:
+            raise SettingsError(
+                "on_demand cannot go with a reverse forward: with no link, the gateway has no port for a client to "
+                "come to. Give that forward a tunnel of its own."
+            )
         async with self._binding:  # A name is taken only once its listener is bound.
             (spec,) = named([spec], self._by_name)
             forward = _class_for(spec)(spec, self._resources)

@@ -56,12 +56,8 @@ class Lifecycle:
         self.enter(Phase.FAILED)
         self.failure = error
 
-    def state(self, has_link: bool, has_had_link: bool) -> State:
+    def state(self, of_links: State) -> State:
         """The state that users see."""
         if self.phase is Phase.CLOSED:
             return "closed"
-        if self.failure is not None:
-            return "failed"
-        if has_link:
-            return "up"
-        return "reconnecting" if has_had_link else "connecting"
+        return of_links if self.failure is None else "failed"

@@ -6,6 +6,7 @@ import time
 from collections.abc import Awaitable
 
 from tunnelkit.errors import TunnelError
+from tunnelkit.links.keeper import LinkChange
 from tunnelkit.model.events import Event, EventHandler, EventKind, Notice, log_notice
 from tunnelkit.model.status import Cause, State
 from tunnelkit.runtime.tasks import TaskScope
@@ -21,6 +22,7 @@ _EVENT_KINDS: dict[Cause, EventKind] = {
     "target_timeout": "target_error",
     "target_unreachable": "target_error",
     "target_prohibited": "target_error",
+    "no_instance": "target_error",
     "not_allowed": "client_rejected",
     "bad_request": "client_rejected",
 }
@@ -38,19 +40,20 @@ class Reporter:
         self._logged_at: dict[tuple[str | None, Cause], float] = {}
         self._unlogged: dict[tuple[str | None, Cause], int] = {}
 
-    def announce(self, state: State, message: str, cause: TunnelError | None = None) -> None:
-        """Log a change to the links or the tunnel. It is an event if it has changed the `state`."""
-        if state == "reconnecting":
-            log.warning("%s", message)
-        elif "failed" in (state, self._state):  # Whoever waits for the tunnel gets the error, and tells of it.
+    def announce(self, state: State, change: LinkChange, cause: TunnelError | None = None) -> None:
+        """Log a change to the links or the tunnel. A new `state`, a new link and a failover are events."""
+        message = change.message
+        if "failed" in (state, self._state):  # Whoever waits for the tunnel gets the error, and tells of it.
             log.debug("%s", message)
         else:
-            log.info("%s", message)
-        if state in ("reconnecting", "failed"):
+            log.log(logging.WARNING if change.is_trouble else logging.INFO, "%s", message)
+        if cause is not None and (change.is_trouble or state == "failed"):
             self._latest_failure = (time.monotonic(), str(cause))
-        if state != self._state:
+        if change.is_failover:
+            self._emit(Event("failover", message, gateway=change.gateway))
+        if state != self._state or change.gateway is not None:
             self._state = state
-            self._emit(Event(state, message))
+            self._emit(Event(state, message, gateway=change.gateway))
 
     def connection_failed(self, forward: str | None, cause: Cause, message: str) -> None:
         now = time.monotonic()

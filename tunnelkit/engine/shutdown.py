@@ -35,9 +35,9 @@ async def flush(
     deadline = moved_at + max(seconds, FLUSH_PATIENCE)
     before = None
     while True:
-        links = pool.links
+        links = pool.keeper.links
         # With no link, a client that is still being held has nothing to wait for.
-        relays = [relay for forward in forwards for relay in forward.relays if links or relay.is_joined]
+        relays = [relay for forward in forwards for relay in forward.relays if pool.links or relay.is_joined]
         channels = open_channels()
         if not relays and not channels:
             return

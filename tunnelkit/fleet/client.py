@@ -10,7 +10,7 @@ from urllib.parse import quote
 import httpx2
 
 from tunnelkit.config.options import Path
-from tunnelkit.errors import FleetError, TunnelError
+from tunnelkit.errors import FleetError, TunnelError, reworded
 from tunnelkit.fleet import records, rules
 from tunnelkit.fleet.records import Applied, Machine, State, Unit, UnitState
 from tunnelkit.fleet.socket_route import SocketRoute
@@ -220,7 +220,7 @@ class Fleet(Client):
             await self._api.request("PUT", path, json=body)
         except TunnelError as error:
             message = f"{error}\nThis fleet cannot replace in place, so {name} had been destroyed. Apply it again."
-            raise service.reworded(error, message) from error.__cause__
+            raise reworded(error, message) from error.__cause__
 
     async def _pages(
         self, path: str, key: str, from_json: Callable[[UncheckedJSON], T], filters: dict[str, str]

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from tunnelkit.config.settings import TunnelSettings
 from tunnelkit.errors import TunnelError
 from tunnelkit.forward.admission import Admission
-from tunnelkit.model.addresses import ForwardSpec
+from tunnelkit.forward.instances import Instances
+from tunnelkit.model.addresses import ForwardSpec, Service
 from tunnelkit.model.status import ForwardStatus
 from tunnelkit.relay.counters import Counters, Report, totals
 from tunnelkit.relay.opener import LinkDied, Opener
@@ -33,6 +34,8 @@ class Resources:
     commons: RelayCommons
     tasks: TaskScope
     report: Report
+    follow: Callable[[Service], Awaitable[Instances]]
+    """Gives a service's instances, which are kept up to date for as long as anybody holds them."""
 
 
 class Forward(ABC):
@@ -54,8 +57,9 @@ class Forward(ABC):
 
     @property
     def is_set_up(self) -> bool:
-        """Whether it has been set up on a link that is still alive."""
-        return not self.needs_set_up or (self._link is not None and not self._link.is_dead)
+        """Whether it has been set up on a link that is still in use."""
+        link = self._link
+        return not self.needs_set_up or (link is not None and not link.is_dead and not link.is_retired)
 
     @property
     @abstractmethod

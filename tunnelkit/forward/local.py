@@ -5,29 +5,35 @@ from dataclasses import replace
 
 from tunnelkit.forward import socks
 from tunnelkit.forward.base import Forward, Resources
+from tunnelkit.forward.instances import Instances, ServiceTarget
 from tunnelkit.forward.listener import Listener
 from tunnelkit.forward.targets import FixedTarget, ProxyTargets, TargetSource
-from tunnelkit.model.addresses import ForwardSpec
+from tunnelkit.model.addresses import ForwardSpec, Service
+from tunnelkit.model.status import ForwardStatus
 from tunnelkit.ssh.link import Link
 
 
 class LocalForward(Forward):
     """Its listener has nothing to do with any link, which is how the port outlives them."""
 
+    _targets: TargetSource
+    """Set by `bind`."""
+
     def __init__(self, spec: ForwardSpec, resources: Resources) -> None:
         super().__init__(spec, resources)
         self._listener = Listener(resources.admission, resources.settings.allow, self.counters, self._on_client)
-        self._targets: TargetSource
-        if spec.target is None:
-            self._targets = ProxyTargets(socks.read_request, resources.opener, self.counters)
-        else:
-            self._targets = FixedTarget(spec.target, resources.opener, self.counters)
+        self._instances: Instances | None = None
 
     @property
     def needs_set_up(self) -> bool:
-        return self._resources.settings.check
+        return self._resources.settings.check or (self._instances is not None and self._instances.is_awaited)
+
+    def status(self) -> ForwardStatus:
+        healthy = None if self._instances is None else [str(instance) for instance in self._instances.healthy]
+        return replace(super().status(), instances=healthy)
 
     async def bind(self, remembered_port: int) -> None:
+        self._targets = await self._find_targets()
         where = self.spec.listen
         if not where.path and not where.host:
             where = replace(where, host=self._resources.settings.bind)
@@ -40,7 +46,19 @@ class LocalForward(Forward):
         """It is free at once."""
 
     async def _set_up_on(self, link: Link) -> None:
-        await self._targets.check(link)
+        if self._resources.settings.check:
+            await self._targets.check(link)
+        elif self._instances is not None:
+            await self._instances.wait_for_answer()
+
+    async def _find_targets(self) -> TargetSource:
+        target = self.spec.target
+        if target is None:
+            return ProxyTargets(socks.read_request, self._resources.opener, self.counters)
+        if isinstance(target, Service):
+            self._instances = await self._resources.follow(target)
+            return ServiceTarget(self._instances, self.counters)
+        return FixedTarget(target, self._resources.opener, self.counters)
 
     def _on_client(self, client: socket.socket) -> None:
         self._resources.admission.take()

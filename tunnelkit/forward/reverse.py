@@ -64,6 +64,8 @@ class ReverseForward(Forward):
             raise failures.pop()
 
     async def _listen_on(self, link: Link) -> None:
+        if self._server is not None:  # Its link may have been replaced, and yet be alive.
+            self._server.close()
         # A free port that the gateway picked on the first link is asked for by number on later ones.
         where = replace(self.spec.listen, port=self.listening_on.port)
         sizes = self._resources.opener.sizes(FLOOR)
@@ -87,6 +89,9 @@ class ReverseForward(Forward):
                 f"The {link.hop} will not listen on {shown}. It is in use, perhaps by a lost session "
                 f"({stale} in sshd_config frees it), or prohibited (AllowTcpForwarding, PermitListen)."
             ) from error
+        if link.is_retired:
+            server.close()
+            raise LinkDied(f"The link to {link.hop} has been replaced.")
         self._server = server
         if self._is_stopped:
             server.close()
@@ -133,7 +138,7 @@ class ReverseForward(Forward):
         raise asyncssh.ChannelOpenError(asyncssh.OPEN_RESOURCE_SHORTAGE, "Too many connections")
 
     async def _reach_target(self) -> socket.socket:
-        assert self.spec.target is not None
+        assert isinstance(self.spec.target, Endpoint)
         try:
             return await self._reach(self.spec.target)
         except TargetError as error:

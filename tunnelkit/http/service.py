@@ -4,7 +4,6 @@ A transport is used without an httpx2 client, so there are no redirects, proxies
 """
 
 import contextlib
-import copy
 import difflib
 import os
 import re
@@ -17,7 +16,7 @@ from typing import Any, Self, TypeAlias
 import httpx2
 
 from tunnelkit.config import values
-from tunnelkit.errors import APIError, SettingsError, TunnelError
+from tunnelkit.errors import APIError, SettingsError, TunnelError, reworded
 from tunnelkit.http.transport import READ_TRIES, READS, is_cut
 from tunnelkit.model.addresses import parse_target
 from tunnelkit.model.secrets import printable, shown
@@ -137,13 +136,6 @@ def _escaped(character: str) -> str:
     if character.isprintable() or character in "\n\t":
         return character
     return ascii(character)[1:-1]
-
-
-def reworded(error: TunnelError, message: str) -> TunnelError:
-    """The same error, with the same exit code, in other words."""
-    other = copy.copy(error)
-    other.args = (message,)
-    return other
 
 
 class Service:

@@ -1,1 +1,1 @@
-"""Keeping links alive: the pool, a keeper for each link, and the rule for what is retried."""
+"""Keeping links alive: the pool, its keeper, racing gateways, noticing silence, and the rule for what is retried."""

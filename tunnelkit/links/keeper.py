@@ -1,113 +1,233 @@
-"""Keeping one link alive."""
+"""Keeping links alive: deciding, whenever one comes, goes or falls silent, whether to dial and how."""
 
 import logging
-import random
-from collections.abc import Callable
-from typing import Protocol
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
 
 import anyio
 
 from tunnelkit.errors import TunnelError
-from tunnelkit.links.retry import Retry, backoff, retry_rule
-from tunnelkit.ssh.gateway import Gateway
+from tunnelkit.links.dialler import Demand, Dialler
+from tunnelkit.links.race import combined_error, race
+from tunnelkit.links.retry import Allowance
+from tunnelkit.links.silence import SilenceWatch
+from tunnelkit.runtime.tasks import Changes, TaskScope
 from tunnelkit.ssh.link import Link
+from tunnelkit.ssh.turns import Turns
 
 log = logging.getLogger(__name__)
 
-MAX_DELAY_WHILE_HELD = 1.0
-"""A client that is waiting for a link cuts the backoff to this."""
-MIN_COUNTED_DELAY = 1.0
-"""`connect_retries` are few, so they are worth more when they are at least this far apart."""
-REJECTED_KEY_DELAY = 600.0
-"""Servers ban an address that fails to log in again and again, so the same keys are offered only this often."""
-KEY_POLL = 1.0
-STEADY = 1.0
-"""A link that dies younger than this counts as a failed dial. A server that hangs up at once is then not hammered."""
+_DRAIN_POLL = 1.0
+RESCUE_BURST = 3
+RESCUE_INTERVAL = 5.0
+_AFTER_FAILED_RESCUE = 1.0
+"""A network that is still coming up fails a dial at once, and would use up the whole burst."""
 
 
-class Demand(Protocol):
-    """What a keeper needs to know of the clients."""
+class Need(Enum):
+    """What the links, as they are, call for."""
 
-    async def wait_for_client(self) -> None:
-        """Return once a client is being held for want of a link."""
+    NOTHING = auto()
+    LINK = auto()
+    """There is none."""
+    RESCUE = auto()
+    """All are silent. One more is dialled, and whichever answers first serves new clients."""
+
+
+@dataclass(frozen=True)
+class LinkChange:
+    """A link came or went, or the tunnel woke or went idle."""
+
+    message: str
+    gateway: str | None = None
+    """That of a new link."""
+    is_failover: bool = False
+    is_trouble: bool = False
 
 
 class LinkKeeper:
-    """Owns one link at a time, and the retries that lead to the next. `on_change` is told when one comes or goes."""
+    """Owns the links, and the one dial that is under way. New clients all go to one gateway, the `current`.
 
-    def __init__(self, gateway: Gateway, demand: Demand, on_change: Callable[[str], None]) -> None:
-        self.gateway = gateway
-        self.links_made = 0
+    `on_change` is told of each change to the links. It gets None if only their `is_silent` has changed.
+    """
+
+    def __init__(
+        self,
+        diallers: Sequence[Dialler],
+        demand: Demand,
+        tasks: TaskScope,
+        on_change: Callable[[LinkChange | None], None],
+    ) -> None:
+        self.diallers = diallers
+        self.current: Dialler | None = None
+        self.reconnects = 0
+        self.failovers = 0
+        self.is_idle = not demand.wants_link
+        self.has_connected = False
+        """Since the start, or since it was last idle."""
         self._demand = demand
+        self._tasks = tasks
         self._on_change = on_change
-        self._link: Link | None = None
-        self._error: TunnelError | None = None
-        self._delays = backoff()
+        self._links: dict[Link, Dialler] = {}
+        self._loss: TunnelError | None = None
+        self._rescues = Allowance(RESCUE_BURST, RESCUE_INTERVAL)
+        self._changes = Changes()
 
     @property
-    def link(self) -> Link | None:
-        """The link, while it is alive."""
-        return None if self._link is None or self._link.is_dead else self._link
+    def links(self) -> list[Link]:
+        """Those that are alive, retired or not."""
+        return [link for link in self._links if not link.is_dead]
+
+    @property
+    def serving(self) -> list[Link]:
+        return [link for link in self._links if not link.is_dead and not link.is_retired]
 
     @property
     def error(self) -> TunnelError | None:
-        """The latest failure of a link or a dial."""
-        return self._link.error if self._link is not None and self._link.is_dead else self._error
+        """Why there is no link: the loss of the last one or, once its gateway was dialled, the dials' failures."""
+        lost = next((link.error for link in self._links if link.is_dead and not link.is_retired), self._loss)
+        if lost is not None and self.current is not None and self.current.error is None:
+            return lost
+        return combined_error(self.diallers)
 
-    async def run(self, retries: int) -> None:
-        """Dial, and dial again whenever the link dies. `retries` are for the first link; later ones have no limit.
+    async def run(self, retries: float | None) -> None:
+        """Ends only by being cancelled, or by raising the TunnelError that no retry would cure.
 
-        It ends only by being cancelled, or by raising the TunnelError that no retry would cure.
+        `retries` are for the first link; later ones have no limit.
         """
-        next(self._delays)
-        while True:
+        try:
+            while True:
+                need = self._need
+                async with anyio.create_task_group() as group:
+                    group.start_soon(self._cancel_when_no_longer, need, group.cancel_scope)
+                    failure = await self._meet(need, None if self.current else retries)
+                    group.cancel_scope.cancel()
+                    if failure is not None:
+                        break
+        except ExceptionGroup as bugs:
+            raise bugs.exceptions[0] from None
+        raise failure
+
+    def hang_up(self) -> None:
+        """Close every link. On demand, no more is dialled until a client comes."""
+        for link in self.links:
+            link.is_retired = True
+            link.close()
+        self.is_idle = not self._demand.wants_link
+        self._changes.notify()
+
+    @property
+    def _need(self) -> Need:
+        serving = self.serving
+        if not serving:
+            return Need.LINK
+        assert self.current is not None
+        is_rescuable = all(link.is_silent for link in serving) and not self.current.gateway.needs_person
+        return Need.RESCUE if is_rescuable else Need.NOTHING
+
+    @property
+    def _in_order(self) -> list[Dialler]:
+        """The gateway that worked last leads, and the others follow in order of preference."""
+        return sorted((each for each in self.diallers if not each.is_out), key=lambda each: each is not self.current)
+
+    async def _cancel_when_no_longer(self, need: Need, scope: anyio.CancelScope) -> None:
+        await self._changes.until(lambda: self._need is not need)
+        scope.cancel()
+
+    async def _meet(self, need: Need, retries: float | None) -> TunnelError | None:
+        """Returns the failure that ends the tunnel, if there is one."""
+        if need is Need.LINK:
+            return await self._get_link(retries)
+        if need is Need.RESCUE:
+            await self._rescue()
+        await self._changes.wait()
+        return None
+
+    async def _get_link(self, retries: float | None) -> TunnelError | None:
+        await self._changes.until(lambda: all(link.is_retired for link in self._links))  # Its loss is told first.
+        if self.is_idle or not self._demand.wants_link:
+            await self._stay_idle()
+        has_run_out = True
+
+        async def insist(dialler: Dialler, turns: Turns, on_delay: Callable[[], None]) -> Link | None:
+            nonlocal has_run_out
             try:
-                link = await self.gateway.dial()
+                link = await dialler.insist(turns, on_delay, retries)
             except TunnelError as error:
-                retries -= 1
-                await self._wait_to_retry(error, has_retries=retries >= 0)
-                continue
-            born = anyio.current_time()
-            await self._keep(link)
-            if anyio.current_time() - born > STEADY:
-                self._delays = backoff()
-            await self._pause(next(self._delays))
+                if dialler.is_out and self._in_order:
+                    log.error("%s\nThat gateway is not tried again.", error)
+                raise
+            has_run_out = False
+            return link
+
+        await race(self._in_order, insist, self._adopt)
+        return self.error if has_run_out else None
+
+    async def _stay_idle(self) -> None:
+        self.is_idle = True
+        self.has_connected = False
+        self._loss = None
+        self.tell(LinkChange("Idle: the ports are open, and the next client dials."))
+        await self._demand.wait_for_client()
+        self.is_idle = False
+        self.tell(LinkChange("Connecting for a client."))
+
+    async def _rescue(self) -> None:
+        while diallers := [each for each in self._in_order if each.takes_unattended]:
+            await self._rescues.spend()
+            log.info("The link has fallen silent. Dialling another beside it.")
+            await race(diallers, lambda dialler, turns, _: dialler.try_unattended(turns), self._adopt)
+            await anyio.sleep(_AFTER_FAILED_RESCUE)
+
+    def _adopt(self, dialler: Dialler, link: Link) -> None:
+        before = self.current
+        for other in self.serving:
+            other.is_retired = other.is_silent or dialler is not before
+        self._links[link] = self.current = dialler
+        self._tasks.spawn(self._keep, link)
+        self.reconnects += self.has_connected
+        self.has_connected = True
+        self._loss = None
+        is_failover = before not in (None, dialler)
+        self.failovers += is_failover
+        if before is None:
+            self._warn_of_those_passed_over(dialler)
+        message = f"Failed over from {before.gateway}" if before and is_failover else "Connected"
+        self.tell(LinkChange(f"{message} to {dialler.gateway}.", link.hop.label, is_failover, is_trouble=is_failover))
+
+    def _warn_of_those_passed_over(self, winner: Dialler) -> None:
+        for dialler in self.diallers[: self.diallers.index(winner)]:
+            if not dialler.is_out:
+                log.warning("%s", dialler.error or f"The {dialler.gateway} is slow to answer, so the next is used.")
 
     async def _keep(self, link: Link) -> None:
-        self._link = link
-        self.links_made += 1
+        born = anyio.current_time()
         try:
-            self._on_change(f"Connected to {self.gateway}.")
-            await link.keep_alive()
-            self._error = link.error
-            self._on_change(f"{self._error} Reconnecting.")
+            async with anyio.create_task_group() as group:
+                group.start_soon(SilenceWatch(link, lambda: self.tell(None)).run)
+                group.start_soon(_close_once_drained, link)
+                await link.keep_alive()
+                group.cancel_scope.cancel()
+            dialler = self._links.pop(link)
+            if not link.is_retired:
+                dialler.link_died(anyio.current_time() - born)
+                self._loss = link.error
+                self.is_idle = not self.serving and not self._demand.wants_link
+                next_step = "" if self.is_idle else " Reconnecting."
+                self.tell(LinkChange(f"{link.error}{next_step}", is_trouble=True))
+            elif link.fell_silent or link.was_lost:
+                self.tell(LinkChange(f"{link.error} It had already been replaced."))
         finally:
-            self._link = None
+            self._links.pop(link, None)
             await link.aclose()
 
-    async def _wait_to_retry(self, error: TunnelError, has_retries: bool) -> None:
-        """Raises `error` if there is to be no retry."""
-        is_repeat = repr(error) == repr(self._error)
-        self._error = error
-        rule = retry_rule(error)
-        is_first = not self.links_made
-        if rule is Retry.NEVER or (is_first and not (rule is Retry.SOON and has_retries)):
-            raise error
-        log.log(logging.DEBUG if is_repeat else logging.WARNING, "%s Trying again %s.", error, rule.value)
-        if rule is Retry.WHEN_KEYS_CHANGE:
-            await self._wait_for_new_keys()
-        elif is_first:
-            await anyio.sleep(max(next(self._delays), MIN_COUNTED_DELAY))
-        else:
-            await self._pause(next(self._delays))
+    def tell(self, change: LinkChange | None) -> None:
+        self._changes.notify()
+        self._on_change(change)
 
-    async def _pause(self, delay: float) -> None:
-        with anyio.move_on_after(delay):
-            await anyio.sleep(MAX_DELAY_WHILE_HELD * random.uniform(0.5, 1))
-            await self._demand.wait_for_client()
 
-    async def _wait_for_new_keys(self) -> None:
-        with anyio.move_on_after(REJECTED_KEY_DELAY):
-            await anyio.sleep(KEY_POLL)
-            while not await self.gateway.keys_have_changed():
-                await anyio.sleep(KEY_POLL)
+async def _close_once_drained(link: Link) -> None:
+    while not link.is_retired or link.channels:
+        await anyio.sleep(_DRAIN_POLL)
+    link.close()

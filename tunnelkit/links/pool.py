@@ -1,72 +1,91 @@
-"""A tunnel's links. Nothing else hands one out."""
+"""A tunnel's links, as their users see them. Nothing else hands one out."""
 
+import contextlib
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 
 import anyio
 
 from tunnelkit.errors import GatewayError, TunnelError
-from tunnelkit.links.keeper import LinkKeeper
-from tunnelkit.runtime.tasks import Changes
+from tunnelkit.links.dialler import Dialler
+from tunnelkit.links.keeper import LinkChange, LinkKeeper
+from tunnelkit.model.status import State
+from tunnelkit.runtime.tasks import Changes, TaskScope
 from tunnelkit.ssh.gateway import Gateway
 from tunnelkit.ssh.link import Link
 
 
 class LinkPool:
-    """Owns a keeper for each link, and holds those who ask for a link while there is none.
+    """Owns the keeper, and holds those who ask for a link while there is none.
 
-    `on_change` is told, in a sentence, of each link that comes or goes.
+    Each link is kept by a job of `tasks`. `on_change` is told of each that comes or goes.
     """
 
-    def __init__(self, on_change: Callable[[str], None]) -> None:
+    def __init__(self, tasks: TaskScope, on_change: Callable[[LinkChange], None], on_demand: bool = False) -> None:
         self._on_change = on_change
-        self._keepers: list[LinkKeeper] = []
-        self._running: set[anyio.CancelScope] = set()
+        self._on_demand = on_demand
         self._held = 0
         self._refusal: TunnelError | None = None
+        self._keeping: anyio.CancelScope | None = None
+        self._waiting_on: dict[anyio.CancelScope, Link] = {}
         self._changes = Changes()
         self._arrivals = Changes()
+        self.keeper = LinkKeeper([], self, tasks, self._changed)
 
     @property
     def links(self) -> list[Link]:
-        """Those that are alive."""
-        return [link for keeper in self._keepers if (link := keeper.link)]
+        """Those that are alive and take new clients."""
+        return self.keeper.serving
 
     @property
-    def has_connected(self) -> bool:
-        return any(keeper.links_made for keeper in self._keepers)
-
-    @property
-    def reconnects(self) -> int:
-        return sum(max(keeper.links_made - 1, 0) for keeper in self._keepers)
+    def state(self) -> State:
+        if self.links:
+            return "up"
+        if self.keeper.is_idle:
+            return "idle"
+        return "reconnecting" if self.keeper.has_connected else "connecting"
 
     @property
     def error(self) -> TunnelError | None:
-        """Why a link is missing, or was last time."""
-        return next((error for keeper in self._keepers if (error := keeper.error)), None)
+        """Why there is no link."""
+        return self.keeper.error
 
-    async def keep(self, gateway: Gateway, retries: int = 0) -> None:
-        """Keep one more link, until stopped or no retry would help. The last keeper to give up raises its cause."""
-        keeper = LinkKeeper(gateway, self, self._changed)
-        self._keepers.append(keeper)
-        with anyio.CancelScope() as scope:
-            self._running.add(scope)
-            try:
-                await keeper.run(retries)
-            except TunnelError:
-                if len(self._running) == 1:
-                    raise
-            finally:
-                self._running.remove(scope)
+    @property
+    def wants_link(self) -> bool:
+        return not self._on_demand or bool(self._held)
+
+    async def keep(self, gateways: Sequence[Gateway], retries: float = 0) -> None:
+        """Keep a link to one of them, until stopped. Raises the cause once none is left."""
+        self.keeper.diallers = [Dialler(gateway, self) for gateway in gateways]
+        with anyio.CancelScope() as self._keeping:
+            if self._refusal is None:
+                await self.keeper.run(None if self._on_demand else retries)
 
     async def acquire(self, deadline: float) -> Link:
         """The least busy link. Waits for one until `deadline`, on the loop's clock; raises the cause if none comes."""
         while self._refusal is None:
             links = self.links
             if links:
-                return min(links, key=lambda link: link.channels)
+                return min(links, key=lambda link: (link.is_silent, link.channels))
             await self._hold(deadline)
         raise copy.copy(self._refusal)
+
+    async def wait_for_link(self) -> Link:
+        """As `acquire`, for background work: it waits for ever, and neither causes nor hastens a dial."""
+        await self._changes.until(lambda: self.links)
+        return await self.acquire(0)
+
+    @contextlib.contextmanager
+    def unless_overtaken(self, link: Link) -> Iterator[anyio.CancelScope]:
+        """Cancel the block once this link is silent or retired, and another would answer."""
+        with anyio.CancelScope() as scope:
+            self._waiting_on[scope] = link
+            try:
+                if self._is_overtaken(link):
+                    scope.cancel()
+                yield scope
+            finally:
+                del self._waiting_on[scope]
 
     async def wait_for_client(self) -> None:
         await self._arrivals.until(lambda: self._held)
@@ -75,8 +94,12 @@ class LinkPool:
         """Close the links, and dial no more. All who wait for one, or ask later, get this error."""
         self._refusal = error
         self._changes.notify()
-        for scope in self._running:
-            scope.cancel()
+        if self._keeping is not None:
+            self._keeping.cancel()
+        self.keeper.hang_up()
+
+    def _is_overtaken(self, link: Link) -> bool:
+        return (link.is_silent or link.is_retired) and any(not other.is_silent for other in self.links)
 
     async def _hold(self, deadline: float) -> None:
         self._held += 1
@@ -89,6 +112,12 @@ class LinkPool:
             self._held -= 1
         raise GatewayError(f"The link stayed down for longer than `hold`. {self.error or ''}".strip())
 
-    def _changed(self, message: str) -> None:
+    def _changed(self, change: LinkChange | None) -> None:
+        if self._refusal is not None:  # A dial may succeed as it is being cancelled.
+            return self.keeper.hang_up()
         self._changes.notify()
-        self._on_change(message)
+        for scope, link in self._waiting_on.items():
+            if self._is_overtaken(link):
+                scope.cancel()
+        if change is not None:
+            self._on_change(change)

@@ -1,8 +1,11 @@
 """The rule for which failed dials are tried again, and how soon. docs/survival.md has it as a table."""
 
+import math
 import random
 from collections.abc import Iterator
 from enum import Enum
+
+import anyio
 
 from tunnelkit.errors import AuthError, GatewayError, TunnelError
 from tunnelkit.ssh.login.approval import LoginStalls, NoApproval
@@ -35,3 +38,16 @@ def backoff() -> Iterator[float]:
     while True:
         yield random.uniform(ceiling / 2, ceiling)
         ceiling = min(ceiling * 2, MAX_DELAY)
+
+
+class Allowance:
+    """Lets a `burst` through at once, and after that one in each `interval` of seconds."""
+
+    def __init__(self, burst: int, interval: float) -> None:
+        self._head_room = (burst - 1) * interval
+        self._interval = interval
+        self._paid_up_at = -math.inf
+
+    async def spend(self) -> None:
+        await anyio.sleep_until(self._paid_up_at - self._head_room)
+        self._paid_up_at = max(self._paid_up_at, anyio.current_time()) + self._interval

@@ -8,14 +8,16 @@ import os
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal
-from urllib.parse import unquote
+from typing import Literal, cast
+from urllib.parse import parse_qsl, unquote, urlencode
 
 from tunnelkit.errors import SettingsError
 from tunnelkit.model.account import expand_home
 from tunnelkit.model.secrets import is_key_text, shown
 
 MAX_ADDRESS = 1024
+MAX_GATEWAYS = 16
+SERVICE_SCHEME = "consul://"
 EVERY_ADDRESS = "*"
 """As a listener's host: all addresses of both families, as ssh takes it."""
 PATH_STARTS = ("/", "./", "../", "~/")
@@ -26,6 +28,9 @@ _NAME = re.compile(r"[a-z][a-z0-9_]{0,63}")
 _HOST = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,252}")
 _ALIAS = re.compile(r"""(?!-)[^\s'`"$\\;&<>|(){}@\[\]]+""")
 """What ssh takes as a host on its command line."""
+_SERVICE = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,255}")
+_SEPARATING_COMMA = re.compile(r",(?![^\[]*\])")
+"""One that is not in brackets."""
 _FIELD = re.compile(r"(\[[^\]]*\]|[^:]*)(:|\Z)")
 
 
@@ -48,6 +53,22 @@ class Endpoint:
 
 
 @dataclass(frozen=True)
+class Service:
+    """A target that is whichever instances of a Consul service are healthy, and have all of the `tags`."""
+
+    name: str
+    tags: tuple[str, ...] = ()
+    datacenter: str = ""
+
+    def __str__(self) -> str:
+        filters = [("tag", tag) for tag in self.tags] + [("dc", self.datacenter)] * bool(self.datacenter)
+        return f"{SERVICE_SCHEME}{self.name}?{urlencode(filters)}".removesuffix("?")
+
+
+Target = Endpoint | Service
+
+
+@dataclass(frozen=True)
 class GatewayAddress:
     """A hop as it was typed. None leaves the choice to ssh_config."""
 
@@ -62,7 +83,7 @@ class ForwardSpec:
 
     kind: ForwardKind
     listen: Endpoint
-    target: Endpoint | None
+    target: Target | None
     name: str = ""
     listen_given: bool = field(default=True, compare=False)
 
@@ -92,18 +113,42 @@ def parse_gateway(text: str, what: str = "gateway") -> GatewayAddress:
         raise SettingsError(f"Bad {what} {shown(text)}: {problem}.") from None
 
 
-def parse_target(text: str) -> Endpoint:
-    """Parse `host:port` or the path of a socket on the gateway."""
+def parse_gateways(given: object, what: str = "gateway") -> tuple[str, ...]:
+    """Each of a list, or of a text with commas, checked. A comma before the first `@` is part of a user's name."""
+    if isinstance(given, str) and len(given) <= MAX_ADDRESS and not is_key_text(given):
+        user, at, rest = given.partition("@") if "@" in given else ("", "", given)
+        first, *others = _SEPARATING_COMMA.split(rest)
+        given = [user + at + first, *others]
+    texts = cast(Sequence[str], given if isinstance(given, list | tuple) else [given])  # `parse_gateway` checks.
+    if not 0 < len(texts) <= MAX_GATEWAYS:
+        raise SettingsError(f"Bad {what}: a list has from 1 to {MAX_GATEWAYS} gateways.")
+    for text in texts:
+        parse_gateway(text, what)
+    return tuple(dict.fromkeys(text.strip() for text in texts))
+
+
+def parse_target(text: str) -> Target:
+    """Parse `host:port`, `consul://SERVICE` or the path of a socket on the gateway."""
     spec = parse_forward(text)
     if spec.name or spec.listen_given or spec.target is None:
         raise SettingsError(f"Bad target {shown(text)}: nothing listens here, so write only host:port or a path.")
     return spec.target
 
 
+def parse_endpoint(text: str) -> Endpoint:
+    """Parse a target that cannot be a service."""
+    target = parse_target(text)
+    if isinstance(target, Service):
+        raise SettingsError(f"Bad address {shown(text)}: a service cannot stand here. Write host:port.")
+    return target
+
+
 def parse_forward(text: str, kind: ForwardKind = "local", base: str = "") -> ForwardSpec:
     """Parse a target as typed, or ssh's -R or -D spelling. Sockets on this machine are relative to `base`."""
     try:
         name, rest = _split_name(_checked(text))
+        if SERVICE_SCHEME in rest:
+            return _service_forward(kind, name, rest, base)
         if "://" in rest:
             raise _Malformed("write host:port, without a scheme")
         fields = _fields(rest)
@@ -147,7 +192,7 @@ def named(specs: Sequence[ForwardSpec], taken: Iterable[str] = ()) -> list[Forwa
         name = spec.name
         if not name:
             name = stem = _derived_name(spec.target)
-            if name in used and spec.target and spec.target.port:
+            if name in used and isinstance(spec.target, Endpoint) and spec.target.port:
                 name = stem = f"{stem}_{spec.target.port}"
             count = 1
             while name in used:
@@ -183,14 +228,42 @@ def local_path(path: str, base: str = "") -> str:
         ) from None
 
 
-def _derived_name(target: Endpoint | None) -> str:
+def _derived_name(target: Target | None) -> str:
     if target is None:
         return "socks"
+    if isinstance(target, Service):
+        return _as_name(target.name, "service")
     if is_ip_address(target.host):
         return f"port{target.port}"
-    label = os.path.splitext(os.path.basename(target.path))[0] if target.path else target.host.split(".")[0]
+    if target.path:
+        return _as_name(os.path.splitext(os.path.basename(target.path))[0], "socket")
+    return _as_name(target.host.split(".")[0], "host")
+
+
+def _as_name(label: str, prefix: str) -> str:
     name = re.sub(r"[^a-z0-9]+", "_", label.lower()).strip("_")[:40]
-    return name if name[:1].isalpha() else f"{'socket' if target.path else 'host'}_{name}".rstrip("_")
+    return name if name[:1].isalpha() else f"{prefix}_{name}".rstrip("_")
+
+
+def _service_forward(kind: ForwardKind, name: str, text: str, base: str) -> ForwardSpec:
+    if kind != "local":
+        raise _Malformed(f"{SERVICE_SCHEME} is for a target that the gateway connects to")
+    place, _, rest = text.partition(SERVICE_SCHEME)
+    if place and not place.endswith(":"):
+        raise _Malformed(f"write [[ADDRESS:]PORT:]{SERVICE_SCHEME}SERVICE")
+    listen = _listen(_fields(place[:-1]), base) if place else Endpoint()
+    return ForwardSpec(kind, listen, _service(rest), name, bool(place))
+
+
+def _service(text: str) -> Service:
+    name, _, query = text.partition("?")
+    if not _SERVICE.fullmatch(name):
+        raise _Malformed(f"write {SERVICE_SCHEME}SERVICE, with no port or path; --consul-addr names the agent")
+    filters = parse_qsl(query, keep_blank_values=True)
+    datacenters = [value for key, value in filters if key == "dc"]
+    if any(key not in ("tag", "dc") or not value for key, value in filters) or len(datacenters) > 1:
+        raise _Malformed("the filters are tag=TAG, which may be repeated, and dc=DATACENTER; neither may be empty")
+    return Service(name, tuple(value for key, value in filters if key == "tag"), "".join(datacenters))
 
 
 def _checked(text: object) -> str:

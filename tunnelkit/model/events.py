@@ -13,7 +13,7 @@ from tunnelkit.runtime.threads import in_thread
 
 log = logging.getLogger(__name__)
 
-EventKind = State | Literal["target_error", "client_rejected", "agent_sign", "notice"]
+EventKind = State | Literal["target_error", "client_rejected", "agent_sign", "notice", "failover"]
 PromptKind = Literal["host_key", "passphrase", "password", "challenge"]
 
 
@@ -27,6 +27,8 @@ class Event:
     """The name of the forward that it concerns, if any."""
     time: float = field(default_factory=clock.time)
     """Seconds since the epoch."""
+    gateway: str | None = None
+    """For `up` and `failover`, the gateway of the new link."""
 
 
 @dataclass(frozen=True)

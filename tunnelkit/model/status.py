@@ -1,18 +1,21 @@
 """What a tunnel reports. The fields of Status are the keys of `tunnelkit status --json`."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 from tunnelkit.model.addresses import Endpoint, ForwardKind
 
-State = Literal["connecting", "up", "reconnecting", "failed", "closed"]
+State = Literal["connecting", "up", "reconnecting", "idle", "failed", "closed"]
+LinkState = Literal["up", "silent", "draining"]
+"""A silent link may be dead. One that is draining has been replaced, and keeps only the connections that it had."""
 
 Cause = Literal[
     "target_refused",
     "target_timeout",
     "target_unreachable",
     "target_prohibited",
+    "no_instance",
     "link_lost",
     "no_link",
     "not_allowed",
@@ -48,6 +51,19 @@ class ForwardStatus:
     bytes_received: int
     errors: Mapping[str, int]
     """Connections that failed, by cause."""
+    instances: list[str] | None = None
+    """For a `consul://` target, the `host:port` of each healthy one."""
+
+
+@dataclass(frozen=True)
+class LinkStatus:
+    """One live link, at one moment."""
+
+    gateway: str
+    state: LinkState
+    round_trip_ms: float | None
+    """The shortest seen, or None if none has been measured yet."""
+    connections: int
 
 
 def listener_of(status: ForwardStatus) -> Endpoint:
@@ -64,11 +80,12 @@ class Status:
 
     name: str | None
     gateway: str
+    """As it was typed. Several are joined by commas."""
     pid: int
     state: State
     forwards: list[ForwardStatus]
     ready: bool
-    """The link is up, every forward is in place and, with `check`, every target has answered on this link."""
+    """It is idle; or a link is up, every forward is in place and, with `check`, every target has answered."""
     reason: str | None
     """Why it is not ready."""
     reconnects: int
@@ -78,6 +95,9 @@ class Status:
     bytes_sent: int
     bytes_received: int
     errors: Mapping[str, int]
+    links: list[LinkStatus] = field(default_factory=list)
+    failovers: int = 0
+    """How often the tunnel has moved to another gateway."""
 
     def to_json(self) -> dict[str, Any]:
         """The same as plain dicts and lists."""

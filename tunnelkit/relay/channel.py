@@ -134,10 +134,10 @@ class Channel(asyncssh.SSHClientSession[bytes]):
         self.backlog = []
         self.on_change = _nobody
         self.window.release()
+        if self.has_opened and flush:  # It counts until it has closed, so that its link is not closed under it.
+            return self.ssh.close()
         self._leave_link()
-        if self.has_opened and flush:
-            self.ssh.close()
-        elif self.has_opened:
+        if self.has_opened:
             self.ssh.abort()
 
     # asyncssh calls the rest.

@@ -14,7 +14,7 @@ import asyncssh
 from tunnelkit.config.settings import TunnelSettings
 from tunnelkit.errors import GatewayError, TargetError, TargetReason, TunnelError
 from tunnelkit.links.pool import LinkPool
-from tunnelkit.model.addresses import Endpoint
+from tunnelkit.model.addresses import Endpoint, Target, is_ip_address
 from tunnelkit.model.status import Cause
 from tunnelkit.relay import refusals
 from tunnelkit.relay.budget import FLOOR, Budget
@@ -38,6 +38,8 @@ _CROWD = 256
 _LEAST_PROMPT = 1.0
 """A keepalive that is answered within this time, or half of `target_timeout`, was answered promptly."""
 _LAST_CHANCE = 0.1
+_USUAL_ANSWER = 0.1
+"""Most answers come within this time, and are spared the cost of watching for a better link."""
 
 
 class Sizes(TypedDict):
@@ -49,6 +51,10 @@ class Sizes(TypedDict):
 
 class LinkDied(GatewayError):
     """The link died before the gateway had answered. The request can be made again on another."""
+
+
+class LinkOvertaken(LinkDied):
+    """The link had fallen silent, or been replaced, and another was answering."""
 
 
 @dataclass
@@ -73,16 +79,18 @@ class _Order:
     deadline: float | None = None
     """Set once it first has to wait for a link."""
     suspicion: _Suspicion | None = None
+    may_move: bool = True
+    """Whether to give up a silent link for another. A slow name silences any link, so its order moves only once."""
 
 
 class _Answer:
     """The gateway's answer to one request for a channel. Every new connection has one, so it is kept cheap."""
 
-    __slots__ = ("_changed", "_has_come", "error")
+    __slots__ = ("_changed", "error", "has_come")
 
     def __init__(self) -> None:
         self.error: Exception | None = None
-        self._has_come = False
+        self.has_come = False
         self._changed = asyncio.Event()
 
     async def wait_for(self, request: Callable[[], Awaitable[object]]) -> None:
@@ -90,18 +98,18 @@ class _Answer:
             await request()
         except Exception as error:  # It is raised again for whoever waits.
             self.error = error
-        self._has_come = True
+        self.has_come = True
         self._changed.set()
 
     async def comes_within(self, seconds: float) -> bool:
-        if not self._has_come:
+        if not self.has_come:
             timer = asyncio.get_running_loop().call_later(seconds, self._changed.set)
             try:
                 await self._changed.wait()
             finally:
                 timer.cancel()
                 self._changed.clear()
-        return self._has_come
+        return self.has_come
 
 
 class Opener:
@@ -125,19 +133,21 @@ class Opener:
         After any wait, `has_left` is asked whether the client is still there. If not, this raises ConnectionResetError.
         """
         try:
-            return await self._open(_Order(target, counters, has_left))
-        except TargetError as error:
-            counters.failed(TARGET_CAUSES[error.reason], str(error))
-            raise
+            return await self.reach(target, counters, has_left)
         except TunnelError as error:
-            counters.failed("no_link", f"A connection to {target} was given up. {error}")
+            count_failure(counters, target, error)
             raise
 
-    async def open_on(self, link: Link, target: Endpoint, counters: Counters) -> Channel:
+    async def reach(self, target: Endpoint, counters: Counters, has_left: Callable[[], bool] | None) -> Upstream:
+        """As `open`, but a failure is not counted."""
+        return await self._open(_Order(target, counters, has_left))
+
+    async def open_on(self, link: Link, target: Endpoint, counters: Counters, may_move: bool = True) -> Channel:
         """A channel on this very link. Raises TargetError or LinkDied, and counts neither."""
         channel = Channel(link, self.budget, counters, self.channels)
         try:
-            await self.see_through(channel, partial(_request, channel, target, self.sizes(channel.first_window)))
+            request = partial(_request, channel, target, self.sizes(channel.first_window))
+            await self.see_through(channel, request, may_move)
         except TimeoutError:
             raise refusals.timed_out(target, link.hop, self._settings.target_timeout) from None
         except asyncssh.ChannelOpenError as error:
@@ -155,7 +165,9 @@ class Opener:
         is_crowded = sum(link.channels for link in self._pool.links) > _CROWD
         return Sizes(window=window, max_pktsize=_SMALL_PACKET if is_crowded else _USUAL_PACKET)
 
-    async def see_through(self, channel: Channel, request: Callable[[], Awaitable[object]]) -> None:
+    async def see_through(
+        self, channel: Channel, request: Callable[[], Awaitable[object]], may_move: bool = True
+    ) -> None:
         """Make asyncssh's `request` for a channel. Raises LinkDied, TimeoutError or ChannelOpenError.
 
         Cancelling the request would leak the channel and the connection at the target. So it is a task of the
@@ -166,7 +178,13 @@ class Opener:
         answer = _Answer()
         link.connection.create_task(answer.wait_for(request))
         try:
-            await self._wait_for_answer(link, answer)
+            if not await answer.comes_within(min(_USUAL_ANSWER, self._settings.target_timeout)):
+                if may_move:
+                    with self._pool.unless_overtaken(link):
+                        await self._wait_for_answer(link, answer)
+                    if not answer.has_come and not channel.has_opened:
+                        raise LinkOvertaken(f"The link to {link.hop} has fallen silent.")
+                await self._wait_for_answer(link, answer)
             if link.is_dead:
                 raise LinkDied(str(link.error))
             if answer.error is not None:
@@ -196,7 +214,11 @@ class Opener:
             if self._suspicions and order.target in self._suspicions:  # It arose while we were waiting.
                 continue
             try:
-                return await self.open_on(link, order.target, order.counters)
+                return await self.open_on(link, order.target, order.counters, order.may_move)
+            except LinkOvertaken:
+                if order.target.host and not is_ip_address(order.target.host):
+                    order.may_move = False
+                    order.suspicion = self._suspicions.setdefault(order.target, _Suspicion())
             except LinkDied:
                 if link.fell_silent:
                     order.suspicion = self._suspicions.setdefault(order.target, _Suspicion())
@@ -208,7 +230,7 @@ class Opener:
             while not suspicion.is_settled:
                 link = await self._link_for(order)
                 try:
-                    channel = await self.open_on(link, order.target, order.counters)
+                    channel = await self.open_on(link, order.target, order.counters, may_move=False)
                 except LinkDied:
                     if link.fell_silent:
                         self._settle(order.target, refusals.stalls_gateway(order.target, link.hop))
@@ -234,6 +256,13 @@ class Opener:
         if has_waited and order.has_left is not None and order.has_left():
             raise ConnectionResetError
         return link
+
+
+def count_failure(counters: Counters, target: Target, error: TunnelError) -> None:
+    if isinstance(error, TargetError):
+        counters.failed(TARGET_CAUSES[error.reason], str(error))
+    else:
+        counters.failed("no_link", f"A connection to {target} was given up. {error}")
 
 
 async def _request(channel: Channel, target: Endpoint, sizes: Sizes) -> None:

@@ -67,5 +67,5 @@ def derived_name(plan: Plan) -> str:
     as_ssh = [data["as_ssh"]] if "as_ssh" in data else []
     text = json.dumps([plan.gateway, data["forwards"], given, key_paths, *as_ssh], sort_keys=True)
     digest = hashlib.sha256(text.encode()).hexdigest()[:_DIGEST_LENGTH]
-    host = re.sub(r"[^a-z0-9]+", "-", parse_gateway(plan.gateway).host.lower())[:_HOST_LENGTH].strip("-")
+    host = re.sub(r"[^a-z0-9]+", "-", parse_gateway(plan.gateways[0]).host.lower())[:_HOST_LENGTH].strip("-")
     return f"{host or 'tunnel'}-{digest}"

@@ -14,7 +14,8 @@ from tunnelkit.model.addresses import ForwardSpec
 from tunnelkit.model.events import PromptHandler
 from tunnelkit.runtime.threads import in_thread
 from tunnelkit.ssh.configured import forwards_of
-from tunnelkit.ssh.route import Hop, plan_route
+from tunnelkit.ssh.route import Hop, plan_routes
+from tunnelkit.ssh.ssh_config import HostConfig
 
 _STEP_OF = {SettingsError: "config", HostKeyError: "host key", AuthError: "login"}
 _NO_CONTROL_MASTER = (
@@ -72,16 +73,24 @@ class Doctor:
         self._ahead: list[tuple[Hop | None, str]] = [(None, "config")]
 
     async def examine(self) -> TunnelError | None:
-        """Report each step as it ends, and return the first failure."""
-        plan = self._plan
+        """Report each step as it ends, for one gateway after another, and return the first failure."""
+        try:
+            routes = await in_thread(plan_routes, self._plan)
+        except TunnelError as error:
+            return self._failed(error)
+        failures = [await self._examine_route(route, routes[0][-1].config) for route in routes]
+        return next((failure for failure in failures if failure is not None), None)
+
+    async def _examine_route(self, route: list[Hop], first_config: HostConfig) -> TunnelError | None:
+        plan = self._plan.through(route[-1].typed)
         once = (ONE_ATTEMPT, *plan.settings.ssh_option)
+        pins = tuple(pin for pin in plan.settings.host_key if any(hop.is_meant_by(pin) for hop in route))
         engine = Engine(
-            plan.with_settings(connect_retries=0, ssh_option=once, check=False).without_forwards(),
+            plan.with_settings(connect_retries=0, ssh_option=once, check=False, host_key=pins).without_forwards(),
             on_prompt=self._on_prompt,
         )
         try:
-            route = await in_thread(plan_route, plan)
-            specs = forwards_of(plan, route[-1].config)
+            specs = forwards_of(plan, first_config)
             for hop in route:
                 self._passed(hop, "config", f"{hop.user}@{hop.address}", tuple(_masked(_choices(hop, plan), route)))
                 if hop.config.uses_control_master:
@@ -91,14 +100,17 @@ class Doctor:
             for number, spec in enumerate(specs):
                 await self._examine_forward(engine, route[-1], spec, first=not number)
         except TunnelError as error:
-            # A key is loaded before dialling, and a host key is judged before its step is reported.
-            wanted = next((step for kind, step in _STEP_OF.items() if isinstance(error, kind)), None)
-            where, step = next((p for p in self._ahead if wanted in (None, p[1])), (None, wanted or "login"))
-            self._on_step(Step(step, str(where) if where else None, False, self._lap(), str(error)))
-            return error
+            return self._failed(error)
         finally:
             await engine.close()
         return None
+
+    def _failed(self, error: TunnelError) -> TunnelError:
+        # A key is loaded before dialling, and a host key is judged before its step is reported.
+        wanted = next((step for kind, step in _STEP_OF.items() if isinstance(error, kind)), None)
+        where, step = next((p for p in self._ahead if wanted in (None, p[1])), (None, wanted or "login"))
+        self._on_step(Step(step, str(where) if where else None, False, self._lap(), str(error)))
+        return error
 
     async def _examine_forward(self, engine: Engine, gateway: Hop, spec: ForwardSpec, first: bool) -> None:
         self._ahead = [(gateway, "listen")]

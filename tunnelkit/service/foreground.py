@@ -16,7 +16,7 @@ from tunnelkit.model.events import PromptHandler
 from tunnelkit.model.status import Status
 from tunnelkit.runtime.limits import raise_descriptor_limit
 from tunnelkit.runtime.tasks import TaskScope
-from tunnelkit.service import logs, signals
+from tunnelkit.service import logs, signals, systemd
 from tunnelkit.service.session import wait_for_end
 
 log = logging.getLogger(__name__)
@@ -57,11 +57,26 @@ async def serve(
     engines = [Engine(plan, on_prompt=on_prompt, patient=is_service) for plan in plans]
     stopper = Stopper(engines)
     codes: list[int] = []
+    starting = set(engines)
+    running: set[Engine] = set()
+
+    def settle(engine: Engine, is_running: bool) -> None:
+        """The service is ready once no tunnel is still starting, and some tunnel runs."""
+        was_starting = engine in starting
+        starting.discard(engine)
+        (running.add if is_running else running.discard)(engine)
+        if was_starting and running and not starting:
+            systemd.notify("READY=1")
 
     async def keep(engine: Engine) -> None:
         logs.current_tunnel.set(engine.plan.name)
+
+        def is_ready(status: Status) -> None:
+            on_ready(status)
+            settle(engine, is_running=True)
+
         try:
-            if status := await _keep(engine, on_ready, is_service):
+            if status := await _keep(engine, is_ready, is_service):
                 codes.append(status)
         except TunnelError as error:
             engine.fail(error)
@@ -69,6 +84,7 @@ async def serve(
                 codes.append(error.exit_code)
                 log.error("%s", error, exc_info=log.isEnabledFor(logs.TRACE))
         finally:
+            settle(engine, is_running=False)
             await engine.close()
 
     async with contextlib.AsyncExitStack() as stack:

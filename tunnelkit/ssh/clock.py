@@ -37,6 +37,7 @@ class DialClock:
         self._timer: asyncio.TimerHandle | None = None
         self._is_running = False
         self._stops = 0
+        self._long_wait = LONG_WAIT
 
     @property
     def has_expired(self) -> bool:
@@ -55,6 +56,10 @@ class DialClock:
                 self._is_running = False
         if self._scope.cancelled_caught:
             raise TimeoutError
+
+    def allow_for_distance(self, handshake_seconds: float) -> None:
+        """A verdict takes fewer round trips than the handshake did, so that much of a wait is only the path's."""
+        self._long_wait = LONG_WAIT + handshake_seconds
 
     def wait_for(self, what: Wait) -> None:
         """Begin a new wait. Once time is up, `waiting` stays as it was, to name the cause."""
@@ -102,7 +107,7 @@ class DialClock:
             self._scope.deadline = _now() + self._network_left
         else:
             self._scope.deadline = _now() + self._login_left
-            self._timer = asyncio.get_running_loop().call_later(LONG_WAIT, self._has_waited_long)
+            self._timer = asyncio.get_running_loop().call_later(self._long_wait, self._has_waited_long)
 
     def _has_waited_long(self) -> None:
         self.long_waits.add(self.waiting)

@@ -9,6 +9,7 @@ import asyncssh
 
 from tunnelkit.errors import GatewayError, HostKeyError, TunnelError
 from tunnelkit.model.events import Notice, PromptHandler
+from tunnelkit.runtime.tasks import TaskScope
 from tunnelkit.runtime.threads import in_thread
 from tunnelkit.ssh import algorithms, asyncssh_compat
 from tunnelkit.ssh.carrier import Carrier, Trace
@@ -27,6 +28,7 @@ from tunnelkit.ssh.route import Hop
 from tunnelkit.ssh.trust.check import HostCheck
 from tunnelkit.ssh.trust.evidence import HostMemory
 from tunnelkit.ssh.trust.judge import describe
+from tunnelkit.ssh.turns import Turns
 
 log = logging.getLogger(__name__)
 
@@ -60,6 +62,8 @@ class HopMemory:
         self.login = LoginMemory()
         self.notices = NoticeMemory()
         self.approval = ApprovalMemory()
+        self.needs_person = False
+        """Whether the last login did."""
 
 
 @dataclass(frozen=True)
@@ -72,6 +76,9 @@ class DialContext:
     trace: Trace
     agent_path: str | None
     """The socket that the gateway's agent requests are sent to, if forwarding is on."""
+    turns: Turns
+    is_unattended: bool
+    """Whether it must not disturb anybody. It then starts no keyboard-interactive round either."""
     reads: KeyReads = field(default_factory=KeyReads)
 
 
@@ -89,10 +96,11 @@ class DialAttempt:
         self.notices = Notices(hop, memory.notices, context.on_notice)
         self.clock = DialClock(hop.connect_timeout, hop.settings.login_timeout, self.notices.waiting)
         self.approval = Approval(memory.approval, self.clock, self.notices)
-        self.person = Person(hop, context.on_prompt, self.clock)
+        self.person = Person(hop, context.on_prompt, self.clock, context.turns)
         self._carrier = Carrier(hop, via, context.trace, self._proxy_spoke, may_use_terminal=not memory.login.succeeded)
         self._keys = KeySearch(hop, context.keyring, context.reads, self.person, self.clock)
-        self._login = Login(hop, self._keys, memory.login, self.person, self.notices)
+        self._login = Login(hop, self._keys, memory.login, self.person, self.notices, context.is_unattended)
+        self._queueing = TaskScope()
         self._client: Client | None = None
         self._settling = anyio.Lock()
         self._is_settled = False
@@ -102,6 +110,9 @@ class DialAttempt:
         """Connect and log in, or raise having closed all. `ruled_out` are host key algorithms not to offer."""
         connection = await self._connect(self._login, ruled_out, approved)
         assert connection is not None and self._client is not None
+        if not self._hop.is_gateway:  # The winner of a race keeps the turn, so that no other gateway is logged in to.
+            self._context.turns.give_back(self.person, wholly=True)
+        self._memory.needs_person = self.approval.was_sought or self._login.needed_person
         how = "".join(f" with {last}" for last in self._login.offered[-1:])
         self._context.trace(self._hop, "login", f"as {self._hop.user}{how}")
         self.approval.succeeded()
@@ -126,9 +137,11 @@ class DialAttempt:
                     connection = await self._handshake(login, ruled_out, approved)
             finally:
                 self._keys.agent.close()
+                self._queueing.cancel()
             await self.settle()
             return connection
         except BaseException as error:
+            self._context.turns.give_back(self.person, wholly=True)
             await self._carrier.abort()
             if isinstance(error, (HostKeyError, *NETWORK_ERRORS)):
                 await self._finish_check()
@@ -169,11 +182,20 @@ class DialAttempt:
             return None
 
     def begin_login(self, bind_agent: Bind) -> None:
-        """The host has proved its key."""
+        """The host has proved its key. Even the first request of a login can set off a push, so it waits its turn."""
         if self._carrier.proxy is not None:
             self._carrier.proxy.take_terminal_back()
         self._keys.agent.bind_with(bind_agent)
+        self._carrier.wire.note_end_of_handshake()
+        self.clock.allow_for_distance(self._carrier.wire.handshake_seconds)
         self.clock.wait_for(Wait.VERDICT)
+        if not self._context.turns.try_to_take(self.person):
+            self._carrier.wire.hold_output()
+            self._queueing.spawn(self._wait_for_turn)
+
+    async def _wait_for_turn(self) -> None:
+        await self.person.take_turn()
+        self._carrier.wire.release_output()
 
     async def settle(self) -> None:
         """Finish the host check, once. If that fails, it fails again for every caller."""
@@ -198,6 +220,8 @@ class DialAttempt:
             self.clock.long_waits.discard(Wait.PROXY)
             self.clock.wait_for(Wait.PROXY)
         self.notices.from_proxy(text)
+        if self.clock.waiting is Wait.PROXY and (self.notices.proxy_gave_link or not text):
+            self._context.turns.try_to_take(self.person)  # No further dial is started while the person signs in.
 
     def _failure(self, error: Exception) -> TunnelError:
         """The error to raise for one of NETWORK_ERRORS."""

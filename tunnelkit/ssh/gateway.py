@@ -7,6 +7,7 @@ import asyncssh
 
 from tunnelkit.errors import AuthError, GatewayError, HostKeyError, UnknownHostKeyError
 from tunnelkit.model.events import Notice, PromptHandler, log_notice
+from tunnelkit.runtime.threads import in_thread
 from tunnelkit.ssh import algorithms
 from tunnelkit.ssh.carrier import Trace
 from tunnelkit.ssh.dial import DialAttempt, DialContext, HopMemory, log_step
@@ -17,6 +18,7 @@ from tunnelkit.ssh.login.keyring import KeyReads, Keyring
 from tunnelkit.ssh.route import Hop
 from tunnelkit.ssh.trust.check import HostCheck
 from tunnelkit.ssh.trust.judge import CertificateRejected, NotAskedAbout, PinMismatch, describe
+from tunnelkit.ssh.turns import Turns
 
 T = TypeVar("T")
 
@@ -29,7 +31,7 @@ Goal = Callable[[DialAttempt, Collection[str], asyncssh.SSHKey | None], Awaitabl
 class Gateway:
     """Owns what is remembered from one dial to the next: proved host keys, decrypted keys and a typed password.
 
-    All that belongs to one try is in a DialAttempt, so dials may overlap.
+    All that belongs to one try is in a DialAttempt, so dials may overlap. A tunnel's gateways share their `keyring`.
     """
 
     def __init__(
@@ -39,22 +41,35 @@ class Gateway:
         trace: Trace = log_step,
         agent_path: str | None = None,
         on_notice: Callable[[Notice], None] = log_notice,
+        keyring: Keyring | None = None,
     ) -> None:
         self.hop = route[-1]
         self._hops = [HopMemory(hop) for hop in route]
-        self._keyring = Keyring()
+        self._keyring = keyring or Keyring()
         self._on_prompt = on_prompt or (askpass.ask if askpass.is_forced() else None)
         self._on_notice = on_notice
         self._trace = trace
         self._agent_path = agent_path
         self._rejected = KeyReads()
+        self.replan: Callable[[], Sequence[Hop]] | None = None
+        """If set, it is asked for the route before each dial: ssh_config may depend on which network we are on."""
 
     def __str__(self) -> str:
         return str(self.hop)
 
-    async def dial(self) -> Link:
-        """Connect and log in to every hop. Returns the link to the gateway, or raises TunnelError having closed all."""
-        context = self._new_context()
+    @property
+    def needs_person(self) -> bool:
+        """Whether the last login to any of its hops did."""
+        return any(memory.needs_person for memory in self._hops)
+
+    async def dial(self, turns: Turns | None = None, unattended: bool = False) -> Link:
+        """Connect and log in to every hop. Returns the link to the gateway, or raises TunnelError having closed all.
+
+        Dials that race share their `turns`. An `unattended` one asks nobody anything.
+        """
+        if self.replan is not None:
+            self._follow(await in_thread(self.replan))
+        context = self._new_context(turns, unattended)
         try:
             link = await _through(self._hops, context)
         except (AuthError, LoginStalls):
@@ -77,8 +92,16 @@ class Gateway:
             if via is not None:
                 await via.aclose()
 
-    def _new_context(self) -> DialContext:
-        return DialContext(self._keyring, self._on_prompt, self._on_notice, self._trace, self._agent_path)
+    def _follow(self, route: Sequence[Hop]) -> None:
+        if [hop.config for hop in route] != [memory.hop.config for memory in self._hops]:
+            self.hop = route[-1]
+            self._hops = [HopMemory(hop) for hop in route]
+
+    def _new_context(self, turns: Turns | None = None, unattended: bool = False) -> DialContext:
+        on_prompt = None if unattended else self._on_prompt
+        return DialContext(
+            self._keyring, on_prompt, self._on_notice, self._trace, self._agent_path, turns or Turns(), unattended
+        )
 
 
 async def _through(hops: Sequence[HopMemory], context: DialContext) -> Link | None:

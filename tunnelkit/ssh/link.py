@@ -9,6 +9,7 @@ from asyncssh.packet import PacketDecodeError
 
 from tunnelkit.errors import GatewayError, TunnelError
 from tunnelkit.model.secrets import printable
+from tunnelkit.model.status import LinkState, LinkStatus
 from tunnelkit.runtime import sockets
 from tunnelkit.ssh import asyncssh_compat
 from tunnelkit.ssh.algorithms import transport_options
@@ -21,7 +22,8 @@ log = logging.getLogger(__name__)
 
 DEFAULT_KEEPALIVE_COUNT = 3
 
-_UNMEASURED_TRIP = 1.0
+_LONGEST_TRIP = 1.0
+"""What seems longer than this was more likely a stall than a distance."""
 _LISTEN_INTERVAL = 0.1
 _CLOSE_PATIENCE = 1.5
 
@@ -43,7 +45,7 @@ class Link:
         self.hop = hop
         self.connection = connection
         self.wire = wire
-        self.round_trip = _UNMEASURED_TRIP
+        self.round_trip = min(wire.handshake_seconds, _LONGEST_TRIP)
         """The shortest seen, in seconds: that of the path itself, without the queues that our own traffic builds."""
         self.writes = 0
         """How often any channel has written. Windows tell from it whether they have the link to themselves."""
@@ -51,8 +53,13 @@ class Link:
         """How many are open, or opening."""
         self.fell_silent = False
         """Whether it was given up because its keepalives went unanswered."""
+        self.is_silent = False
+        """Whether it has been silent for longer than a live link would be. It may yet answer."""
+        self.is_retired = False
+        """Whether it has been replaced. It then keeps the connections that it has, and gets no new ones."""
         self._client = client
         self._beneath = beneath
+        self._shortest: float | None = None
         self._patience = hop.config.server_alive_count_max or DEFAULT_KEEPALIVE_COUNT
         may_use_cbc = any("cbc" in name for name in transport_options(hop)["encryption_algs"])
         asyncssh_compat.streamline(connection, may_use_cbc)
@@ -90,13 +97,22 @@ class Link:
         sock = None if self.is_dead else self.wire.get_extra_info("socket")
         return self.wire.get_write_buffer_size() + sockets.unsent(sock) if sock else 0
 
+    def status(self) -> LinkStatus:
+        state: LinkState = "draining" if self.is_retired else "silent" if self.is_silent else "up"
+        return LinkStatus(self.hop.label, state, self._shortest and round(self._shortest * 1000, 2), self.channels)
+
     def note_round_trip(self, seconds: float) -> None:
-        self.round_trip = min(self.round_trip, seconds)
+        self._shortest = min(self._shortest or seconds, seconds)
+        self.round_trip = min(self._shortest, _LONGEST_TRIP)
+
+    @property
+    def can_ping(self) -> bool:
+        return asyncssh_compat.can_ping(self.connection)
 
     async def ping(self) -> None:
         """Return once the gateway has shown that it is answering, or the link is dead."""
         started = time.monotonic()
-        if asyncssh_compat.can_ping(self.connection):
+        if self.can_ping:
             await asyncssh_compat.ping(self.connection)
             self.note_round_trip(time.monotonic() - started)
             # sshd leaves Nagle's algorithm on, so it holds back what comes next until its answer is acknowledged.
@@ -109,7 +125,7 @@ class Link:
 
     async def keep_alive(self) -> None:
         """Return when the link is dead, which it also is once too many keepalives go unanswered."""
-        if asyncssh_compat.can_ping(self.connection):
+        if self.can_ping:
             await self._send_keepalives()
         else:
             self.connection.set_keepalive(self.hop.keepalive, self._patience)

@@ -42,6 +42,11 @@ class Hop:
         return f"{role} {self.address}" + (f" ({self.alias})" if self.alias != self.config.hostname else "")
 
     @property
+    def label(self) -> str:
+        """As it was typed, and as status and events show it."""
+        return masked_address(self.typed)
+
+    @property
     def alias(self) -> str:
         return parse_gateway(self.typed).host.lower()
 
@@ -105,7 +110,7 @@ class Hop:
     def trust_command(self, fingerprint: str) -> str:
         """The command that records this hop's key where this tunnel would look for it."""
         settings = self.settings
-        words = ["tunnelkit", "trust", masked_address(self.typed)]
+        words = ["tunnelkit", "trust", self.label]
         flags: list[tuple[str, object]] = [
             ("-F", settings.ssh_config),
             ("-J", self.jump and ",".join(map(masked_address, self.jump.split(",")))),
@@ -121,9 +126,23 @@ class Hop:
         return shlex.join(words + [str(word) for flag in flags if flag[1] is not None for word in flag])
 
 
-def plan_route(plan: Plan) -> list[Hop]:
-    """The hops in the order that they are dialled; the last is the gateway. Blocks: it reads ssh_config."""
-    gateway = plan.gateway
+def plan_routes(plan: Plan) -> list[list[Hop]]:
+    """For each gateway, the hops in the order that they are dialled, itself last. Blocks: it reads ssh_config."""
+    routes = [plan_route(plan, gateway) for gateway in plan.gateways]
+    hops = [hop for route in routes for hop in route]
+    # Pins under [defaults] serve several tunnels, so there one that matches no hop is no mistake.
+    shared = "host_key" in plan.origins and plan.origins["host_key"].source is Source.DEFAULTS
+    for pin in plan.settings.host_key:
+        if not shared and not any(hop.is_meant_by(pin) for hop in hops):
+            raise SettingsError(
+                f"The host key pin for {pin.partition('=')[0]} matches no hop. "
+                f"The hops are: {', '.join(f'{hop.alias}:{hop.config.port}' for hop in hops)}."
+            )
+    return routes
+
+
+def plan_route(plan: Plan, gateway: str) -> list[Hop]:
+    plan = plan.through(gateway)
     settings = plan.settings
     config = resolve(
         parse_gateway(gateway).host,
@@ -147,13 +166,4 @@ def plan_route(plan: Plan) -> list[Hop]:
         jump = ",".join(before) or None
         config = resolve(address.host, file=settings.ssh_config, user=address.user, port=address.port, jump=jump)
         hops.insert(0, Hop(typed, config, settings, False, jump))
-
-    # Pins under [defaults] serve several routes, so there one that matches no hop is no mistake.
-    shared = "host_key" in plan.origins and plan.origins["host_key"].source is Source.DEFAULTS
-    for pin in settings.host_key:
-        if not shared and not any(hop.is_meant_by(pin) for hop in hops):
-            raise SettingsError(
-                f"The host key pin for {pin.partition('=')[0]} matches no hop. "
-                f"The hops are: {', '.join(f'{hop.alias}:{hop.config.port}' for hop in hops)}."
-            )
     return hops

@@ -31,14 +31,32 @@ class Wire(asyncio.BufferedProtocol):
         self.ended = asyncio.Event()
         """Set once asyncssh has been told, and has told every channel, that the connection is gone."""
         self.received = 0
+        self.sent = 0
+        self.handshake_seconds = 0.0
+        """From the first byte to the proof of the host key: two round trips at least."""
+        self.spoke_last = False
+        """Whether nothing has arrived since the latest write."""
         self.congested = False
         self.waiting: dict[Callable[[], None], None] = {}
         """Called, in order and once, when the wire is no longer congested."""
         self._loop = asyncio.get_running_loop()
         self._batch: list[bytes] = []
         self._batched = 0
+        self._is_held = False
+        self._first_byte_at = 0.0
         self._buffer = memoryview(bytearray(_READ))
         self._after_read: dict[Callable[[], None], None] | None = None
+
+    def note_end_of_handshake(self) -> None:
+        self.handshake_seconds = self._loop.time() - self._first_byte_at
+
+    def hold_output(self) -> None:
+        """Send nothing until `release_output`."""
+        self._is_held = True
+
+    def release_output(self) -> None:
+        self._is_held = False
+        self.flush()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._carrier = cast(asyncio.Transport, transport)
@@ -58,7 +76,10 @@ class Wire(asyncio.BufferedProtocol):
         self.data_received(self._buffer[:nbytes])
 
     def data_received(self, data: bytes | memoryview, datatype: object = None) -> None:
+        if not self.received:
+            self._first_byte_at = self._loop.time()
         self.received += len(data)
+        self.spoke_last = False
         callbacks = self._after_read = {}
         for start in range(0, len(data), _FEED):
             if not self.closed:
@@ -101,8 +122,10 @@ class Wire(asyncio.BufferedProtocol):
             self.flush()
 
     def flush(self) -> None:
-        if self._batch:
+        if self._batch and not self._is_held:
             data = b"".join(self._batch)
+            self.sent += len(data)
+            self.spoke_last = True
             self._batched = 0
             self._batch.clear()
             if not self._carrier.is_closing():

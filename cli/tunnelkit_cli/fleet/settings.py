@@ -17,7 +17,7 @@ from tunnelkit.config import values
 from tunnelkit.config.environment import variable
 from tunnelkit.config.plan import Plan
 from tunnelkit.errors import HostKeyError, SettingsError
-from tunnelkit.model.addresses import is_ip_address, local_path, parse_gateway
+from tunnelkit.model.addresses import is_ip_address, local_path, parse_gateway, parse_gateways
 from tunnelkit.model.patterns import matches
 from tunnelkit.model.secrets import shown
 from tunnelkit_cli.adapters import read_bytes, through_tunnel
@@ -68,14 +68,14 @@ def with_fleet(context: typer.Context, work: Callable[["Fleet"], Awaitable[T]]) 
 
 def _plan(options: Options) -> tuple[Plan, str | None]:
     """The plan, and where fleetctl has noted the gateway's key."""
-    from tunnelkit.ssh.route import plan_route
+    from tunnelkit.ssh.route import plan_routes
 
     gateway = options.get("tunnel") or variable("gateway")
     if not gateway:
         raise SettingsError("Which gateway? Name it with --tunnel, or in FLEETCTL_TUNNEL.")
     strict = options.get("strict_host_key_checking", values.boolean)
     file = options.get("known_hosts_file")
-    names_user = not gateway.startswith("@") and parse_gateway(gateway).user
+    names_user = not gateway.startswith("@") and any(parse_gateway(each).user for each in parse_gateways(gateway))
     given = {
         "user": None if names_user else options.get("ssh_username"),
         "connect_timeout": options.get("ssh_timeout", values.timeout),
@@ -86,13 +86,15 @@ def _plan(options: Options) -> tuple[Plan, str | None]:
     plan = replace(options.flags, settings=chosen).plan(gateway)
 
     settings = plan.settings
-    hop = plan_route(plan)[-1]
+    hops = [route[-1] for route in plan_routes(plan)]
+    hop = hops[0]
     if settings.user is None and "user" not in hop.config.origins:
         plan = plan.with_settings(user=DEFAULT_USER)
     lines = {}
     if file or settings.known_hosts is None:  # naming other known hosts narrows trust, so the default is left out then
         file = local_path(file or DEFAULT_KNOWN_HOSTS)
-        lines = lines_for(hop, webencodings.decode(read_bytes(file), "utf-8")[0]) if os.path.exists(file) else {}
+        text = webencodings.decode(read_bytes(file), "utf-8")[0] if os.path.exists(file) else ""
+        lines = {number: line for each in hops for number, line in lines_for(each, text).items()}
     if lines:
         others = settings.known_hosts or (*hop.config.user_known_hosts_files, *hop.config.global_known_hosts_files)
         plan = plan.with_settings(known_hosts=(*others, "\n".join(lines.values())))

@@ -1,6 +1,7 @@
 """One login's use of the ssh-agent, which may be dead, or may be asking its owner."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable
 
 import anyio
@@ -11,10 +12,13 @@ from tunnelkit.runtime.tasks import TaskScope
 from tunnelkit.ssh.clock import DialClock, Wait
 from tunnelkit.ssh.login import keyring
 from tunnelkit.ssh.login.keyring import KeyReads
-from tunnelkit.ssh.trust.known_hosts import key_fingerprint
+from tunnelkit.ssh.trust.known_hosts import key_fingerprint, wire_type
 
 Bind = Callable[[asyncssh.SSHAgentClient], Awaitable[None]]
 """Tells an agent which host its connection is for. A key with destination constraints needs that."""
+
+_SLOW_SIGNATURE = 0.5
+"""An agent that signs by itself takes far less."""
 
 
 class _Connection(asyncssh.SSHAgentClient):
@@ -24,6 +28,7 @@ class _Connection(asyncssh.SSHAgentClient):
         super().__init__(path)
         self.bind: Bind | None = None
         self.refusals: list[str] = []
+        self.was_slow = False
         self._clock = clock
 
     async def bind_once(self) -> None:
@@ -35,11 +40,15 @@ class _Connection(asyncssh.SSHAgentClient):
     async def sign(self, key_blob: bytes, data: bytes, flags: int = 0) -> bytes:
         with self._clock.waiting_for(Wait.AGENT):
             await self.bind_once()
+            started = time.monotonic()
             try:
-                return await super().sign(key_blob, data, flags)
+                signature = await super().sign(key_blob, data, flags)
             except ValueError:
                 self.refusals.append(key_fingerprint(key_blob))
                 raise
+        needs_touch = wire_type(key_blob).startswith(b"sk-")
+        self.was_slow |= needs_touch or time.monotonic() - started > _SLOW_SIGNATURE
+        return signature
 
 
 class AgentKeys:
@@ -63,6 +72,10 @@ class AgentKeys:
     @property
     def has_refused(self) -> bool:
         return bool(self._connection.refusals)
+
+    @property
+    def has_signed_slowly(self) -> bool:
+        return self._connection.was_slow
 
     @property
     def notes(self) -> list[str]:

@@ -41,6 +41,11 @@ class Approval:
         self.was_announced = False
         """The server sent instructions with no question, as in "A push has been sent"."""
 
+    @property
+    def was_sought(self) -> bool:
+        """Whether a login that has succeeded showed any sign of it."""
+        return self._has_waited or self._notices.proxy_gave_link
+
     def succeeded(self) -> None:
         self._memory.was_needed = self._has_waited
         self._memory.last_stalled = False

@@ -56,12 +56,15 @@ class _Question:
 class Login:
     """Owns what has been sent to one connection, and what it wanted that nobody could give."""
 
-    def __init__(self, hop: Hop, keys: KeySearch, memory: LoginMemory, person: Person, notices: Notices) -> None:
+    def __init__(
+        self, hop: Hop, keys: KeySearch, memory: LoginMemory, person: Person, notices: Notices, is_unattended: bool
+    ) -> None:
         self._hop = hop
         self._keys = keys
         self._memory = memory
         self._person = person
         self._notices = notices
+        self._is_unattended = is_unattended
         self._said_before = ""
         """What the server had said when the password was sent. Anything later may be its reason."""
         self._must_change = False
@@ -84,6 +87,11 @@ class Login:
     def offered(self) -> list[str]:
         """What was sent, as a message names it."""
         return [*self._sent_keys.values(), *dict.fromkeys(map(str, self._answered))]
+
+    @property
+    def needed_person(self) -> bool:
+        """Whether there was a prompt, a keyboard-interactive round, or a signature that may have taken a touch."""
+        return bool(self._person.answers or self._rounds or self._keys.agent.has_signed_slowly)
 
     async def next_key(self) -> asyncssh.SSHKeyPair | None:
         while True:
@@ -117,6 +125,8 @@ class Login:
 
     def wants_challenge(self) -> bool:
         """Whether to start keyboard-interactive, or to start it again after a wrong answer."""
+        if self._is_unattended:
+            return False
         self._challenges += 1
         if self._sent_code:  # It may be only the code that was wrong, so the password is worth sending again.
             self._stored_password = self._hop.password

@@ -4,7 +4,6 @@ import base64
 import logging
 import os
 from http import HTTPStatus
-from typing import TYPE_CHECKING
 
 import httpx2
 import webencodings
@@ -13,12 +12,10 @@ from tunnelkit.config import values
 from tunnelkit.config.options import Path
 from tunnelkit.errors import ConsulError, SettingsError
 from tunnelkit.http import Transport
+from tunnelkit.http.network import Connector
 from tunnelkit.http.service import Address, Service, check_tls, parse_address, variable
 from tunnelkit.model.addresses import local_path
 from tunnelkit.model.secrets import printable
-
-if TYPE_CHECKING:
-    from tunnelkit.api.tunnel import Tunnel
 
 log = logging.getLogger("tunnelkit.consul")
 
@@ -57,17 +54,17 @@ class API(Service):
 
     def __init__(
         self,
-        tunnel: "Tunnel",
+        tunnel: Connector,
         address: str | None,
         *,
-        token: str | None,
-        token_file: Path | None,
-        datacenter: str | None,
-        ca_file: Path | None,
-        cert_file: Path | None,
-        key_file: Path | None,
-        server_name: str | None,
-        verify: bool | None,
+        token: str | None = None,
+        token_file: Path | None = None,
+        datacenter: str | None = None,
+        ca_file: Path | None = None,
+        cert_file: Path | None = None,
+        key_file: Path | None = None,
+        server_name: str | None = None,
+        verify: bool | None = None,
         timeout: float,
     ) -> None:
         tls_given = bool(ca_file or cert_file or key_file or server_name)
@@ -89,7 +86,6 @@ class API(Service):
         else:
             transport = Transport(tunnel, agent.target)
         super().__init__(transport, agent, timeout)
-        self.tunnel = tunnel
 
         token = _choose_token(token, token_file)
         if token:

@@ -1,0 +1,48 @@
+"""The gateways of one tunnel, ready to be dialled."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+
+from tunnelkit.config.plan import Plan
+from tunnelkit.engine.reporter import Reporter
+from tunnelkit.model.events import PromptHandler
+from tunnelkit.ssh.agent_filter import AgentFilter
+from tunnelkit.ssh.carrier import Trace
+from tunnelkit.ssh.gateway import Gateway
+from tunnelkit.ssh.login.keyring import Keyring
+from tunnelkit.ssh.route import Hop, plan_route
+
+
+class GatewaySet:
+    """Owns the keyring that they share, and the filtered agent of each."""
+
+    def __init__(self, reporter: Reporter, on_prompt: PromptHandler | None) -> None:
+        self._reporter = reporter
+        self._on_prompt = on_prompt
+        self._keyring = Keyring()
+        self._agents: list[AgentFilter] = []
+
+    async def prepare(self, plan: Plan, routes: Sequence[Sequence[Hop]], trace: Trace) -> list[Gateway]:
+        """Raises SettingsError."""
+        gateways = []
+        for route in routes:
+            agent = AgentFilter(route[-1], self._reporter.agent_signed)
+            self._agents.append(agent)
+            gateway = Gateway(route, self._on_prompt, trace, await agent.start(), self._reporter.notice, self._keyring)
+            if plan.settings.on_demand:  # It may have started on another network, or on none.
+                gateway.replan = partial(plan_route, plan, route[-1].typed)
+            gateways.append(gateway)
+        return gateways
+
+    def close(self) -> None:
+        for agent in self._agents:
+            agent.close()
+
+
+def first_retries(plan: Plan, gateway: Gateway) -> float:
+    """How many more tries the first connection gets."""
+    if "connect_retries" not in plan.origins:
+        return gateway.hop.config.connection_attempts - 1
+    retries = plan.settings.connect_retries
+    return math.inf if retries == "forever" else retries

@@ -1,0 +1,90 @@
+"""Noticing within about a second that a link may be dead, without taking a slow or congested one for that.
+
+Silence is counted in ticks and not timed, so that a suspended laptop or a blocked loop does not look like it.
+"""
+
+import time
+from collections.abc import Callable
+from time import time as wall_clock
+
+import anyio
+
+from tunnelkit.ssh.link import Link
+
+TICK = 0.25
+LEAST_SILENCE = 1.0
+_ROUND_TRIPS = 4
+_SUSPENDED = 2.0
+"""A tick that is this late by the wall clock shows that the machine, or the process, has slept."""
+_ACKNOWLEDGED_EVERY = 256 * 1024
+"""sshd says something at least once for so many bytes of an upload. So no more than that delays a sign of life."""
+_SLOWEST_RATE = 64_000
+"""Bytes a second, for a link that has not shown its speed."""
+_SLOWDOWN = 8
+"""A link may become this many times slower than it has just been."""
+
+
+class SilenceWatch:
+    """Owns a link's probes and its `is_silent`. `on_change` is told when that changes."""
+
+    def __init__(self, link: Link, on_change: Callable[[], None]) -> None:
+        self._link = link
+        self._on_change = on_change
+        self._rate: float = _SLOWEST_RATE
+        # How much had been sent before the last probe that was answered, and when that probe was sent.
+        self._confirmed = link.wire.sent
+        self._confirmed_at = time.monotonic()
+
+    async def run(self) -> None:
+        """Until cancelled."""
+        while self._link.can_ping and not self._link.is_dead:
+            await self._until_in_doubt()
+            await self._probe()
+
+    async def _until_in_doubt(self) -> None:
+        """Return once something has gone unanswered, the machine has slept, or an upload is worth measuring."""
+        wire = self._link.wire
+        unanswered = 0.0
+        while True:
+            heard = wire.received
+            before = wall_clock()
+            await anyio.sleep(TICK)
+            if wire.sent - self._confirmed >= _ACKNOWLEDGED_EVERY or wall_clock() - before > TICK + _SUSPENDED:
+                return
+            unanswered = unanswered + TICK if wire.spoke_last and wire.received == heard else 0
+            if unanswered > self._link.round_trip:
+                return
+
+    async def _probe(self) -> None:
+        position = self._link.wire.sent
+        ahead = position - self._confirmed
+        asked_at = time.monotonic()
+        async with anyio.create_task_group() as group:
+            group.start_soon(self._count_silence, position, ahead)
+            await self._link.ping()
+            group.cancel_scope.cancel()
+        if self._link.is_dead:
+            return
+        self._set(is_silent=False)
+        if ahead >= _ACKNOWLEDGED_EVERY:
+            self._rate = max(ahead / (time.monotonic() - self._confirmed_at) / _SLOWDOWN, _SLOWEST_RATE)
+        self._confirmed = position
+        self._confirmed_at = asked_at
+
+    async def _count_silence(self, position: int, ahead: int) -> None:
+        """The probe waits behind what was sent before it. While the kernel gets rid of that, the link is alive."""
+        link = self._link
+        patience = max(LEAST_SILENCE, _ROUND_TRIPS * link.round_trip) + min(ahead, _ACKNOWLEDGED_EVERY) / self._rate
+        silence = 0.0
+        progress = None
+        while True:
+            before = progress
+            progress = (link.wire.received, min(link.wire.sent - link.unsent, position))
+            silence = silence + TICK if progress == before else 0
+            self._set(is_silent=round(silence, 1) >= round(patience, 1))
+            await anyio.sleep(TICK)
+
+    def _set(self, is_silent: bool) -> None:
+        if self._link.is_silent != is_silent:
+            self._link.is_silent = is_silent
+            self._on_change()
