@@ -4,7 +4,6 @@ A transport is used without an httpx2 client, so there are no redirects, proxies
 """
 
 import contextlib
-import difflib
 import os
 import re
 import ssl
@@ -16,7 +15,8 @@ from typing import Any, Self, TypeAlias
 import httpx2
 
 from tunnelkit.config import values
-from tunnelkit.errors import APIError, SettingsError, TunnelError, reworded
+from tunnelkit.errors import APIError, SettingsError, TunnelError
+from tunnelkit.http.diffs import diff as diff
 from tunnelkit.http.transport import READ_TRIES, READS, is_cut
 from tunnelkit.model.addresses import parse_target
 from tunnelkit.model.secrets import printable, shown
@@ -113,29 +113,6 @@ def seconds(given: float | str, what: str) -> float:
         raise SettingsError(f"Bad value {shown(given)} for {what}: {problem}.") from None
 
 
-def diff(name: str, before: str | None, after: str | None) -> str:
-    """A unified diff that is safe to print. None is for something that does not exist."""
-    old_label = "/dev/null" if before is None else name
-    new_label = "/dev/null" if after is None else name
-    lines = list(difflib.unified_diff(_lines(before), _lines(after), old_label, new_label))
-    if not lines and before != after:
-        # Something empty is created or deleted. No line differs, but the change must still show.
-        lines = [f"--- {old_label}\n", f"+++ {new_label}\n"]
-    for index, line in enumerate(lines):
-        if not line.endswith("\n"):
-            lines[index] = line + "\n\\ No newline at end of file\n"
-    return "".join(_escaped(character) for character in "".join(lines))
-
-
-def _lines(text: str | None) -> list[str]:
-    """The lines with their endings. Unlike in `str.splitlines`, only a line feed ends one."""
-    return re.findall(r"[^\n]*\n|[^\n]+", text or "")
-
-
-def _escaped(character: str) -> str:
-    if character.isprintable() or character in "\n\t":
-        return character
-    return ascii(character)[1:-1]
 
 
 class Service:
