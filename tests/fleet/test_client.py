@@ -1,4 +1,5 @@
 import asyncio
+import itertools
 
 import pytest
 
@@ -107,6 +108,61 @@ async def test_wait_lasts_until_machines_have_the_state_and_the_content(fleet, f
         assert not waiting.done()
         fake.settle()
         assert (await waiting).name == "www.service"
+
+
+@pytest.mark.parametrize("ending", ["[Service]\nType=oneshot\n", "[Unit]\nConditionPathExists=/missing\n"])
+async def test_a_global_unit_that_ends_by_design_is_launched_once_machines_report_it(fleet, fake, ending):
+    fake.prompt = False
+    await fleet.apply("job.service", GLOBAL + ending)
+    waiting = asyncio.create_task(fleet.wait("job.service"))
+    await eventually(lambda: fake.reads > 3)
+    assert not waiting.done()
+    fake.settle()
+    assert (await waiting).desired_state == "launched"
+    assert {state.active_state for state in await fleet.states()} == {"inactive"}
+
+
+@pytest.mark.parametrize(
+    ("kind", "desired"),
+    [("simple", "launched"), ("oneshot\nRemainAfterExit=yes", "launched"), ("oneshot", "loaded")],
+)
+async def test_any_other_global_unit_is_not_launched_while_it_is_inactive(fleet, fake, kind, desired):
+    await fleet.apply("job.service", f"{GLOBAL}[Service]\nType={kind}\n", state="loaded")
+    fake.prompt = False
+    await fleet.set_state("job.service", desired)
+    waiting = asyncio.create_task(fleet.wait("job.service", "launched"))
+    await eventually(lambda: fake.reads > 3 or waiting.done())
+    assert not waiting.done()
+    waiting.cancel()
+
+
+async def test_a_replacement_is_refused_for_old_names_exactly_where_fleet_refuses_a_creation(fleet, fake):
+    names = ["MachineID", "MachineOf", "Conflicts", "Replaces", "Global", "X-Conflicts"]
+    names += [f"X-ConditionMachine{end}" for end in ("ID", "BootID", "Of", "Metadata")]
+    await fleet.apply("www.service", WWW)
+    refused = set()
+    for number, pair in enumerate(itertools.combinations(names, 2)):
+        options = [{"section": "X-Fleet", "name": name, "value": "true"} for name in pair]
+        text = "[X-Fleet]\n" + "".join(f"{name}=true\n" for name in pair)
+        try:
+            await fleet.request("PUT", f"/units/new{number}.service", json={"options": options})
+        except FleetError:
+            refused.add(pair)
+            with pytest.raises(SettingsError, match=f"(?=.*{pair[0]})(?=.*{pair[1]})"):
+                await fleet.apply("www.service", text, replace=True)
+        else:
+            assert (await fleet.apply("www.service", text, replace=True)).action == "replaced"
+    assert ("X-Conflicts", "X-ConditionMachineID") in refused
+
+
+async def test_of_several_endpoints_the_first_is_used(tunnel, fake, make_target, home, caplog):
+    first, second = make_target(fake.serve), make_target(fake.serve, home / "a,b")
+    async with Fleet(tunnel, f"http://{first.address},unix://{second.address}") as fleet:
+        assert await fleet.machines()
+    assert (first.total, second.total) == (1, 0)
+    assert f"only the first is used: {first.address}" in caplog.text
+    async with Fleet(tunnel, second.address) as fleet:
+        assert await fleet.machines()
 
 
 async def test_wait_says_why_it_timed_out(fleet):

@@ -1,4 +1,5 @@
 import json
+import re
 from types import SimpleNamespace
 
 import pytest
@@ -90,6 +91,27 @@ def test_start_makes_instances_and_stop_loads_nothing(run, fake):
     ]
     fake.prompt = False
     assert "is not" in run("stop", "idle", "--wait", "0.1", status=15)
+
+
+def test_start_takes_a_missing_unit_from_where_fleetctl_does(run, fake, home, caplog):
+    def unit(origin):
+        return f"[Unit]\nDescription={origin}\n"
+
+    (home / "units").mkdir()
+    for name in ("m", "old", "a@", "a@own", "units/b@", "units/n"):
+        (home / f"{name}.service").write_text(unit(name))
+    (home / "bad.service").write_text("Description=no section\n")
+    fake.add("old.service", unit("fleet"))
+    fake.add("a@.service", unit("fleet"))
+    assert "'bad.service': Line 1" in run("start", "m.service", "bad", status=2)
+    assert "no unit b@1.service" in run("start", "m.service", "b@1", status=15)
+    assert fake.writes == []
+
+    assert run("start", "m.service", "old", "a@1", "a@own", "units/b@1", "units/n").count("created (launched)") == 5
+    origins = {"m": "m", "old": "fleet", "a@1": "fleet", "a@own": "a@own", "b@1": "units/b@", "n": "units/n"}
+    launched = {name: each["text"] for name, each in fake.units.items() if each["desired"] == "launched"}
+    assert launched == {f"{name}.service": unit(origin) for name, origin in origins.items()}
+    assert re.findall(r"(\S+) in fleet differs", caplog.text) == ["old.service", "a@.service"]
 
 
 def test_falling_back_to_fd_forward_is_silent(make_sshd, fleet_socket, home, monkeypatch):

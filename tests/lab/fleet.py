@@ -51,7 +51,10 @@ class Refusal(Exception):
 
 
 class FakeFleet:
-    """Give `serve` to a Target. Machines act on a change at `settle`, or at once if `prompt`."""
+    """Give `serve` to a Target. Machines act on a change at `settle`, or at once if `prompt`.
+
+    A oneshot has ended by then, and a condition on the path /missing does not hold.
+    """
 
     def __init__(self, prompt=True):
         self.prompt, self.available, self.replaces = prompt, True, True
@@ -96,7 +99,9 @@ class FakeFleet:
             placed = [] if unit["desired"] == "inactive" else able if "Global" in fleet else able[:1]
             alone = placed and "Global" not in fleet
             unit["current"], unit["machine"] = (unit["desired"], placed[0]) if alone else ("inactive", "")
-            active, sub = ("active", "running") if unit["desired"] == "launched" else ("inactive", "dead")
+            ended = "Type=oneshot" in unit["text"] and "RemainAfterExit=yes" not in unit["text"]
+            running = unit["desired"] == "launched" and not ended and "=/missing" not in unit["text"]
+            active, sub = ("active", "running") if running else ("inactive", "dead")
             state = {"name": name, "hash": hashlib.sha1(unit["text"].encode()).hexdigest()}
             state |= {"systemdLoadState": "loaded", "systemdActiveState": active, "systemdSubState": sub}
             states += [state | {"machineID": id} for id in placed]
@@ -270,7 +275,8 @@ def _requirements(options):
     found = {}
     for option in options:
         if option["section"] == "X-Fleet":
-            found.setdefault(option["name"].replace("MachineOf", "Peers"), []).append(option["value"])
+            name = re.sub(r"^X-Condition(?=Machine)|^X-(?=Conflicts)", "", option["name"]).replace("BootID", "ID")
+            found.setdefault(name.replace("MachineOf", "Peers"), []).append(option["value"])
     if found.get("Global", [""])[-1] != "true":
         found.pop("Global", None)
     return found

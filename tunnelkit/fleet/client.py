@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 from collections.abc import Callable
 from http import HTTPStatus
 from typing import TYPE_CHECKING, TypeVar
@@ -21,6 +22,8 @@ from tunnelkit.model.secrets import printable
 
 if TYPE_CHECKING:
     from tunnelkit.api.tunnel import Tunnel
+
+log = logging.getLogger("tunnelkit.fleet")
 
 T = TypeVar("T")
 
@@ -73,10 +76,8 @@ class Fleet(Client):
         key_file: Path | None = None,
         timeout: float = service.DEFAULT_TIMEOUT,
     ) -> None:
-        endpoint = endpoint or variable("FLEETCTL_ENDPOINT") or DEFAULT_ENDPOINT
         tls_given = bool(ca_file or cert_file or key_file)
-        address = service.parse_address(endpoint, "fleet endpoint", None, tls_given)
-        service.check_tls(address, tls_given)
+        address = _address(endpoint or variable("FLEETCTL_ENDPOINT") or DEFAULT_ENDPOINT, tls_given)
         transport: httpx2.AsyncBaseTransport
         if address.uses_tls:
             transport = Transport(
@@ -252,6 +253,19 @@ def no_such_unit(name: str) -> FleetError:
     return FleetError(f"fleet has no unit {name}. Check the name, or apply its unit file first.", 404)
 
 
+def _address(endpoint: str, tls_given: bool) -> service.Address:
+    """Of a list with commas only the first is used, as in fleetctl. A comma in a bare path is part of it."""
+    first, _, others = str(endpoint).partition(",")
+    if first.startswith("/"):
+        first = endpoint
+        others = ""
+    address = service.parse_address(first, "fleet endpoint", None, tls_given)
+    service.check_tls(address, tls_given)
+    if others:
+        log.warning("Several fleet endpoints were given. As in fleetctl, only the first is used: %s.", address.target)
+    return address
+
+
 def _path(name: str) -> str:
     """Where a unit is read and written. Raises SettingsError for a bad name."""
     return "/units/" + quote(rules.check_name(name), safe="")
@@ -282,7 +296,7 @@ def _obstacle(state: State, unit: Unit, reports: list[UnitState]) -> str | None:
     if rules.is_global(unit.options):
         current = None
         placed = bool(reports)
-        reached = _global_unit_reached(state, active_states)
+        reached = _global_unit_reached(state, unit, active_states)
     else:
         current = unit.current_state
         placed = bool(unit.machine_id)
@@ -296,7 +310,7 @@ def _obstacle(state: State, unit: Unit, reports: list[UnitState]) -> str | None:
     return f"it is still {current or ', '.join(sorted(active_states))}"
 
 
-def _global_unit_reached(state: State, active_states: set[str]) -> bool:
+def _global_unit_reached(state: State, unit: Unit, active_states: set[str]) -> bool:
     """Judge a global unit by what systemd says on its machines, since fleet keeps no current state for one."""
     if state == "inactive":
         return not active_states
@@ -304,4 +318,7 @@ def _global_unit_reached(state: State, active_states: set[str]) -> bool:
         return False
     if state == "loaded":
         return active_states <= {"inactive", "failed"}
-    return "inactive" not in active_states
+    if "inactive" not in active_states:
+        return True
+    # A unit that has run and ended looks like one that is only loaded, so its desired state has to decide.
+    return unit.desired_state == "launched" and rules.may_rest_inactive(unit.options)

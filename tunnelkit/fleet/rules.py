@@ -29,6 +29,14 @@ _EXCLUSIVE = {
 }
 """Each option of [X-Fleet], with those that cannot go with it."""
 
+_OLD_NAMES = {
+    "X-ConditionMachineID": "MachineID",
+    "X-ConditionMachineBootID": "MachineID",
+    "X-ConditionMachineOf": "MachineOf",
+    "X-Conflicts": "Conflicts",
+}
+"""fleet still reads these, and holds them to the rules of the options that replaced them."""
+
 
 def check_name(name: str) -> str:
     """Return the name if fleet would take it. Otherwise raise SettingsError."""
@@ -53,6 +61,13 @@ def is_template(name: str) -> bool:
     return bool(at) and not instance
 
 
+def template_of(name: str) -> str | None:
+    """The template's name, if this is an instance such as www@1.service."""
+    if "@" not in name or is_template(name):
+        return None
+    return f"{name.partition('@')[0]}@.{name.rpartition('.')[2]}"
+
+
 def check_state(name: str, state: str) -> None:
     """Raise SettingsError unless this is a state that a unit of this name can be in."""
     if state not in STATES:
@@ -62,31 +77,54 @@ def check_state(name: str, state: str) -> None:
 
 
 def is_global(options: Iterable[Option]) -> bool:
-    """Whether the unit runs on every machine. If Global is given more than once, the last one counts."""
-    given = [value for section, name, value in options if (section, name) == ("X-Fleet", "Global")]
-    return bool(given) and given[-1].strip('"').lower() in _TRUE
+    """Whether the unit runs on every machine."""
+    return _last_value(options, "X-Fleet", "Global") in _TRUE
+
+
+def may_rest_inactive(options: list[Option]) -> bool:
+    """Whether it is normal for systemd to call the unit inactive after starting it.
+
+    That is so of a oneshot that has run, and of a unit whose condition does not hold on that machine.
+    """
+    if any(name.startswith(("Condition", "ExecCondition")) and value for _, name, value in options):
+        return True
+    remains = _last_value(options, "Service", "RemainAfterExit") in _TRUE
+    return _last_value(options, "Service", "Type") == "oneshot" and not remains
 
 
 def check_options(name: str, options: list[Option]) -> None:
     """Raise SettingsError if the options in [X-Fleet] contradict each other."""
-    given = _requirements(options)
+    given, spelt = _requirements(options)
     for key, others in _EXCLUSIVE.items():
         for other in others:
             if key in given and other in given:
-                raise SettingsError(f"In [X-Fleet] of {name}, {key} cannot go with {other}. Remove one.")
+                raise SettingsError(f"In [X-Fleet] of {name}, {spelt[key]} cannot go with {spelt[other]}. Remove one.")
     for key in ("Conflicts", "Replaces"):
         for peer in given.get("MachineOf", ()):
             if any(fnmatchcase(peer, pattern) for pattern in given.get(key, ())):
-                raise SettingsError(f"In [X-Fleet] of {name}, {key} rules out MachineOf={peer}. Change one.")
+                raise SettingsError(
+                    f"In [X-Fleet] of {name}, {spelt[key]} rules out {spelt['MachineOf']}={peer}. Change one."
+                )
 
 
-def _requirements(options: list[Option]) -> dict[str, list[str]]:
-    """The words of each option in [X-Fleet]. An empty option asks for nothing, nor does a Global that is false."""
+def _requirements(options: list[Option]) -> tuple[dict[str, list[str]], dict[str, str]]:
+    """The words of each option in [X-Fleet], and the name that the file has for it, both by its present name.
+
+    An empty option asks for nothing, nor does a Global that is false.
+    """
     requirements: dict[str, list[str]] = {}
-    for section, key, value in options:
+    spellings = {}
+    for section, name, value in options:
         if section == "X-Fleet" and value:
-            words = [word.strip('"') for word in value.split()]
-            requirements.setdefault(key, []).extend(words)
+            key = _OLD_NAMES.get(name, name)
+            requirements.setdefault(key, []).extend(word.strip('"') for word in value.split())
+            spellings[key] = name
     if not is_global(options):
         requirements.pop("Global", None)
-    return requirements
+    return requirements, spellings
+
+
+def _last_value(options: Iterable[Option], section: str, name: str) -> str:
+    """An option's value in lower case, or nothing. If it is given more than once, the last one counts."""
+    values = ["", *(option.value for option in options if (option.section, option.name) == (section, name))]
+    return values[-1].strip('"').lower()

@@ -1,30 +1,22 @@
 """The commands of `tunnelkit fleet` that change units. Each checks all of its units before it changes one."""
 
-import logging
 import os
-import re
 from collections.abc import Iterable
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated, cast
 
 import typer
 
-from tunnelkit.errors import SettingsError, TunnelError
+from tunnelkit.errors import TunnelError
 from tunnelkit_cli import output
-from tunnelkit_cli.adapters import DryRun, about, read_text
+from tunnelkit_cli.adapters import DryRun
+from tunnelkit_cli.fleet.files import read_units, text_for_new_unit, warn_if_file_differs
 from tunnelkit_cli.fleet.settings import with_fleet
 
 if TYPE_CHECKING:
-    from tunnelkit.fleet import Applied, Fleet, State, Unit
+    from tunnelkit.fleet import Applied, Fleet, State
 
-log = logging.getLogger("tunnelkit.cli")
 app = typer.Typer()
-
-_DOUBTFUL = {
-    r"(?m)^[^\"'\n]*\s# ": "a '#', which stays in its value: unit files have no trailing comments",
-    "\xa0": "a no-break space, which systemd does not take for a space",
-}
-"""Patterns for values that are legal but probably not what was meant, each with the words of its warning."""
 
 Names = Annotated[list[str], typer.Argument(metavar="UNIT...", help="With no suffix, .service is meant.")]
 Wait = Annotated[
@@ -46,7 +38,7 @@ def apply(
     as_json: output.Json = False,
 ) -> None:
     """Make units match these files, changing only those that differ."""
-    texts = _read_units(files)
+    texts = read_units(files)
     # `Fleet.apply` checks the state, and refuses any other word.
     wanted = cast("State | None", state)
     report = _Report(as_json, wait)
@@ -73,24 +65,30 @@ def apply(
 
 @app.command()
 def start(context: typer.Context, names: Names, wait: Wait = None, as_json: output.Json = False) -> None:
-    """Launch units. An instance that does not exist, such as www@1, is made from its template."""
+    """Launch units. One that fleet lacks is made from its file or, like www@1, from its template."""
     from tunnelkit.fleet.rules import check_state
 
-    names = [unit_name(name) for name in names]
+    folders = {unit_name(typed): os.path.dirname(typed) for typed in names}
     report = _Report(as_json, wait)
 
     async def work(fleet: "Fleet") -> None:
-        units = {}
-        for name in names:
+        desired = {}
+        new_texts = {}
+        for name, folder in folders.items():
             check_state(name, "launched")
-            units[name] = await _unit_or_template(fleet, name)
-        for name, unit in units.items():
-            if unit.name != name:
-                await fleet.apply(name, unit.text, state="launched")
+            unit = await fleet.unit(name)
+            if unit is None:
+                new_texts[name] = await text_for_new_unit(fleet, name, folder)
+            else:
+                warn_if_file_differs(unit, folder)
+                desired[name] = unit.desired_state
+        for name in folders:
+            if name in new_texts:
+                await fleet.apply(name, new_texts[name], state="launched")
                 report.moved(name, "created", "launched")
             else:
-                await _move(fleet, report, name, unit.desired_state, "launched")
-        await report.finish(fleet, units)
+                await _move(fleet, report, name, desired[name], "launched")
+        await report.finish(fleet, folders)
 
     with_fleet(context, work)
 
@@ -146,28 +144,6 @@ def unit_name(typed: str) -> str:
     return rules.check_name(name)
 
 
-def _read_units(paths: list[str]) -> dict[str, str]:
-    """Each file's text by its unit's name. It warns of doubtful values, and raises SettingsError for a bad file."""
-    from tunnelkit.fleet import parse_unit, rules
-
-    texts: dict[str, str] = {}
-    for path in paths:
-        name = os.path.basename(path)
-        text = read_text(path)
-        with about(path):
-            rules.check_name(name)
-            if name in texts:
-                raise SettingsError(f"Another file is also called {name}. Keep one.")
-            options = parse_unit(text)
-            rules.check_options(name, options)
-        for option in options:
-            for pattern, doubt in _DOUBTFUL.items():
-                if re.search(pattern, option.value):
-                    log.warning("%s: %s has %s.", name, option.name, doubt)
-        texts[name] = text
-    return texts
-
-
 def _describe_plan(plan: "Applied", needs_replace: bool) -> str:
     """What a dry run prints for one unit."""
     if plan.action == "unchanged":
@@ -176,20 +152,6 @@ def _describe_plan(plan: "Applied", needs_replace: bool) -> str:
     if needs_replace:
         line += ", which takes --replace"
     return line
-
-
-async def _unit_or_template(fleet: "Fleet", name: str) -> "Unit":
-    """The unit or, for an instance that does not exist, its template. Raises FleetError if there is neither."""
-    from tunnelkit.fleet.client import no_such_unit
-
-    unit = await fleet.unit(name)
-    if unit is None and "@" in name:
-        stem = name.partition("@")[0]
-        suffix = name.rpartition(".")[2]
-        unit = await fleet.unit(f"{stem}@.{suffix}")
-    if unit is None:
-        raise no_such_unit(name)
-    return unit
 
 
 async def _move(fleet: "Fleet", report: "_Report", name: str, before: "State", after: "State") -> None:
