@@ -6,7 +6,8 @@ import sys
 import pytest
 
 from tests.lab import manual
-from tests.lab.command import Running
+from tests.lab.command import TUNNELKIT, Running
+from tests.lab.keyboard import Keyboard
 from tests.lab.waiting import free_port
 
 
@@ -27,7 +28,7 @@ def test_the_manuals_examples_run(sshd, agent, home, monkeypatch):
     manual.name_jumpbox(sshd, home, monkeypatch)
     (home / "nginx").mkdir()
     (home / "nginx/a").write_text("1\n")
-    (home / "web.json").write_text(manual.blocks("consul.md", "json")[0])
+    (home / "web.hcl").write_text(manual.blocks("consul.md", "hcl")[0])
     places = {"consul.internal:8500": agent.address}
     assert len(manual.run_python(manual.blocks("consul.md", "python", places)[0])) == 2
     _, value, diff, synced, listed, applied, entry, instances = manual.run_commands(
@@ -95,11 +96,17 @@ def test_config_files_are_all_checked_and_then_applied_in_order(run, agent, home
     (home / "a.json").write_text('{"Kind": "service-router", "Name": "web"}', "utf-16")
     (home / "b.json").write_text('[{"kind": "service-defaults", "name": "web",\r\n"protocol": "http"}]', "utf-8-sig")
     for text, status, message in [
-        ('Kind = "service-defaults"', 2, "HCL"),
+        ('Kind = "service-defaults"', 2, "'c.json', line 1: A config entry needs a Name"),
+        ("[1]", 2, "'c.json': Each item of the list must be an object"),
+        (
+            '{"kind": "service-router", "name": "WEB"}',
+            2,
+            "'c.json': service-router/WEB is given twice. The other is in 'a.json'",
+        ),
         ('{"kind": "proxy-defaults",}', 2, "line 1"),
         ('{"kind": "service-defaults", "name": "a", "name": "b"}', 2, "'c.json': The key 'name' is given twice"),
         ('{"kind": "proxy-defaults", "name": "web"}', 2, "'c.json': proxy-defaults must be named 'global'"),
-        ('{"kind": "service-splitter", "name": "web", "splitz": []}', 15, "Splitz"),
+        ('{"kind": "service-splitter", "name": "web", "splitz": []}', 15, "'c.json': Consul answered"),
     ]:
         (home / "c.json").write_text(text)
         assert message in run("config", "apply", "a.json", "b.json", "c.json", status=status)
@@ -116,7 +123,68 @@ def test_config_files_are_all_checked_and_then_applied_in_order(run, agent, home
     assert run("config", "ls").split() == ["service-defaults", "web"]
 
 
-def test_instances_as_a_table(run):
+def test_config_apply_takes_the_hcl_and_json_files_of_a_folder(run, home):
+    (home / "d/sub").mkdir(parents=True)
+    (home / "d/.old").mkdir()
+    for name in ("README.md", "a.hcl~", ".a.hcl", ".old/a.hcl"):
+        (home / "d" / name).write_text("not an entry")
+    (home / "d/.#a.hcl").symlink_to("an editor's lock")
+    assert "'d' holds no .hcl or .json file" in run("config", "apply", "d", status=2)
+    (home / "d/a.hcl").write_text('Kind = "service-router"\nName = "web"\n')
+    (home / "d/sub/B.JSON").write_text('{"kind": "service-defaults", "name": "web", "protocol": "http"}')
+    assert run("config", "apply", "d") == "service-defaults/web created\nservice-router/web created\n"
+
+
+def test_put_takes_a_file_only_with_its_flag(run, home, caplog):
+    (home / "logo").write_bytes(b"\xff\r\n")
+    run("kv", "put", "k", "--from-file", "logo")
+    assert os.fsencode(run("kv", "get", "k", "--json")).count(b'"/w0K"') == 1
+    for value, warnings in (("@nobody", 0), ("@logo", 1)):
+        run("kv", "put", "k", value)
+        assert (run("kv", "get", "k"), caplog.text.count("--from-file")) == (value, warnings)
+    assert "Cannot read 'typo'" in run("kv", "put", "k", "--from-file", "typo", status=2)
+    for words in ([], ["1", "--from-file", "logo"]):
+        assert "either a VALUE or --from-file" in run("kv", "put", "k", *words, status=2)
+
+
+def test_sync_warns_of_strays_and_neither_reads_nor_deletes_what_is_excluded(run, agent, home, caplog):
+    (home / "d/cache").mkdir(parents=True)
+    for name in ("a.conf", ".env", ".env.example", ".a.conf.swp"):
+        (home / "d" / name).write_text("SECRET=1")
+    run("kv", "sync", "p", "d", "--dry-run")
+    assert "This sync writes 'p/.a.conf.swp', 'p/.env'. " in caplog.text and "SECRET" not in caplog.text
+
+    caplog.clear()
+    (home / "d/cache/broken").symlink_to("nowhere")
+    for key in ("p/.env", "p/cache/x", "p/gone"):
+        agent.call("PUT", f"kv/{key}", b"theirs")
+    before = agent.snapshot()
+    changes = json.loads(run("kv", "sync", "p", "d", "--json", "--exclude", ".*", "--exclude=cache/"))
+    assert changes == {"created": ["p/a.conf"], "updated": [], "deleted": ["p/gone"], "dry_run": False}
+    assert all(agent.snapshot()[key] == before[key] for key in ("p/.env", "p/cache/x"))
+    assert "This sync writes" not in caplog.text
+    assert "--allow-empty" in run("kv", "sync", "p", "d", "--exclude", "*", status=2)
+    assert "would exclude nothing" in run("kv", "sync", "p", "d", "--exclude", "./.env", status=2)
+
+
+def test_a_long_sync_shows_progress_only_on_a_terminal(sshd, agent, home):
+    (home / "d").mkdir()
+    for number in range(150):
+        (home / f"d/{number}").touch()
+    words = ["consul", "--via", sshd.address, *sshd.flags, "--addr", agent.address, "kv", "sync"]
+    with Keyboard(TUNNELKIT, *words, "p", home / "d") as keyboard:
+        assert keyboard.wait() == 0
+    assert "64/150" in keyboard.screen and "128/150" in keyboard.screen
+    assert manual.in_process(*words, "q", home / "d").stderr == ""
+
+
+def test_services_and_instances_as_tables(run, agent):
+    service = {"Service": "web", "Tags": ["v2", "blue"]}
+    agent.call("PUT", "catalog/register", {"Node": "n2", "Address": "192.0.2.2", "Service": service})
+    listed, printed = json.loads(run("services", "--json")), run("services")
+    agent.call("PUT", "catalog/deregister", {"Node": "n2"})
+    assert listed == {"consul": [], "web": ["blue", "v2"]}
+    assert printed == "SERVICE  TAGS\nconsul\nweb      blue,v2\n"
     assert run("instances", "consul").split()[:4] == ["ADDRESS", "NODE", "ID", "TAGS"]
 
 

@@ -5,7 +5,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tunnelkit import ConsulError, SettingsError
-from tunnelkit.consul.documents import Comparison, to_send
+from tunnelkit.consul.comparison import Comparison
+from tunnelkit.consul.documents import prepare
+from tunnelkit.consul.kinds import KINDS
 
 PROXY = {"kind": "proxy-defaults", "name": "global"}
 WEB = {"kind": "service-defaults", "name": "web"}
@@ -35,6 +37,7 @@ STORIES = {
         (PROXY | {"config": {"a": {"b_c": [1, "é", [2.5]], "d": {}}, "connect_timeout": "90s", "e": ""}}, "updated"),
         (PROXY | {"config": {"mesh_gateway": "x", "only_passing": True, "namespace": "default"}}, "updated"),
         (PROXY, "updated"),
+        ({"kind": "proxy-defaults"}, "unchanged"),
         (PROXY | {"config": None}, "unchanged"),
         (PROXY | {"config": {}}, "unchanged"),
     ],
@@ -44,6 +47,10 @@ STORIES = {
         (WEB | {"protocol": "HTTP", "expose": EXPOSE}, "updated"),
         (HTTP, "updated"),
         (HTTP | {"external_sni": "web.example", "expose": {"paths": [], "checks": None}}, "updated"),
+        (HTTP | {"external_sni": 5}, "updated"),
+        (HTTP | {"expose": [{"checks": "true", "paths": {"listener_port": "21500"}}]}, "updated"),
+        (HTTP | {"expose": {"checks": 1, "paths": [{"listener_port": 21500}]}}, "unchanged"),
+        (HTTP | {"expose": {"checks": 1, "paths": [{"listener_port": "21501"}]}}, "updated"),
         (HTTP | {"name": "a b?c%"}, "created"),
     ],
     "traffic": [
@@ -114,6 +121,7 @@ async def test_dangerous_documents_are_never_sent(consul, tunnel):
         (PROXY | {"config": {"a": 2**53 + 1}}, "too large"),
         (PROXY | {"config": {"a": float("nan")}}, "not a JSON value"),
         ({"kind": "service-defaults"}, "needs a Name"),
+        (WEB | {"namespace": 5}, "Namespace must be a string"),
         ({"name": "web"}, "needs a Kind"),
         (WEB | {"kind": "service_defaults"}, "Bad kind"),
         (WEB | {"name": "../proxy-defaults/global"}, "Bad Consul config entry name"),
@@ -126,9 +134,10 @@ async def test_dangerous_documents_are_never_sent(consul, tunnel):
     assert tunnel.status().connections_total == 0
 
 
-async def test_a_document_that_consul_alters_is_reported_as_written(consul):
-    with pytest.raises(ConsulError, match=r'(?s)was written.*-  "ExternalSNI": 5.*\+  "ExternalSNI": "5"'):
-        await consul.config.apply(WEB | {"external_sni": 5})
+async def test_a_document_that_consul_alters_is_written_with_a_warning(consul, caplog):
+    """This version respells a subset's name if it is that of a field."""
+    assert (await consul.config.apply(RESOLVER | {"subsets": {"only_passing": {}}})).action == "created"
+    assert "stores Subsets.only_passing, Subsets.onlypassing differently, so it will be rewritten" in caplog.text
 
 
 async def test_several_entries_are_added_and_removed_in_the_order_that_works(consul, agent):
@@ -157,25 +166,18 @@ async def test_get_list_and_delete(consul):
         await consul.config.list("service-default")
 
 
-def test_what_newer_servers_add_to_intentions_is_no_difference():
-    sources = [{"name": "*", "action": "deny"}, {"name": "api", "action": "allow"}]
-    wanted = to_send({"kind": "service-intentions", "name": "db", "sources": sources})
-    stored = [source | {"Precedence": 9, "Type": "consul"} for source in wanted["Sources"][::-1]]
-    both = Comparison(wanted | {"Sources": stored, "Hash": 1}, wanted)
-    assert both.live == both.wanted
-
-
-fields = st.sampled_from(["config", "subsets", "weight", "methods", "a_timeout", "protocol", "sources"]) | st.text(
-    "aA_"
-)
-leaves = st.none() | st.booleans() | st.integers() | st.floats() | st.text("019.msh\ud800", max_size=5)
+names = ["config", "subsets", "splits", "weight", "methods", "a_timeout", "protocol", "sources", "meta", "namespace"]
+fields = st.sampled_from([*names, "private_key", "limits"]) | st.text("aA_\ud800", max_size=2)
+leaves = st.none() | st.booleans() | st.integers() | st.floats() | st.text("-019.mshinf\ud800", max_size=5)
 trees = st.recursive(leaves, lambda inner: st.lists(inner, max_size=3) | st.dictionaries(fields, inner), max_leaves=6)
+documents = st.dictionaries(fields, trees, max_size=3)
 
 
-@given(st.dictionaries(fields, trees, max_size=3))
-@settings(max_examples=50)
-def test_any_document_is_refused_or_compares_equal_to_what_is_sent(extra):
+@given(st.sampled_from(list(KINDS)), documents, documents)
+@settings(max_examples=100)
+def test_any_document_is_refused_or_compares_equal_to_what_is_sent(kind, extra, other):
     with contextlib.suppress(SettingsError):
-        sent = to_send({"kind": "service-intentions", "name": "a"} | extra)
-        both = Comparison(to_send(sent), sent)
-        assert both.live == both.wanted
+        sent = prepare({"kind": kind, "name": KINDS[kind].only_name or "a"} | extra).body
+        assert Comparison(kind, prepare(sent).body, sent, {}).same
+        unrelated = Comparison(kind, other, sent, {})
+        assert unrelated.same != bool(unrelated.differing_fields())

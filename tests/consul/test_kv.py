@@ -112,6 +112,17 @@ async def test_a_watch_of_a_prefix_outlasts_a_restart_of_the_agent(tunnel, tmp_p
             await watch.aclose()
 
 
+async def test_more_watches_than_the_agent_takes_connections_starve_neither_calls_nor_each_other(consul, agent, tunnel):
+    watches = [consul.kv.watch(f"w/{n % 2}") for n in range(220)]
+    assert await asyncio.gather(*map(anext, watches)) == [None] * 220
+    following = asyncio.gather(*map(anext, watches))
+    await eventually(lambda: tunnel.status().connections >= 100)
+    assert await consul.kv.get("other") is None
+    await consul.kv.sync("w", {"0": "new", "1": "new"})
+    assert {entry.value for entry in await following} == {b"new"}
+    assert tunnel.status().connections <= 150
+
+
 @pytest.mark.parametrize("closed", ["tunnel", "client"])
 async def test_a_watch_ends_with_its_tunnel_or_client(consul, tunnel, closed):
     watch = consul.kv.watch("w")

@@ -103,6 +103,17 @@ async def test_emptying_takes_allow_empty_and_the_root_is_refused(consul, agent)
     assert agent.snapshot() == {}
 
 
+async def test_excluded_keys_are_left_alone_and_progress_counts_the_others(consul, caplog):
+    await consul.kv.sync("p", {"local/a": "theirs", "gone": ""})
+    reports = []
+    mapping = {"local/a": "ours", "local/\n": None, "space ": ""} | {str(n): "" for n in range(68)}
+    await consul.kv.sync("p", mapping, exclude="/local", progress=lambda *counts: reports.append(counts))
+    assert reports == [(64, 70), (70, 70)]
+    assert "'p/space '. Newer versions of Consul refuse" in caplog.text
+    await consul.kv.sync("p", {}, exclude=["/local"], allow_empty=True)
+    assert await content(consul, "p/") == {"local/a": b"theirs"}
+
+
 async def test_a_sync_cut_by_a_link_failure_says_how_far_it_got_and_converges(consul, agent, tunnel, link, meddling):
     old, new = ({f"{age}/{n:03}": b"1" for n in range(200)} for age in ("a-old", "new"))
     await consul.kv.sync("p", old)
@@ -129,7 +140,7 @@ async def test_another_writer_is_not_overwritten(consul, tunnel, agent, meddling
 @settings(max_examples=30)
 def test_every_step_is_in_one_batch_that_consul_takes(sizes, small):
     steps = sync.plan({}, {f"k{n}": bytes(size) for n, size in enumerate([*sizes, *[1] * small])})
-    batches = list(sync.batches(steps))
+    batches = list(sync.batches(steps, {"ns": "team"}))
     assert sorted(step.key for batch, _ in batches for step in batch) == [step.key for step in steps]
     for batch, body in batches:
         assert len(batch) == 1 if body is None else len(body) <= 524288 and len(json.loads(body)) == len(batch) <= 64

@@ -72,19 +72,24 @@ class Agent:
 
     def snapshot(self):
         """Every key and config entry with its ModifyIndex: equal if nothing has changed."""
-        entries = {f"{entry['Kind']}:{entry['Name']}": entry["ModifyIndex"] for entry in self._entries()}
+        entries = {f"{entry['Kind']}:{entry['Name']}": entry["ModifyIndex"] for entry in self.entries()}
         return entries | {item["Key"]: item["ModifyIndex"] for item in self.call("GET", "kv/?recurse") or ()}
 
     def clear(self):
         self.call("DELETE", "kv/?recurse")
-        for entry in self._entries():
+        for entry in self.entries():
             self.call("DELETE", f"config/{entry['Kind']}/{urllib.parse.quote(entry['Name'])}")
+
+    def command(self, *words):
+        """The real `consul` command, against this agent."""
+        variables = {"HOME": str(self.folder), "CONSUL_HTTP_ADDR": self.address, "CHECKPOINT_DISABLE": "1"}
+        return subprocess.run([self.program, *words], env=variables, capture_output=True, text=True, timeout=PATIENCE)
 
     def token(self, rules):
         policy = self.call("PUT", "acl/policy", {"Name": os.urandom(8).hex(), "Rules": rules})
         return self.call("PUT", "acl/token", {"Policies": [{"ID": policy["ID"]}]})["SecretID"]
 
-    def _entries(self):
+    def entries(self):
         kinds = ("service-router", "service-splitter", "service-resolver", "service-defaults", "proxy-defaults")
         return [entry for kind in kinds for entry in self.call("GET", f"config/{kind}")]
 

@@ -74,7 +74,8 @@ def library():
 
 def commands(command, words="tunnelkit"):
     arguments = [parameter for parameter in command.params if parameter.param_type_name == "argument"]
-    yield f"$ {words}" + " ARGUMENT" * sum(argument.required for argument in arguments)
+    for count in range(sum(argument.required for argument in arguments), len(arguments) + 1):
+        yield f"$ {words}" + " ARGUMENT" * count
     for position, argument in enumerate(arguments):
         yield f"$ {words} takes {'arguments from' if argument.nargs == -1 else 'an argument at'} {position}"
     for option in (parameter for parameter in command.params if parameter not in arguments):

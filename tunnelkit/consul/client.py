@@ -27,6 +27,7 @@ class Instance:
     address: str
     """The service's own or, if it has none, its node's."""
     port: int
+    """Of several named ports, the default one."""
     tags: list[str]
     meta: Mapping[str, str]
 
@@ -74,6 +75,12 @@ class Consul(Client):
     def __repr__(self) -> str:
         return f"<Consul {self._api.address.target}>"
 
+    async def services(self) -> dict[str, list[str]]:
+        """The name of each service in the catalog, healthy or not, with the tags of all its instances."""
+        reply = await self._api.request("GET", "/v1/catalog/services")
+        with self._api.reading(reply) as catalog:
+            return {name: sorted(tags or ()) for name, tags in sorted(catalog.items())}
+
     async def instances(self, service: str, *, tags: Sequence[str] = ()) -> list[Instance]:
         """The instances whose checks all pass, and that have all of `tags`. An unknown service has none."""
         path = f"/v1/health/service/{in_url(service, 'service name')}"
@@ -94,12 +101,13 @@ class Consul(Client):
 def _instance_from_json(item: UncheckedJSON) -> Instance:
     service = item["Service"]
     node = item["Node"]
+    default_port = next((port["Port"] for port in service.get("Ports") or () if port.get("Default")), 0)
     return Instance(
         id=service["ID"],
         service=service["Service"],
         node=node["Node"],
         address=service.get("Address") or node["Address"],
-        port=service.get("Port", 0),
+        port=service.get("Port") or default_port,
         tags=service.get("Tags") or [],
         meta=service.get("Meta") or {},
     )

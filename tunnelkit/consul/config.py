@@ -1,43 +1,30 @@
 """Config entries: applied only where they differ from what is there."""
 
 import builtins
+import logging
+import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from http import HTTPStatus
 from typing import Literal
 
 from tunnelkit.consul import documents
-from tunnelkit.consul.documents import Comparison, Document
+from tunnelkit.consul.comparison import DEFAULT_PLACE, Comparison
+from tunnelkit.consul.documents import Document, Wanted, placement
+from tunnelkit.consul.kinds import KINDS, kind_called
+from tunnelkit.consul.origins import FromFile, at_field
 from tunnelkit.discovery.consul_api import API
 from tunnelkit.errors import ConsulError, SettingsError, TunnelError, reworded
 from tunnelkit.http.service import UncheckedJSON, diff
+from tunnelkit.model.secrets import printable, shown
 
-KINDS = (
-    "proxy-defaults",
-    "mesh",
-    "service-defaults",
-    "sameness-group",
-    "jwt-provider",
-    "service-resolver",
-    "service-splitter",
-    "service-router",
-    "ingress-gateway",
-    "terminating-gateway",
-    "service-intentions",
-    "exported-services",
-    "inline-certificate",
-    "file-system-certificate",
-    "api-gateway",
-    "http-route",
-    "tcp-route",
-)
-"""Each may rely on those before it. Other kinds work too, and come last."""
+log = logging.getLogger("tunnelkit.consul")
 
 _TRIES = 5
 """How often a write may lose its compare-and-set. One loss is a race; this many mean a writer that will not stop."""
 
 _NO_SUCH_INDEX = 2**64 - 1
-"""The largest index that Consul takes. No entry reaches it, so a compare-and-set with it always fails."""
+"""The largest index that Consul takes. No entry reaches it, so a compare-and-set with it never writes."""
 
 _NEW_ENTRY_INDEX = 0
 """A compare-and-set with this succeeds only if there is no such entry yet."""
@@ -45,16 +32,21 @@ _NEW_ENTRY_INDEX = 0
 _INVALID = (HTTPStatus.BAD_REQUEST, HTTPStatus.INTERNAL_SERVER_ERROR)
 """Consul refuses a bad kind or a bad entry with either of these."""
 
+_BLAMED_FIELD = re.compile(r"""config key "([^"]+)"|'([A-Z][\w.\[\]*-]*)'|\b([A-Z]\w+\[\d+\][\w.\[\]]*)""")
+"""The ways in which a refusal names a field: as unknown, as impossible to decode, or as invalid."""
+
 
 @dataclass(frozen=True)
 class Applied:
-    """What `apply` did, or would do."""
+    """What `apply` did, or would do. The namespace and partition are None unless the document names them."""
 
     kind: str
     name: str
     action: Literal["created", "updated", "unchanged"]
     diff: str = field(repr=False)
-    """A unified diff, with defaults left out. Empty if unchanged."""
+    """A unified diff, with defaults left out and private keys masked. Empty if unchanged."""
+    namespace: str | None = field(default=None, repr=False)
+    partition: str | None = field(default=None, repr=False)
 
 
 class Config:
@@ -69,14 +61,7 @@ class Config:
     async def get(self, kind: str, name: str) -> Document | None:
         """The entry, or None if Consul has no such entry."""
         # A name of None is made empty so that it is refused. Otherwise the path would be that of the whole kind.
-        path = documents.path(kind, name or "")
-        reply = await self._api.request("GET", path, allow=[HTTPStatus.NOT_FOUND])
-        if reply.status_code == HTTPStatus.NOT_FOUND:
-            if "config entry not found" not in reply.text.lower():
-                raise self._api.foreign(reply)
-            return None
-        with self._api.reading(reply) as entry:
-            return _entry_from_json(entry)
+        return await self._read(documents.path(kind, name or ""), self._scope(kind, name))
 
     async def list(self, kind: str | None = None) -> builtins.list[Document]:
         """The entries of one kind, or of all the usual kinds that this Consul has."""
@@ -95,7 +80,7 @@ class Config:
         """Delete an entry, and return whether there was one."""
         if await self.get(kind, name) is None:
             return False
-        await self._api.request("DELETE", documents.path(kind, name))
+        await self._api.request("DELETE", documents.path(kind, name), params=self._scope(kind, name))
         return True
 
     async def apply(self, document: Mapping[str, object], *, dry_run: bool = False) -> Applied:
@@ -103,32 +88,7 @@ class Config:
 
         A dry run has the server check the document, but not the rules between entries.
         """
-        entry = documents.to_send(document)
-        kind = entry["Kind"]
-        name = entry["Name"]
-        label = _label(entry)
-        for _ in range(_TRIES):
-            live = await self.get(kind, name)
-            comparison = Comparison(live, entry)
-            if comparison.same:
-                if comparison.pruned:
-                    await self._validate(entry)
-                return Applied(kind, name, "unchanged", "")
-
-            difference = diff(label, comparison.live, comparison.wanted)
-            if live:
-                applied = Applied(kind, name, "updated", difference)
-                index = live["ModifyIndex"]
-            else:
-                applied = Applied(kind, name, "created", difference)
-                index = _NEW_ENTRY_INDEX
-            if dry_run:
-                await self._validate(entry)
-                return applied
-            if await self._put(entry, index):
-                await self._confirm(entry)
-                return applied
-        raise ConsulError(f"{label} was not written: something else keeps changing it. Try again later.", 409)
+        return await self._apply(documents.prepare(document), dry_run)
 
     async def apply_all(
         self, entries: Iterable[Mapping[str, object]], *, dry_run: bool = False
@@ -137,9 +97,9 @@ class Config:
 
         This is not atomic. If it fails part of the way, the error lists the entries that were written.
         """
-        ordered = sorted(map(documents.to_send, entries), key=_dependency_rank)
-        _check_distinct(ordered)
-        planned = [await self.apply(entry, dry_run=True) for entry in ordered]
+        ordered = sorted(map(documents.prepare, entries), key=_dependency_rank)
+        self._check_distinct(ordered)
+        planned = [await self._apply(entry, dry_run=True) for entry in ordered]
         if dry_run:
             return planned
 
@@ -156,13 +116,17 @@ class Config:
         except TunnelError as error:
             if len(planned) == 1:
                 raise
-            written = ", ".join(f"{each.kind}/{each.name}" for each in done if each.action != "unchanged")
+            written = ", ".join(
+                f"{each.kind}/{each.name}{placement(each.namespace, each.partition)}"
+                for each in done
+                if each.action != "unchanged"
+            )
             raise reworded(error, f"{error}\nOther entries written: {written or 'none'}.") from error.__cause__
         return done
 
     async def _apply_those_that_fit(
-        self, entries: builtins.list[Document], done: builtins.list[Applied]
-    ) -> builtins.list[Document]:
+        self, entries: builtins.list[Wanted], done: builtins.list[Applied]
+    ) -> builtins.list[Wanted]:
         """Apply each entry, add its result to `done`, and return those that a rule between entries refused.
 
         Those may fit in another round: a subset, for one, can be removed only after the route to it has been.
@@ -172,7 +136,7 @@ class Config:
         refusals = []
         for entry in entries:
             try:
-                done.append(await self.apply(entry))
+                done.append(await self._apply(entry, dry_run=False))
             except ConsulError as error:
                 if error.status != HTTPStatus.INTERNAL_SERVER_ERROR:
                     raise
@@ -182,38 +146,119 @@ class Config:
             raise refusals[0]
         return refused
 
-    async def _put(self, entry: Document, index: int) -> bool:
-        """Write the entry if the stored one's ModifyIndex is `index`, and return whether it was."""
+    async def _apply(self, entry: Wanted, dry_run: bool) -> Applied:
+        try:
+            return await self._converge(entry, dry_run)
+        except ConsulError as error:
+            blamed = _BLAMED_FIELD.search(str(error))
+            where = "".join(blamed.groups("")) if blamed else ""
+            raise reworded(error, f"{at_field(entry.given, where)}{error}") from error.__cause__
+
+    async def _converge(self, entry: Wanted, dry_run: bool) -> Applied:
+        unchanged = Applied(entry.kind, entry.name, "unchanged", "", entry.namespace, entry.partition)
+        for _ in range(_TRIES):
+            live, comparison = await self._compare(entry)
+            if comparison.same:
+                if comparison.pruned:
+                    await self._try_out(entry)
+                return unchanged
+
+            difference = diff(entry.label, comparison.live, comparison.wanted)
+            applied = replace(unchanged, action="updated" if live else "created", diff=difference)
+            if dry_run:
+                is_held = await self._try_out(entry)
+                return unchanged if live and is_held else applied
+            index = live["ModifyIndex"] if live else _NEW_ENTRY_INDEX
+            if await self._put(entry, index):
+                return applied if await self._confirm(entry, index) else unchanged
+        raise ConsulError(f"{entry.label} was not written: something else keeps changing it. Try again later.", 409)
+
+    async def _compare(self, entry: Wanted) -> tuple[Document | None, Comparison]:
+        scope = self._scope_of(entry)
+        live = await self._read(documents.path(entry.kind, entry.name), scope)
+        places = {"namespace": scope.get("ns", ""), "partition": scope.get("partition", "")}
+        return live, Comparison(entry.kind, live, entry.body, places)
+
+    async def _read(self, path: str, scope: Mapping[str, str]) -> Document | None:
+        reply = await self._api.request("GET", path, params=scope, allow=[HTTPStatus.NOT_FOUND])
+        if reply.status_code == HTTPStatus.NOT_FOUND:
+            if "config entry not found" not in reply.text.lower():
+                raise self._api.foreign(reply)
+            return None
+        with self._api.reading(reply) as entry:
+            return _entry_from_json(entry)
+
+    async def _put(self, entry: Wanted, index: int) -> bool:
+        """Write the entry if the stored one's ModifyIndex is `index`, and return whether Consul now holds it."""
         # These refusals are let through so that the error can name the entry, which the path does not.
         refusals = (*_INVALID, HTTPStatus.FORBIDDEN)
-        reply = await self._api.request("PUT", "/v1/config", params={"cas": index}, json=entry, allow=refusals)
+        params = {**self._scope_of(entry), "cas": str(index)}
+        reply = await self._api.request("PUT", "/v1/config", params=params, json=entry.body, allow=refusals)
         if not reply.is_success:
-            raise self._api.refusal(reply, f"the entry {_label(entry)}")
+            raise self._api.refusal(reply, f"the entry {entry.label}")
         return self._api.succeeded(reply)
 
-    async def _validate(self, entry: Document) -> None:
-        """Raise ConsulError if the server finds the entry invalid. It is sent as a write that cannot succeed."""
+    async def _try_out(self, entry: Wanted) -> bool:
+        """Send a write that cannot change anything. Raises ConsulError if the server finds the entry invalid.
+
+        Returns True if the server says that it holds this already. Newer ones look at that before the index.
+        """
         try:
-            await self._put(entry, _NO_SUCH_INDEX)
+            return await self._put(entry, _NO_SUCH_INDEX)
         except ConsulError as error:
             # Consul checks the fields before the token, so a token that may only read still gets a verdict.
             if error.status != HTTPStatus.FORBIDDEN:
                 raise
+            return False
 
-    async def _confirm(self, entry: Document) -> None:
-        """Read back an entry that was just written, and raise ConsulError if Consul stored something else."""
-        label = _label(entry)
+    async def _confirm(self, entry: Wanted, old_index: int) -> bool:
+        """Read back an entry that was just sent, and warn if every run would write it. Returns whether it changed."""
         try:
-            stored = await self.get(entry["Kind"], entry["Name"])
+            stored, comparison = await self._compare(entry)
+            if comparison.same:
+                return True
+            if stored and await self._try_out(entry):
+                return bool(stored["ModifyIndex"] != old_index)
         except TunnelError as error:
-            raise reworded(error, f"{label} was written, but not read back. {error}") from error.__cause__
-        comparison = Comparison(stored, entry)
-        if not comparison.same:
-            raise ConsulError(
-                f"{label} was written, but Consul holds something else, so every run would write it again. "
-                "Change the document (-) to match what is stored (+):\n"
-                + diff(label, comparison.wanted, comparison.live).rstrip()
+            raise reworded(error, f"{entry.label} was written, but not read back. {error}") from error.__cause__
+        if stored is None or stored["ModifyIndex"] == old_index:
+            # Only the primary datacenter is written to, and the others copy from it.
+            log.warning("%s was written, but this datacenter does not show that yet.", entry.label)
+        else:
+            log.warning(
+                "%s%s was written, but Consul stores %s differently, so it will be rewritten on every run. "
+                "To stop that, make the document match what `config get` prints.",
+                at_field(entry.given),
+                entry.label,
+                printable(", ".join(comparison.differing_fields())),
             )
+        return True
+
+    def _scope(self, kind: str, name: str) -> dict[str, str]:
+        """The parameters that say where an entry of this kind and name is."""
+        scope = dict(self._api.params)
+        if kind_called(kind).named_after_partition:
+            # A parameter is set only if it must be, because a Consul without partitions and namespaces refuses it.
+            for key, place in (("partition", name), ("ns", DEFAULT_PLACE)):
+                if scope.get(key, DEFAULT_PLACE) != place:
+                    scope[key] = place
+        return scope
+
+    def _scope_of(self, entry: Wanted) -> dict[str, str]:
+        """The same for a document. As in Consul, what it names itself beats the client's setting."""
+        named = {"ns": entry.namespace, "partition": entry.partition}
+        return self._scope(entry.kind, entry.name) | {key: value for key, value in named.items() if value}
+
+    def _check_distinct(self, entries: builtins.list[Wanted]) -> None:
+        """Raise SettingsError if two entries have the same place, kind and name, in any case."""
+        seen: dict[str, Wanted] = {}
+        for entry in entries:
+            scope = self._scope_of(entry)
+            places = [scope.get(key, DEFAULT_PLACE) for key in ("partition", "ns")]
+            first = seen.setdefault("/".join([*places, entry.kind, entry.name]).lower(), entry)
+            if first is not entry:
+                other = f" The other is in {shown(first.given.file)}." if isinstance(first.given, FromFile) else ""
+                raise SettingsError(f"{at_field(entry.given)}{entry.label} is given twice.{other} Keep one.")
 
 
 def _entry_from_json(entry: UncheckedJSON) -> Document:
@@ -222,21 +267,5 @@ def _entry_from_json(entry: UncheckedJSON) -> Document:
     return dict(entry)
 
 
-def _dependency_rank(entry: Document) -> int:
-    if entry["Kind"] in KINDS:
-        return KINDS.index(entry["Kind"])
-    return len(KINDS)
-
-
-def _check_distinct(entries: list[Document]) -> None:
-    """Raise SettingsError if two entries have the same kind and name, in any case."""
-    seen = set()
-    for entry in entries:
-        label = _label(entry)
-        if label.lower() in seen:
-            raise SettingsError(f"{label} is given twice. Keep one.")
-        seen.add(label.lower())
-
-
-def _label(entry: Document) -> str:
-    return f"{entry['Kind']}/{entry['Name']}"
+def _dependency_rank(entry: Wanted) -> int:
+    return [*KINDS, entry.kind].index(entry.kind)

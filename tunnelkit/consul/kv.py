@@ -1,18 +1,18 @@
 """The key-value store."""
 
-import asyncio
 import builtins
 import logging
-import time
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Callable, Iterable, Mapping
 from http import HTTPStatus
 from typing import TYPE_CHECKING, Literal, overload
 from urllib.parse import quote
 
 import httpx2
 
-from tunnelkit.consul import keys, sync
+from tunnelkit.consul import doubts, keys, sync
+from tunnelkit.consul.exclusions import Exclusions
 from tunnelkit.consul.keys import Entry
+from tunnelkit.consul.watch import Pacer, Turns, next_index
 from tunnelkit.discovery.consul_api import API
 from tunnelkit.errors import ConsulError, GatewayError, SettingsError, TargetError
 from tunnelkit.http.service import Params
@@ -28,15 +28,6 @@ _WAIT = 60
 _LONGEST_WAIT = _WAIT + _WAIT / 16
 """The agent adds up to a sixteenth to the wait, at random."""
 
-_PACE = 0.1
-"""Seconds between a watch's queries in the long run, so that a key that never rests does not flood the agent."""
-
-_BURST = 5
-"""How many queries a quiet watch may save up, so that a few changes in a row are reported without delay."""
-
-_MAX_BACKOFF = 5.0
-"""The longest pause after a failed query, in seconds, and so how late a watch can be in noticing a recovery."""
-
 _UINT64_LIMIT = 2**64
 """Consul keeps indexes and flags as unsigned 64-bit numbers."""
 
@@ -44,7 +35,7 @@ _INDEX_HEADER = "X-Consul-Index"
 
 
 class KV:
-    """`Consul.kv`. It borrows the client's connections, and keeps nothing between calls.
+    """`Consul.kv`. It borrows the client's connections, and owns its watches' share of them.
 
     A prefix is always a folder: `a` means `a/`, and never matches `ab/`.
     """
@@ -52,6 +43,7 @@ class KV:
     def __init__(self, api: API, tunnel: "Tunnel | None" = None) -> None:
         self._tunnel = tunnel
         self._api = api
+        self._turns = Turns()
 
     async def get(self, key: str) -> Entry | None:
         """The key's entry, or None if there is no such key."""
@@ -84,25 +76,40 @@ class KV:
         return self._entries(reply)
 
     async def sync(
-        self, prefix: str, mapping: Mapping[str, bytes | str], *, allow_empty: bool = False, dry_run: bool = False
+        self,
+        prefix: str,
+        mapping: Mapping[str, bytes | str],
+        *,
+        exclude: Iterable[str] = (),
+        allow_empty: bool = False,
+        dry_run: bool = False,
+        progress: Callable[[int, int], object] | None = None,
     ) -> sync.Changes:
         """Make the keys under `prefix` exactly those of `mapping`, whose keys are relative to it.
 
         A change that fits in one transaction is atomic. A larger one writes before it deletes, and if it fails, the
         error says how far it got and another run finishes it. An empty mapping takes `allow_empty`.
+
+        A key that fits `exclude`, which holds patterns in gitignore's syntax, is neither written nor deleted.
+        `progress` is called after each request with the number of changes that are done, and that of all.
         """
         prefix = keys.folder(prefix)
-        wanted = sync.wanted(prefix, mapping, allow_empty)
+        exclusions = Exclusions(exclude)
+        wanted = sync.wanted(prefix, mapping, exclusions, allow_empty)
+        if "*" in (self._api.params.get("ns"), self._api.params.get("partition")):
+            raise SettingsError("A sync is for one namespace and partition, so neither can be *.")
         reply = await self._read(prefix, {"recurse": "", "consistent": ""})
         if reply.headers.get("X-Consul-Results-Filtered-By-ACLs") == "true":
             raise ConsulError(f"The token may not read all of {prefix}, so cannot make it match. Nothing was changed.")
-        live = {entry.key: entry for entry in self._entries(reply)}
-        if not live and not wanted:
+        entries = self._entries(reply)
+        if not entries and not wanted:
             # A prefix that the token may not read is listed as empty. Reading it as one key raises the refusal.
             await self.get(prefix)
+        live = {entry.key: entry for entry in entries if not exclusions.covers(entry.key.removeprefix(prefix))}
         steps = sync.plan(live, wanted)
+        doubts.warn_of(prefix, [step.key for step in steps if step.new is not None])
         if not dry_run:
-            await sync.carry_out(self._api, prefix, steps)
+            await sync.carry_out(self._api, prefix, steps, progress)
         return sync.summarise(steps)
 
     @overload
@@ -123,11 +130,15 @@ class KV:
             params = {}
         reported = None
         index = 0
-        pacer = _Pacer()
+        pacer = Pacer()
         while True:
             await pacer.wait()
             try:
-                reply = await self._read(key, {**params, "index": index, "wait": f"{_WAIT}s"}, _LONGEST_WAIT)
+                async with self._turns.take(index) as may_block:
+                    if may_block:
+                        reply = await self._read(key, {**params, "index": index, "wait": f"{_WAIT}s"}, _LONGEST_WAIT)
+                    else:
+                        reply = await self._read(key, params)
             except (GatewayError, TargetError, ConsulError) as error:
                 if reported is None or not self._is_temporary(error):
                     raise
@@ -139,7 +150,7 @@ class KV:
                 continue
             pacer.succeeded()
             entries = self._entries(reply)
-            index = _next_index(index, int(reply.headers[_INDEX_HEADER]))
+            index = next_index(index, int(reply.headers[_INDEX_HEADER]))
             if entries == reported:
                 continue
             reported = entries
@@ -171,40 +182,6 @@ class KV:
             return []
         with self._api.reading(reply) as items:
             return [keys.entry_from_json(item) for item in items]
-
-
-class _Pacer:
-    """Owns the time of a watch's next query: a steady pace that allows a burst, and a backoff after failures."""
-
-    def __init__(self) -> None:
-        self._due = 0.0
-        self._backoff = 0.0
-
-    @property
-    def backing_off(self) -> bool:
-        return self._backoff > 0
-
-    async def wait(self) -> None:
-        """Wait until the next query may be sent."""
-        now = time.monotonic()
-        self._due = max(self._due + _PACE, now - _BURST * _PACE)
-        await asyncio.sleep(max(self._backoff, self._due - now))
-
-    def failed(self) -> None:
-        doubled = max(2 * self._backoff, _PACE)
-        self._backoff = min(doubled, _MAX_BACKOFF)
-
-    def succeeded(self) -> None:
-        self._backoff = 0.0
-
-
-def _next_index(sent: int, received: int) -> int:
-    """The index for a watch's next query, by Consul's rules for blocking queries."""
-    if received < sent:
-        # The agent's index has gone back, so the watch starts again.
-        return 0
-    # A query with the index 0 is answered at once, so keeping that index would make the watch spin.
-    return max(received, 1)
 
 
 def _first(entries: list[Entry]) -> Entry | None:

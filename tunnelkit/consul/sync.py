@@ -6,12 +6,13 @@ Every operation names the index that was read, so another writer's change is nev
 import base64
 import contextlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from http import HTTPStatus
 from typing import NamedTuple
 
 from tunnelkit.consul import keys
+from tunnelkit.consul.exclusions import Exclusions
 from tunnelkit.consul.keys import Entry
 from tunnelkit.discovery.consul_api import API
 from tunnelkit.errors import ConsulError, SettingsError, TunnelError, reworded
@@ -24,6 +25,9 @@ MAX_OPERATIONS = 64
 
 MAX_TRANSACTION = 512 * 1024
 """Consul's limit on the encoded body of a transaction, in bytes."""
+
+_SCOPE_FIELDS = {"ns": "Namespace", "partition": "Partition"}
+"""A transaction ignores these parameters of its URL, and takes both only from each operation."""
 
 _RACE = "Something else is writing there."
 
@@ -46,9 +50,10 @@ class Step:
         """The flags to write, so that an update keeps those that the key had."""
         return self.old.flags if self.old else 0
 
-    def encode(self) -> bytes:
-        """The step as one operation of a transaction."""
+    def encode(self, scope: Mapping[str, str]) -> bytes:
+        """The step as one operation of a transaction, in the namespace and partition of the client's parameters."""
         operation = {"Verb": "delete-cas", "Key": self.key, "Index": self.index}
+        operation |= {name: scope[parameter] for parameter, name in _SCOPE_FIELDS.items() if parameter in scope}
         if self.new is not None:
             operation |= {"Verb": "cas", "Value": base64.b64encode(self.new).decode(), "Flags": self.flags}
         return json.dumps({"KV": operation}, separators=(",", ":")).encode()
@@ -87,12 +92,15 @@ class Changes:
         return "".join(parts)
 
 
-def wanted(prefix: str, mapping: Mapping[str, bytes | str], allow_empty: bool) -> dict[str, bytes]:
-    """The mapping with whole keys, checked before anything is sent. Raises SettingsError."""
+def wanted(
+    prefix: str, mapping: Mapping[str, bytes | str], exclusions: Exclusions, allow_empty: bool
+) -> dict[str, bytes]:
+    """The mapping with whole keys and no excluded ones, checked before anything is sent. Raises SettingsError."""
     if not prefix:
         raise SettingsError("Refusing to sync the root, as that would delete every other key in Consul. Name a prefix.")
     if not isinstance(mapping, Mapping):
         raise SettingsError(f"sync takes a mapping of keys to values, not {type(mapping).__name__}.")
+    mapping = {key: value for key, value in mapping.items() if not (isinstance(key, str) and exclusions.covers(key))}
     if not mapping and not allow_empty:
         raise SettingsError(
             f"There is nothing to sync, so every key under {prefix} would be deleted. "
@@ -133,10 +141,10 @@ def summarise(steps: list[Step]) -> Changes:
     return Changes(created, updated, deleted, steps)
 
 
-async def carry_out(api: API, prefix: str, steps: list[Step]) -> None:
+async def carry_out(api: API, prefix: str, steps: list[Step], progress: Callable[[int, int], object] | None) -> None:
     """Send a plan, one batch at a time. The first failure stops it, and is raised with how far it got."""
     done: list[Step] = []
-    for batch in batches(steps):
+    for batch in batches(steps, api.params):
         try:
             if batch.body is None:
                 await _put(api, batch.steps[0])
@@ -146,17 +154,19 @@ async def carry_out(api: API, prefix: str, steps: list[Step]) -> None:
             unsure = 0
             if is_outcome_unknown(error.__cause__):
                 unsure = len(batch.steps)
-            progress = _progress(steps, done, unsure)
-            raise reworded(error, f"The sync of {prefix} stopped. {error}\n{progress}") from error.__cause__
+            how_far = _how_far(steps, done, unsure)
+            raise reworded(error, f"The sync of {prefix} stopped. {error}\n{how_far}") from error.__cause__
         done += batch.steps
+        if progress:
+            progress(len(done), len(steps))
 
 
-def batches(steps: list[Step]) -> Iterator[Batch]:
+def batches(steps: list[Step], scope: Mapping[str, str]) -> Iterator[Batch]:
     """Split a plan into requests within Consul's limits. Values that fit in no transaction come first."""
     oversized = []
     fitting = []
     for step in steps:
-        operation = step.encode()
+        operation = step.encode(scope)
         if _fits([], operation):
             fitting.append((step, operation))
         else:
@@ -212,7 +222,7 @@ async def _transact(api: API, body: bytes) -> None:
     raise ConsulError(f"Consul refused a transaction: {summary}. {advice}", reply.status_code)
 
 
-def _progress(steps: list[Step], done: list[Step], unsure: int) -> str:
+def _how_far(steps: list[Step], done: list[Step], unsure: int) -> str:
     """How far a sync got. `unsure` counts the steps after `done` that Consul may or may not have applied."""
     if not done and not unsure:
         return "Nothing was changed."

@@ -1,5 +1,6 @@
 """Consul's HTTP conventions, and its client settings from arguments or the CONSUL_* variables."""
 
+import asyncio
 import base64
 import logging
 import os
@@ -21,6 +22,12 @@ log = logging.getLogger("tunnelkit.consul")
 
 DEFAULT_HOST = "127.0.0.1"
 DEFAULT_PORT = 8500
+
+MAX_CONNECTIONS = 150
+"""To the agent at once. It takes 200 from one address by default, and others may be behind the same gateway."""
+
+_LIMITED_PAUSES = (0.1, 0.2, 0.4, 0.8, 1.6, 3.2)
+"""Seconds before each new try of a request that met a rate limit. Consul's limits refill within a second."""
 
 MAX_TOKEN = 8192
 """Characters. A SecretID has 36, so anything this long is the wrong file."""
@@ -82,9 +89,10 @@ class API(Service):
                 key_file=key_file or variable("CONSUL_CLIENT_KEY"),
                 server_name=server_name or variable("CONSUL_TLS_SERVER_NAME"),
                 verify=verify,
+                max_connections=MAX_CONNECTIONS,
             )
         else:
-            transport = Transport(tunnel, agent.target)
+            transport = Transport(tunnel, agent.target, max_connections=MAX_CONNECTIONS)
         super().__init__(transport, agent, timeout)
 
         token = _choose_token(token, token_file)
@@ -99,6 +107,17 @@ class API(Service):
             "partition": variable("CONSUL_PARTITION"),
         }
         self.params = {name: value for name, value in scope.items() if value}
+
+    async def exchange(self, request: httpx2.Request) -> httpx2.Response:
+        """A request that a rate limit turns away was not carried out, so even a write is sent again."""
+        waited = 0.0
+        for pause in _LIMITED_PAUSES:
+            reply = await super().exchange(request)
+            waited += pause
+            if not _is_rate_limited(reply) or waited > self.timeout:
+                return reply
+            await asyncio.sleep(pause)
+        return await super().exchange(request)
 
     def explain(self, reply: httpx2.Response) -> str:
         said = " ".join(printable(reply.text).split()).rstrip(".")
@@ -116,6 +135,13 @@ class API(Service):
             if not isinstance(answer, bool):
                 raise TypeError
             return answer
+
+
+def _is_rate_limited(reply: httpx2.Response) -> bool:
+    """A limit on what only the leader can do has the status 503, which other failures have too."""
+    if reply.status_code == HTTPStatus.SERVICE_UNAVAILABLE:
+        return "rate limit exceeded" in reply.text
+    return reply.status_code == HTTPStatus.TOO_MANY_REQUESTS
 
 
 def _agent_address(given: str | None, tls_given: bool) -> Address:

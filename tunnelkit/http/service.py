@@ -15,7 +15,7 @@ from typing import Any, Self, TypeAlias
 import httpx2
 
 from tunnelkit.config import values
-from tunnelkit.errors import APIError, SettingsError, TunnelError
+from tunnelkit.errors import APIError, SettingsError, TunnelError, reworded
 from tunnelkit.http.diffs import diff as diff
 from tunnelkit.http.transport import READ_TRIES, READS, is_cut
 from tunnelkit.model.addresses import parse_target
@@ -175,12 +175,33 @@ class Service:
             raise SettingsError(f"Bad request to {self.name}: {printable(str(problem))}") from None
         what = f"{request.method} {printable(path.partition('?')[0], _SHOWN_PATH)}"
         try:
-            reply = await self._exchange(request)
+            reply = await self.exchange(request)
         except httpx2.RequestError as error:
             raise self._failure(what, error) from error
         if not reply.is_success and reply.status_code not in allow:
             raise self.refusal(reply, what)
         return reply
+
+    async def exchange(self, request: httpx2.Request) -> httpx2.Response:
+        """Send a request and read its whole reply, whatever its status.
+
+        A read that is cut during its body is sent again here, as the transport cannot repeat a reply that has begun.
+        """
+        tries_left = READ_TRIES if request.method in READS else 1
+        while True:
+            reply = await self.transport.handle_async_request(request)
+            try:
+                body = await self._read_body(reply)
+            except httpx2.TransportError as error:
+                tries_left -= 1
+                if not tries_left or not is_cut(error):
+                    raise
+            else:
+                # The body has been decoded already. With this header, the new reply would decode it again.
+                reply.headers.pop("content-encoding", None)
+                return httpx2.Response(reply.status_code, headers=reply.headers, content=body, request=request)
+            finally:
+                await reply.aclose()
 
     def refusal(self, reply: httpx2.Response, what: str) -> APIError:
         """The error to raise for a reply whose status is a failure. `what` names the request."""
@@ -210,27 +231,6 @@ class Service:
             "Check the address.",
             reply.status_code,
         )
-
-    async def _exchange(self, request: httpx2.Request) -> httpx2.Response:
-        """Send a request and read its whole reply.
-
-        A read that is cut during its body is sent again here, as the transport cannot repeat a reply that has begun.
-        """
-        tries_left = READ_TRIES if request.method in READS else 1
-        while True:
-            reply = await self.transport.handle_async_request(request)
-            try:
-                body = await self._read_body(reply)
-            except httpx2.TransportError as error:
-                tries_left -= 1
-                if not tries_left or not is_cut(error):
-                    raise
-            else:
-                # The body has been decoded already. With this header, the new reply would decode it again.
-                reply.headers.pop("content-encoding", None)
-                return httpx2.Response(reply.status_code, headers=reply.headers, content=body, request=request)
-            finally:
-                await reply.aclose()
 
     async def _read_body(self, reply: httpx2.Response) -> bytes:
         body = bytearray()

@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tunnelkit.errors import ConsulError, SettingsError
+from tunnelkit.errors import ConsulError
 from tunnelkit_cli import output
-from tunnelkit_cli.adapters import DryRun, about, parse_json, read_text
+from tunnelkit_cli.adapters import DryRun
 from tunnelkit_cli.consul.client import with_consul
+from tunnelkit_cli.consul.files import read_entries
 
 if TYPE_CHECKING:
     from tunnelkit.consul import Consul
@@ -24,24 +25,28 @@ Name = Annotated[str, typer.Argument(metavar="NAME")]
 @app.command()
 def apply(
     context: typer.Context,
-    files: Annotated[
-        list[str], typer.Argument(metavar="FILE...", help="JSON: an entry or a list of them; - is stdin.")
+    paths: Annotated[
+        list[str], typer.Argument(metavar="PATH...", help="Files in HCL or JSON, or folders of them; - is stdin.")
     ],
     dry_run: DryRun = False,
     as_json: output.Json = False,
 ) -> None:
     """Make entries match these files, in dependency order, writing only those that differ."""
-    entries = [entry for path in files for entry in _read_entries(path)]
+    from tunnelkit.consul.documents import placement
+
+    entries = read_entries(paths)
     results = with_consul(context, lambda consul: consul.config.apply_all(entries, dry_run=dry_run))
     if as_json:
-        output.print_json([asdict(applied) | {"dry_run": dry_run} for applied in results])
+        given = [{key: value for key, value in asdict(applied).items() if value is not None} for applied in results]
+        output.print_json([fields | {"dry_run": dry_run} for fields in given])
         return
     for applied in results:
         label = f"{applied.kind}/{applied.name}"
+        place = placement(applied.namespace, applied.partition)
         if dry_run and applied.diff:
-            print(f"{applied.diff}{label} would be {applied.action}")
+            print(f"{applied.diff}{label} would be {applied.action}{place}")
         else:
-            print(f"{label} {applied.action}")
+            print(f"{label} {applied.action}{place}")
 
 
 @app.command()
@@ -53,7 +58,7 @@ def get(context: typer.Context, kind: Kind, name: Name, as_json: output.Json = F
     if as_json:
         output.print_json(entry)
     else:
-        print(_indented(entry))
+        print(json.dumps(entry, indent=2))
 
 
 @app.command()
@@ -63,11 +68,14 @@ def ls(
     as_json: output.Json = False,
 ) -> None:
     """List entries; with --json, whole."""
+    from tunnelkit.consul.kinds import kind_called
+
     entries = with_consul(context, lambda consul: consul.config.list(kind))
     if as_json:
         output.print_json(entries)
     elif entries:
-        print(output.table([(entry["Kind"], entry.get("Name", "")) for entry in entries]))
+        rows = [(entry["Kind"], entry.get("Name") or kind_called(entry["Kind"]).only_name) for entry in entries]
+        print(output.table(rows))
 
 
 @app.command()
@@ -75,6 +83,7 @@ def delete(
     context: typer.Context, kind: Kind, name: Name, dry_run: DryRun = False, as_json: output.Json = False
 ) -> None:
     """Delete an entry. A missing one is no error."""
+    from tunnelkit.consul.comparison import Comparison
     from tunnelkit.http.service import diff
 
     async def work(consul: "Consul") -> "Document | bool | None":
@@ -87,26 +96,8 @@ def delete(
     action = "deleted" if found else "absent"
     if as_json:
         output.print_json({"kind": kind, "name": name, "action": action, "dry_run": dry_run})
-    elif found and dry_run:
-        removal = diff(label, _indented(found) + "\n", None)
+    elif isinstance(found, dict):
+        removal = diff(label, Comparison(kind, found, {}, {}).live, None)
         print(f"{removal}{label} would be deleted")
     else:
         print(f"{label} {action}")
-
-
-def _indented(entry: object) -> str:
-    return json.dumps(entry, indent=2)
-
-
-def _read_entries(path: str) -> list["Document"]:
-    """The entry or entries in a JSON file, ready to send. Raises SettingsError, naming the file."""
-    from tunnelkit.consul.documents import to_send
-
-    text = read_text(path)
-    with about(path):
-        if not text.lstrip().startswith(("{", "[")):
-            raise SettingsError('It is not a JSON object. Write {"Kind": …, "Name": …}; HCL and comments are not read.')
-        found = parse_json(text)
-        if isinstance(found, list):
-            return [to_send(entry) for entry in found]
-        return [to_send(found)]

@@ -1,4 +1,4 @@
-"""`tunnelkit consul`, and its `instances`."""
+"""`tunnelkit consul`, and its `services` and `instances`."""
 
 import logging
 from dataclasses import asdict
@@ -60,7 +60,7 @@ def consul(
     Examples:
       tunnelkit consul --via jumpbox --addr consul:8500 kv ls nginx
       tunnelkit consul --via jumpbox kv sync nginx/0 ./nginx --dry-run
-      tunnelkit consul --via jumpbox config apply entries/*.json
+      tunnelkit consul --via jumpbox config apply ./entries
       tunnelkit consul --via jumpbox instances web
     """
     # The hidden --token exists only to be refused, with a better message than that for an unknown option.
@@ -77,6 +77,18 @@ def consul(
         "timeout": timeout,
     }
     context.obj = Options(flags, via, arguments)
+
+
+@group.command()
+def services(context: typer.Context, as_json: output.Json = False) -> None:
+    """List the services in the catalog, with their tags."""
+    found = with_consul(context, lambda consul: consul.services())
+    if as_json:
+        output.print_json(found)
+    elif found:
+        print(output.table([("SERVICE", "TAGS"), *((name, ",".join(tags)) for name, tags in found.items())]))
+    else:
+        log.warning("The catalog has no service that this token may see.")
 
 
 @group.command()

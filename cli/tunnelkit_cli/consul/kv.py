@@ -2,9 +2,10 @@
 
 import base64
 import contextlib
+import logging
 import os
 import sys
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated
 
@@ -15,12 +16,12 @@ from tunnelkit.model.secrets import printable, shown
 from tunnelkit_cli import output
 from tunnelkit_cli.adapters import DryRun, read_bytes
 from tunnelkit_cli.consul.client import with_consul
+from tunnelkit_cli.consul.files import read_folder
 
 if TYPE_CHECKING:
     from tunnelkit.consul import Changes, Consul, Entry
 
-MAX_FOLDER = 256 * 1024 * 1024
-"""A folder is held whole in memory while it is synced, and one this large is probably the wrong folder."""
+log = logging.getLogger("tunnelkit.cli")
 
 _SHOWN_KEY = 10_000
 """This is above the length of the longest key that we accept, so that `watch` prints a key whole."""
@@ -52,15 +53,15 @@ def get(context: typer.Context, key: Key, as_json: output.Json = False) -> None:
 def put(
     context: typer.Context,
     key: Key,
-    value: Annotated[str, typer.Argument(metavar="VALUE", help="The value, or - to read it from stdin.")],
+    value: Annotated[str | None, typer.Argument(metavar="VALUE", help="The value, or - to read it from stdin.")] = None,
+    from_file: Annotated[str | None, typer.Option(metavar="FILE", help="Take the value from this file.")] = None,
     cas: Cas = None,
     flags: Annotated[int, typer.Option(metavar="N", help="A number to store beside the value.")] = 0,
     dry_run: DryRun = False,
     as_json: output.Json = False,
 ) -> None:
     """Set a key."""
-
-    data = read_bytes("-") if value == "-" else os.fsencode(value)
+    data = _value_to_put(value, from_file)
 
     async def work(consul: "Consul") -> "Changes | None":
         if not dry_run:
@@ -149,52 +150,60 @@ def sync(
     context: typer.Context,
     prefix: Annotated[str, typer.Argument(metavar="PREFIX")],
     folder: Annotated[str, typer.Argument(metavar="DIR")],
+    exclude: Annotated[
+        list[str] | None,
+        typer.Option(metavar="PATTERN", help="Neither write nor delete the keys that fit this, as in .gitignore."),
+    ] = None,
     allow_empty: Annotated[bool, typer.Option("--allow-empty", help="Let an empty DIR empty the prefix.")] = False,
     dry_run: DryRun = False,
     as_json: output.Json = False,
 ) -> None:
     """Make the keys under PREFIX exactly the files under DIR. Other keys there are deleted."""
-    mapping = _read_folder(folder)
-    changes = with_consul(
-        context, lambda consul: consul.kv.sync(prefix, mapping, allow_empty=allow_empty, dry_run=dry_run)
-    )
+    patterns = exclude or []
+    mapping = read_folder(folder, patterns)
+
+    async def work(consul: "Consul") -> "Changes":
+        with _progress_bar() as progress:
+            return await consul.kv.sync(
+                prefix, mapping, exclude=patterns, allow_empty=allow_empty, dry_run=dry_run, progress=progress
+            )
+
+    changes = with_consul(context, work)
     _report(changes, dry_run, as_json)
 
 
-def _read_folder(folder: str) -> dict[str, bytes]:
-    """The content of every file under a folder, by its relative key. Raises SettingsError."""
-    mapping = {}
-    size = 0
-    for key, path in _files(folder, "", ()):
-        mapping[key] = read_bytes(path)
-        size += len(mapping[key])
-        if size > MAX_FOLDER:
-            raise SettingsError(f"{shown(folder)} holds more than {MAX_FOLDER >> 20} MiB. Is it the right folder?")
-    return mapping
+def _value_to_put(value: str | None, file: str | None) -> bytes:
+    if file is not None and value is None:
+        return read_bytes(file)
+    if value is None or file is not None:
+        raise SettingsError("Give either a VALUE or --from-file FILE.")
+    if value.startswith("@") and os.path.isfile(value[1:]):
+        log.warning(
+            "The value is stored as typed, whereas `consul` would read the file %s. For that, use --from-file.",
+            shown(value[1:]),
+        )
+    return read_bytes("-") if value == "-" else os.fsencode(value)
 
 
-def _files(folder: str, prefix: str, ancestors: tuple[str, ...]) -> Iterator[tuple[str, str]]:
-    """Each file's key, which starts with `prefix`, and its path. `ancestors` are the real paths of the folders above.
+@contextlib.contextmanager
+def _progress_bar() -> Iterator[Callable[[int, int], None]]:
+    """Gives a sync's `progress`. The bar appears only on a terminal, and only if one request was not enough."""
+    from rich.console import Console
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress
 
-    Only .git is left out. Whatever else cannot be read raises SettingsError, as skipping it would delete its key.
-    """
-    real = os.path.realpath(folder)
-    if real in ancestors:
-        raise SettingsError(f"The link {shown(folder)} leads in a circle. Remove it. Nothing was changed.")
-    try:
-        names = sorted(os.listdir(folder))
-    except OSError as error:
-        raise SettingsError(f"Cannot list {shown(folder)}: {error.strerror}. Nothing was changed.") from None
-    for name in names:
-        if name == ".git":
-            continue
-        path = os.path.join(folder, name)
-        if os.path.isdir(path):
-            yield from _files(path, f"{prefix}{name}/", (*ancestors, real))
-        elif os.path.isfile(path):
-            yield prefix + name, path
-        else:
-            raise SettingsError(f"{shown(path)} is a broken link, or not a file. Remove it. Nothing was changed.")
+    console = Console(stderr=True)
+    hidden = not (sys.stderr and sys.stderr.isatty() and console.is_interactive)
+    bar = Progress("Syncing", BarColumn(), MofNCompleteColumn(), console=console, transient=True, auto_refresh=False)
+    task = bar.add_task("")
+
+    with contextlib.ExitStack() as showing:
+
+        def advance(done: int, total: int) -> None:
+            bar.update(task, completed=done, total=total, refresh=True)
+            if done < total and not hidden and not bar.live.is_started:
+                showing.enter_context(bar)
+
+        yield advance
 
 
 def _preview(key: str, entry: "Entry | None", wanted: Mapping[str, bytes]) -> "Changes":

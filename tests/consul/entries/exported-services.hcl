@@ -1,0 +1,7 @@
+Kind = "exported-services"
+Name = "default"
+
+Services {
+  Name = "web"
+  Consumers { Peer = "eu" }
+}

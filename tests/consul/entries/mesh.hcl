@@ -1,0 +1,11 @@
+Kind = "mesh"
+
+TransparentProxy {
+  MeshDestinationsOnly = true
+}
+
+TLS {
+  Incoming {
+    TLSMinVersion = "TLSv1_2"
+  }
+}

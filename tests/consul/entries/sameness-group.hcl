@@ -1,0 +1,4 @@
+Kind               = "sameness-group"
+Name               = "shops"
+DefaultForFailover = true
+Members            = [{ Partition = "default" }, { Peer = "eu" }]
