@@ -97,6 +97,7 @@ def test_config_files_are_all_checked_and_then_applied_in_order(run, agent, home
     (home / "b.json").write_text('[{"kind": "service-defaults", "name": "web",\r\n"protocol": "http"}]', "utf-8-sig")
     for text, status, message in [
         ('Kind = "service-defaults"', 2, "'c.json', line 1: A config entry needs a Name"),
+        ('// web\n{"kind": "mesh"}', 2, "line 2: JSON cannot have comments"),
         ("[1]", 2, "'c.json': Each item of the list must be an object"),
         (
             '{"kind": "service-router", "name": "WEB"}',

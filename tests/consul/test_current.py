@@ -105,10 +105,14 @@ async def test_a_field_counts_as_changed_if_consul_stores_something_else(consul,
             assert await actions(consul, document, document) == [expected, "unchanged"], (path, value)
 
 
-async def test_an_empty_block_that_turns_something_off_is_a_change(consul):
+async def test_a_zero_or_a_false_that_turns_something_off_is_a_change(consul):
+    def checked(**more):
+        return WEB | {"UpstreamConfig": {"Defaults": {"PassiveHealthCheck": {"MaxFailures": 3, **more}}}}
+
     listener = {"Port": 80, "Services": [{"Name": "web"}]}
     ingress = {"Kind": "ingress-gateway", "Name": "edge", "TLS": {"Enabled": True}, "Listeners": [listener]}
     for plain, off in [
+        (checked(), checked(EnforcingConsecutive5xx=0)),
         (ingress, ingress | {"Listeners": [listener | {"TLS": {"Enabled": False}}]}),
         (ENTRIES["api-gateway"], ENTRIES["api-gateway"] | {"ExtAuthz": {"Enabled": False}}),
     ]:

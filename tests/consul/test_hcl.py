@@ -119,6 +119,7 @@ MISTAKES = [
     ('Protocol = "hunter2\\d"', 3, "unknown escape"),
     ('Protocol = "${hunter2"', 3, "never closed"),
     ("Protocol = <<EOF\nhunter2\n", 3, "heredoc"),
+    ("Protocol = <<EOF\nhunter2\nEOF \n", 3, "no space after it"),
     ("A = <<E\n\nE\n/* a\n*/ /* hunter2", 7, "comment is never closed"),
     ("Expose {\n  Paths = [\n    {}\n}", 6, "'}' closes no '{'"),
     ("Expose {\n  Paths = []\n\n", 3, "'{' is never closed"),

@@ -47,7 +47,10 @@ _BOOLEANS = {"true": True, "false": False}
 _MARKS = {"{": "LEFTBRACE", "}": "RIGHTBRACE", "[": "LEFTBRACKET", "]": "RIGHTBRACKET", "=": "EQUAL", ",": "COMMA"}
 _OPENERS = {"}": "{", "]": "["}
 _UNQUOTED = "A value needs double quotes, unless it is a number, true or false"
-_UNFINISHED = {"/*": "The comment is never closed", "<<": "The heredoc needs its tag, and that tag again to end it"}
+_UNFINISHED = {
+    "/*": "The comment is never closed",
+    "<<": "A heredoc starts with <<TAG and ends with TAG, each at the very end of a line, with no space after it",
+}
 
 
 class _Word(Key):
@@ -143,6 +146,8 @@ def _for_pyhcl(tokens: Iterator[_Token]) -> Iterator[_Token]:
         in_list = bool(opened) and opened[-1].text == "["
         if count == MAX_TOKENS:
             raise _Mistake(token.lineno, f"The file has more than {MAX_TOKENS:,} names, values and marks")
+        if count == 0 and token.text in _OPENERS.values():
+            raise _Mistake(token.lineno, "JSON cannot have comments. Remove those before this line, or write HCL")
         if isinstance(token.value, _Word) and (in_list or previous.text == "="):
             raise _Mistake(token.lineno, _UNQUOTED)
         if token.text == "[" and previous.text != "=":
