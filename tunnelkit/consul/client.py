@@ -1,7 +1,6 @@
 """The Consul client."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import httpx2
@@ -11,25 +10,11 @@ from tunnelkit.consul.config import Config
 from tunnelkit.consul.keys import in_url
 from tunnelkit.consul.kv import KV
 from tunnelkit.discovery.consul_api import API
-from tunnelkit.http.service import DEFAULT_TIMEOUT, Client, Params, UncheckedJSON
+from tunnelkit.discovery.health import Instance, instance_from_json
+from tunnelkit.http.service import DEFAULT_TIMEOUT, Client, Params
 
 if TYPE_CHECKING:
     from tunnelkit.api.tunnel import Tunnel
-
-
-@dataclass(frozen=True)
-class Instance:
-    """One registration of a service, on one node."""
-
-    id: str
-    service: str
-    node: str
-    address: str
-    """The service's own or, if it has none, its node's."""
-    port: int
-    """Of several named ports, the default one."""
-    tags: list[str]
-    meta: Mapping[str, str]
 
 
 class Consul(Client):
@@ -89,25 +74,10 @@ class Consul(Client):
             tags = [tags]
         reply = await self._api.request("GET", path, params={"passing": "true", "tag": list(tags)})
         with self._api.reading(reply) as items:
-            return [_instance_from_json(item) for item in items]
+            return [instance_from_json(item) for item in items]
 
     async def request(
         self, method: str, path: str, *, params: Params | None = None, json: object = None, content: bytes | None = None
     ) -> httpx2.Response:
         """Any other call, such as `GET /v1/catalog/nodes`. A status other than 2xx raises ConsulError."""
         return await self._api.request(method, path, params=params, json=json, content=content)
-
-
-def _instance_from_json(item: UncheckedJSON) -> Instance:
-    service = item["Service"]
-    node = item["Node"]
-    default_port = next((port["Port"] for port in service.get("Ports") or () if port.get("Default")), 0)
-    return Instance(
-        id=service["ID"],
-        service=service["Service"],
-        node=node["Node"],
-        address=service.get("Address") or node["Address"],
-        port=service.get("Port") or default_port,
-        tags=service.get("Tags") or [],
-        meta=service.get("Meta") or {},
-    )

@@ -12,8 +12,8 @@ import httpx2
 from tunnelkit.consul import doubts, keys, sync
 from tunnelkit.consul.exclusions import Exclusions
 from tunnelkit.consul.keys import Entry
-from tunnelkit.consul.watch import Pacer, Turns, next_index
 from tunnelkit.discovery.consul_api import API
+from tunnelkit.discovery.pacing import Pacer, Turns, next_index
 from tunnelkit.errors import ConsulError, GatewayError, SettingsError, TargetError
 from tunnelkit.http.service import Params
 

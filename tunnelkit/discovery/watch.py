@@ -3,14 +3,12 @@
 import logging
 import weakref
 
-import anyio
-
 from tunnelkit.discovery.consul_api import API
+from tunnelkit.discovery.health import instance_from_json
+from tunnelkit.discovery.pacing import Pacer, next_index
 from tunnelkit.errors import TunnelError
 from tunnelkit.forward.instances import Instances
-from tunnelkit.http.service import UncheckedJSON
 from tunnelkit.links.pool import LinkPool
-from tunnelkit.links.retry import backoff
 from tunnelkit.model.addresses import Endpoint, is_host, parse_endpoint
 from tunnelkit.relay.counters import Counters
 from tunnelkit.relay.opener import Opener
@@ -24,8 +22,6 @@ WAIT = 60
 """Seconds for which Consul holds a query. A watch that nobody needs any more ends within this time."""
 _TIMEOUT = 15.0
 """Beyond WAIT. Consul adds up to a sixteenth to that."""
-_LEAST_INTERVAL = 0.1
-"""A service that flaps must not make a busy loop."""
 
 
 class Watch:
@@ -62,17 +58,17 @@ class Watch:
 
     async def _follow(self, link: Link) -> None:
         index = 0
-        delays = backoff()
+        pacer = Pacer()
         while not link.is_dead and self._instances() is not None:
+            await pacer.wait()
             try:
                 index = await self._ask(index)
-                delays = backoff()
+                pacer.succeeded()
             except TunnelError as error:
                 index = 0
+                pacer.failed()
                 if not link.is_dead:
                     self._failed(error)
-            with anyio.move_on_after(max(next(delays), _LEAST_INTERVAL)):
-                await link.wire.ended.wait()
 
     async def _ask(self, index: int) -> int:
         """Wait for an answer that is newer than `index`, pass it on, and return the index to wait from next."""
@@ -85,13 +81,15 @@ class Watch:
         )
         with self._api.reading(reply) as items:
             latest = int(reply.headers["X-Consul-Index"])
-            healthy = sorted({each for item in items if (each := _address_of(item))}, key=str)[:MAX_INSTANCES]
+            places = {Endpoint(each.address, each.port) for each in map(instance_from_json, items)}
+            healthy = sorted((each for each in places if is_host(each.host) and 0 < each.port < 65536), key=str)
+            del healthy[MAX_INSTANCES:]
         if instances := self._instances():
             if healthy != list(instances.healthy) or self._problem:
                 log.info("%s has %d healthy instance(s).", service, len(healthy))
             instances.answered(healthy)
         self._problem = ""
-        return max(latest, 1) if latest >= index else 0  # It goes back when Consul is restored from a snapshot.
+        return next_index(index, latest)
 
     def _failed(self, error: TunnelError) -> None:
         if not self._problem:
@@ -99,11 +97,3 @@ class Watch:
             log.warning("Cannot ask Consul about %s; its last answer stands. %s", self._service, error)
         if instances := self._instances():
             instances.failed_to_ask(error)
-
-
-def _address_of(item: UncheckedJSON) -> Endpoint | None:
-    """None for a registration that gives nowhere to connect to."""
-    service = item["Service"]
-    host = service.get("Address") or item["Node"]["Address"]
-    port = service.get("Port") or 0
-    return Endpoint(host, port) if is_host(host) and type(port) is int and 0 < port < 65536 else None

@@ -113,8 +113,6 @@ def seconds(given: float | str, what: str) -> float:
         raise SettingsError(f"Bad value {shown(given)} for {what}: {problem}.") from None
 
 
-
-
 class Service:
     """Owns the transport to one HTTP API, and the headers and parameters that go with every request to it.
 
