@@ -1,6 +1,6 @@
 """A seeded soak: many checked streams through one tunnel, while everything around it fails.
 
-    python -m tests.soak --connections 100000 --faults 500
+    python -m tests.soak --connections 100000 --faults 500 [--resume] [--links 4]
 
 The seed fixes every stream and the order of the faults; their timing is the machine's.
 """
@@ -39,16 +39,19 @@ from tunnelkit.config.sources import make_plan
 from tunnelkit.engine.engine import Engine
 from tunnelkit.runtime import loops
 from tunnelkit.runtime.threads import in_thread
+import os
+from tests.bench import work
 async def main(gateway, target, settings):
     engine = Engine(make_plan(gateway, [target], {"keepalive": 0.5, "hold": 80, **json.loads(settings)}))
     await engine.start()
     print(engine.status().forwards[0].port, flush=True)
-    at_rest, opener = len(engine.tasks), engine.opener
+    opener, pool = engine.opener, engine.pool
     while await in_thread(sys.stdin.readline):
-        while engine.admission.taken or opener.channels or not engine.status().ready or len(engine.tasks) > at_rest:
+        while engine.admission.taken or opener.channels or not engine.status().ready:
             await asyncio.sleep(0.05)
-        while engine.pool.keeper.links != engine.pool.links:
+        while not len(pool.all_links) == len(pool.links) == engine.plan.settings.links:
             await asyncio.sleep(0.05)
+        await asyncio.sleep(1)  # Sessions that the last links started come to their end.
         tasks = [await asyncio.sleep(0.05, len(asyncio.all_tasks())) for _ in range(10)]  # A probe comes and goes.
         gc.collect()
         memory = [line.split()[1] for line in open("/proc/self/status").readlines() if line.startswith("VmRSS")]
@@ -64,7 +67,8 @@ import logging; logging.basicConfig(level=logging.ERROR)
 
 
 class Soak:
-    def __init__(self, seed, connections, faults):
+    def __init__(self, seed, connections, faults, resume=False, links=1):
+        self.resume, self.links = resume, links
         self.seed, self.connections, self.faults = seed, connections, faults
         self.outcomes, self.injected, self.violations = Counter(), Counter(), []
         self.started = self.link_faults = 0
@@ -78,7 +82,8 @@ class Soak:
             self.sshd = stack.enter_context(Sshd(folder, "LogLevel INFO"))
             self.link = stack.enter_context(FaultyLink(self.sshd.port))
             self.target = stack.enter_context(Target(self.serve, port=free_port()))
-            gateway, settings = f"{self.sshd.user}@127.0.0.1:{self.link.port}", json.dumps(self.sshd.settings)
+            gateway = f"{self.sshd.user}@127.0.0.1:{self.link.port}"
+            settings = json.dumps(self.sshd.settings | {"resume": self.resume, "links": self.links})
             errors = stack.enter_context(tempfile.TemporaryFile("w+"))
             command = [sys.executable, "-c", TUNNEL, gateway, self.target.address, settings, loop]
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": errors}
@@ -99,7 +104,15 @@ class Soak:
             await asyncio.gather(*(self.client(self.connections * quarter // 4, troubling) for _ in range(CLIENTS)))
             await troubling
             print(file=self.tunnel.stdin, flush=True)
-            self.samples.append(json.loads(await asyncio.wait_for(in_thread(self.tunnel.stdout.readline), HANG)))
+            counts, memory, reconnects = json.loads(
+                await asyncio.wait_for(in_thread(self.tunnel.stdout.readline), HANG)
+            )
+            far_memory = 0
+            if self.resume:
+                (far_end,) = self.sshd.far_ends
+                counts |= {"far_end": far_end, "far_descriptors": len(os.listdir(f"/proc/{far_end}/fd"))}
+                far_memory = work.memory(far_end)
+            self.samples.append([counts, (memory, far_memory), reconnects])
 
     async def trouble(self, rng, until):
         while self.link_faults < until:
@@ -119,7 +132,7 @@ class Soak:
             self.injected[fault] += 1
             self.link_faults += fault not in ("delay", "target restart")
             if fault == "cut":
-                self.link.cut()
+                self.link.cut_oldest() if self.links > 1 and rng.random() < 0.5 else self.link.cut()
             elif fault == "delay":
                 self.link.delay = rng.choice([0, 0, 0.002, 0.01])
             elif fault == "sshd restart":
@@ -131,7 +144,8 @@ class Soak:
                 self.target.run(self.target.start())
                 self.target_epoch += 1
             else:
-                self.link.take_down() if fault == "outage" else self.link.freeze()
+                freeze = self.link.freeze_oldest if self.links > 1 and rng.random() < 0.5 else self.link.freeze
+                self.link.take_down() if fault == "outage" else freeze()
                 await asyncio.sleep(2.2 if fault == "freeze" else pause)  # long enough for the keepalives to give up
                 self.link.restore()
 
@@ -146,8 +160,10 @@ class Soak:
                 outcome = "told by a reset"
             except OSError as error:  # refused, or hung
                 outcome = "told by a reset" if error.errno == errno.ENOTCONN else f"VIOLATION: {error!r}"
-            if outcome == "short":  # SSH cannot carry the target's own reset
-                explained = epoch % 2 or epoch != self.target_epoch
+            explained = epoch % 2 or epoch != self.target_epoch
+            if outcome == "told by a reset" and self.resume and not explained:
+                outcome = "VIOLATION: a link fault broke a connection"
+            if outcome == "short":  # SSH cannot carry the target's own reset, and a target that stops may just close.
                 outcome = "cut by the target" if explained else "VIOLATION: a cut download ended as if complete"
             self.outcomes[outcome] += 1
             if outcome.startswith("VIOLATION"):
@@ -191,14 +207,18 @@ def main():
     parser.add_argument("--connections", type=int, default=100_000)
     parser.add_argument("--faults", type=int, default=500, help="of the link")
     parser.add_argument("--loop", choices=["uvloop", "asyncio"], default="uvloop")
+    parser.add_argument("--resume", action="store_true")
+    parser.add_argument("--links", type=int, default=1)
     arguments = parser.parse_args()
-    soak = Soak(arguments.seed, arguments.connections, arguments.faults).run(arguments.loop)
+    soak = Soak(arguments.seed, arguments.connections, arguments.faults, arguments.resume, arguments.links).run(
+        arguments.loop
+    )
     memory = [sample[1] for sample in soak.samples]
-    if memory[-1] - memory[0] > MEMORY_GROWTH:
+    if any(last - first > MEMORY_GROWTH for first, last in zip(memory[0], memory[-1], strict=True)):
         soak.violations.append("memory grows")
     print(f"{soak.started} connections: {dict(soak.outcomes)}")
     print(f"{soak.link_faults} link faults, {soak.samples[-1][2]} reconnects: {dict(soak.injected)}")
-    print(f"at rest after each quarter: {[sample[0] for sample in soak.samples]}, KiB {memory}")
+    print(f"at rest after each quarter: {[sample[0] for sample in soak.samples]}, KiB here and at the far end {memory}")
     print("\n".join(soak.violations[:50]) or "no violation")
     sys.exit(bool(soak.violations))
 

@@ -8,3 +8,9 @@ def test_a_short_soak(loop, seed):
     soak = Soak(seed, connections=1000, faults=8).run(loop)
     assert soak.violations == []
     assert soak.outcomes["complete"] > 300 and soak.outcomes["told by a reset"] > 0
+
+
+@pytest.mark.parametrize("links", [1, 4])
+def test_with_resume_no_link_fault_breaks_a_connection(links):
+    soak = Soak(links, 1500, 8, resume=True, links=links).run()
+    assert soak.violations == [] and soak.outcomes["complete"] > 1000

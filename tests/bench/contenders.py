@@ -6,31 +6,36 @@ from tests.lab.command import TUNNELKIT
 from tests.lab.programs import need
 
 BASELINE = "ssh"
-PEERS = ["ssh", "ssh-gcm", "asyncssh", "sshtunnel"]
-OURS = ["command", "with", "async-with"]
 TITLES = {
-    "ssh": "`ssh -L`",
-    "ssh-gcm": "`ssh -L`, AES-GCM",
+    "tcp": "plain TCP",
+    "ssh": "`ssh -N -L`",
+    "ssh-session": "with a session",
+    "ssh-gcm": "with AES-GCM",
     "asyncssh": "asyncssh",
     "sshtunnel": "sshtunnel",
     "command": "`tunnelkit open`",
     "with": "`with`",
     "async-with": "`async with`",
+    "links": "`--links 8`",
+    "resume": "`--resume`",
+    "resume-links": "both",
 }
+FLAGS = {"command": [], "links": ["--links", "8"], "resume": ["--resume"], "resume-links": ["--resume", "--links", "8"]}
+OURS = [*FLAGS, "with", "async-with"]
 
-_OPEN = "tunnelkit.open('{user}@127.0.0.1:{port}', '{local}:127.0.0.1:{target}', key={key!r}, known_hosts={hosts!r})"
+_OPEN = "tunnelkit.open('{user}@{host}:{port}', '{local}:{host}:{target}', key={key!r}, known_hosts={hosts!r})"
 _SCRIPTS = {
     "asyncssh": """
 import asyncio, asyncssh
 async def main():
-    link = await asyncssh.connect('127.0.0.1', {port}, username={user!r}, client_keys=[{key!r}], known_hosts={hosts!r})
-    await (await link.forward_local_port('127.0.0.1', {local}, '127.0.0.1', {target})).wait_closed()
+    link = await asyncssh.connect({host!r}, {port}, username={user!r}, client_keys=[{key!r}], known_hosts={hosts!r})
+    await (await link.forward_local_port('127.0.0.1', {local}, {host!r}, {target})).wait_closed()
 asyncio.run(main())
 """,
     "sshtunnel": """
 import sshtunnel, threading
-with sshtunnel.open_tunnel(('127.0.0.1', {port}), ssh_username={user!r}, ssh_pkey={key!r},
-        local_bind_address=('127.0.0.1', {local}), remote_bind_address=('127.0.0.1', {target})):
+with sshtunnel.open_tunnel(({host!r}, {port}), ssh_username={user!r}, ssh_pkey={key!r},
+        local_bind_address=('127.0.0.1', {local}), remote_bind_address=({host!r}, {target})):
     threading.Event().wait()
 """,
     "with": f"""
@@ -49,12 +54,15 @@ asyncio.run(main())
 
 
 def command(name, sshd, port, local, target):
-    forward, key, hosts = f"{local}:127.0.0.1:{target}", str(sshd.key), str(sshd.known_hosts)
+    """The target is on the gateway's own machine."""
+    host, key, hosts = sshd.host, str(sshd.key), str(sshd.known_hosts)
+    forward = f"{local}:{host}:{target}"
     if name in _SCRIPTS:
-        code = _SCRIPTS[name].format(user=sshd.user, port=port, local=local, target=target, key=key, hosts=hosts)
-        return [sys.executable, "-P", "-c", code]
-    if name == "command":
-        return [TUNNELKIT, "open", f"{sshd.user}@127.0.0.1:{port}", forward, "-i", key, "--known-hosts", hosts]
-    cipher = ["-c", "aes128-gcm@openssh.com"] if name == "ssh-gcm" else []
-    login = ["-F", "none", "-i", key, "-o", f"UserKnownHostsFile={hosts}", "-p", str(port), f"{sshd.user}@127.0.0.1"]
-    return [need("ssh"), "-N", "-L", forward, *cipher, *login]
+        values = {"user": sshd.user, "host": host, "port": port, "local": local, "target": target}
+        return [sys.executable, "-P", "-c", _SCRIPTS[name].format(**values, key=key, hosts=hosts)]
+    if name in FLAGS:
+        login = ["-i", key, "--known-hosts", hosts]
+        return [TUNNELKIT, "open", f"{sshd.user}@{host}:{port}", forward, *login, *FLAGS[name]]
+    login = ["-F", "none", "-i", key, "-o", f"UserKnownHostsFile={hosts}", "-p", str(port), f"{sshd.user}@{host}"]
+    more = {"ssh": ["-N"], "ssh-gcm": ["-N", "-c", "aes128-gcm@openssh.com"], "ssh-session": ["sleep 600"]}[name]
+    return [need("ssh"), "-L", forward, *login, *more]

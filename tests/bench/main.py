@@ -2,8 +2,10 @@
 
 import argparse
 import contextlib
+import itertools
 import os
 import platform
+import signal
 import statistics
 import subprocess
 import sys
@@ -16,12 +18,12 @@ from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
-from tests.bench import contenders, work
-from tests.bench.contenders import BASELINE, OURS, PEERS, TITLES
+from tests.bench import contenders, long_path, work
+from tests.bench.contenders import BASELINE, OURS, TITLES
 from tests.bench.work import MIB
 from tests.lab.programs import need
 from tests.lab.sshd import Sshd
-from tests.lab.waiting import free_port
+from tests.lab.waiting import free_port, until
 from tunnelkit.runtime.limits import raise_descriptor_limit
 
 
@@ -29,32 +31,62 @@ from tunnelkit.runtime.limits import raise_descriptor_limit
 class Row:
     key: str
     title: str
-    path: str
     measure: Callable
+    who: tuple = ()
+    """With none, all those of its table."""
     memory: bool = False
     """Measured once, and not compared by a ratio."""
-    who: tuple = (*PEERS, *OURS)
 
 
-THOUSAND = partial(work.stalled_readers, count=1000)
-ROWS = [
-    Row("far-up", "upload, 64 MiB, 50 ms (MB/s)", "far", partial(work.upload, size=64 * MIB)),
-    Row("far-reply", "1 MiB reply on a new connection, 50 ms (MB/s)", "far", work.medium_replies),
-    Row("down", "download, 256 MiB, loopback (MB/s)", "near", partial(work.download, size=256 * MIB)),
-    Row("up", "upload, 256 MiB, loopback (MB/s)", "near", partial(work.upload, size=256 * MIB)),
-    Row("trips", "64-byte round trips (/s)", "near", work.round_trips),
-    Row("connects", "new connections, 16 at a time (/s)", "near", work.new_connections),
-    Row("start", "start to first byte (ms)", "near", lambda contender: contender.first_byte),
-    Row("far-start", "start to first byte, 50 ms (ms)", "far", lambda contender: contender.first_byte),
-    Row("lag", "round trip beside a download, loopback (ms)", "near", partial(work.latency_under, letter=b"D")),
-    Row("far-lag", "round trip beside a download, 50 ms (ms)", "far", partial(work.latency_under, letter=b"D")),
-    Row("slow-lag", "the same at 100 Mbit/s (ms)", "slow", partial(work.latency_under, letter=b"D")),
-    Row("slow-lag-up", "the same beside an upload (ms)", "slow", partial(work.latency_under, letter=b"U")),
-    Row("stall", "100 stalled readers, loopback (+MiB)", "near", partial(work.stalled_readers, count=100), True),
-    Row("far-stall", "100 stalled readers, 50 ms (+MiB)", "far", partial(work.stalled_readers, count=100), True),
-    Row("stall-1000", "1,000 stalled readers, loopback (+MiB)", "near", THOUSAND, True, OURS),
-    Row("far-stall-1000", "1,000 stalled readers, 50 ms (+MiB)", "far", THOUSAND, True, OURS),
-    Row("idle", "10,000 idle connections (KiB each / % of a core)", "near", work.idle_connections, True, OURS),
+@dataclass(frozen=True)
+class Table:
+    path: str
+    title: str
+    who: tuple
+    rows: list
+
+
+def warm(transfer):
+    return partial(work.warm, transfer=transfer, size=512 * MIB)
+
+
+def first_byte(contender):
+    return contender.first_byte
+
+
+NEW = ("links", "resume", "resume-links")
+TUNNELS = ("ssh", "ssh-session", "command", *NEW)
+LIBRARY = ("command", "with", "async-with", "resume")
+BESIDE_DOWNLOAD, BESIDE_UPLOAD = (partial(work.latency_under, letter=letter) for letter in (b"D", b"U"))
+HUNDRED, THOUSAND = (partial(work.stalled_readers, count=count) for count in (100, 1000))
+TABLES = [
+    Table("long", "50 ms, packets delayed", ("tcp", *TUNNELS), [
+        Row("far-down", "one download (MB/s)", warm(work.download)),
+        Row("far-up", "one upload (MB/s)", warm(work.upload)),
+        Row("far-eight", "eight downloads at once (MB/s)", warm(work.downloads_at_once)),
+        Row("far-connects", "new connections with one request (/s)", work.requests_in_turn),
+        Row("far-reply", "the same with a 1 MiB reply (MB/s)", work.medium_replies),
+        Row("far-lag", "round trip beside a download (ms)", BESIDE_DOWNLOAD),
+        Row("far-lag-up", "round trip beside an upload (ms)", BESIDE_UPLOAD),
+        Row("far-start", "start to first byte (ms)", first_byte, TUNNELS),
+        Row("far-stall", "100 stalled readers (+MiB)", HUNDRED, TUNNELS, memory=True),
+    ]),
+    Table("loopback", "Loopback", ("ssh", "ssh-gcm", "asyncssh", "sshtunnel", *LIBRARY), [
+        Row("down", "download (MB/s)", partial(work.download, size=256 * MIB)),
+        Row("up", "upload (MB/s)", partial(work.upload, size=256 * MIB)),
+        Row("trips", "64-byte round trips (/s)", work.round_trips),
+        Row("connects", "new connections, 16 at a time (/s)", work.new_connections),
+        Row("lag", "round trip beside a download (ms)", BESIDE_DOWNLOAD),
+        Row("start", "start to first byte (ms)", first_byte),
+        Row("stall", "100 stalled readers (+MiB)", HUNDRED, memory=True),
+        Row("stall-1000", "1,000 stalled readers (+MiB)", THOUSAND, LIBRARY, memory=True),
+        Row("idle", "10,000 idle connections (KiB each / % of a core)", work.idle_connections, LIBRARY, memory=True),
+    ]),
+    Table("relay", "50 ms, and the link freezes", ("command", "resume", "resume-links"), [
+        Row("freeze-new", "a new client is served (s)", work.new_client_at_freeze),
+        Row("freeze-down", "a download stalls (s)", partial(work.stall_at_freeze, letter=b"D"), NEW),
+        Row("freeze-up", "an upload stalls (s)", partial(work.stall_at_freeze, letter=b"U"), NEW),
+    ]),
 ]  # fmt: skip
 
 
@@ -64,35 +96,66 @@ def running(command, **options):
         try:
             yield process
         finally:
+            process.send_signal(signal.SIGINT)  # so that a far end is sent away
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(3)
             process.kill()
 
 
 def server(stack, *arguments):
     command = [sys.executable, "-m", "tests.bench.servers", *map(str, arguments)]
-    return int(stack.enter_context(running(command, stdout=subprocess.PIPE)).stdout.readline())
+    process = stack.enter_context(running(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL))
+    return process, int(process.stdout.readline())
 
 
-def measure(rows, names, rounds):
-    """Every figure, by row and contender. Each is from a new process; contenders take turns within a round."""
-    figures = defaultdict(list)
+@contextlib.contextmanager
+def laboratory(path):
+    """A gateway with a target beside it, at the other end of some path. This thread is left on the near side."""
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
-        environment = {"PATH": os.environ["PATH"], "HOME": folder}
-        sshd, target = stack.enter_context(Sshd(folder, "LogLevel INFO")), server(stack, "target")
-        ports = {"near": sshd.port, "far": server(stack, "link", sshd.port, 0.025, 0)}
-        ports["slow"] = server(stack, "link", sshd.port, 0.025, 100e6 / 8)
-        for number in range(rounds):
-            for row in rows:
-                for name in [name for name in names if name in row.who and not (row.memory and number)]:
-                    port, started = free_port(), time.perf_counter()
-                    command = contenders.command(name, sshd, ports[row.path], port, target)
-                    with running(
-                        command, env=environment, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
-                    ) as child:
-                        contender = SimpleNamespace(port=port, pid=child.pid, started=started)
-                        contender.first_byte = work.first_byte(contender)
-                        figures[row.key, name].append(figure := row.measure(contender))
-                    print(f"round {number + 1}: {row.key} {name} {shown(figure)}", file=sys.stderr)
+        host, far_side, relay = "127.0.0.1", contextlib.nullcontext(), None
+        if path == "long":
+            near, far = long_path.Side(long_path.NEAR), long_path.Side(long_path.FAR)
+            carrier = long_path.carrier_command(near, far, 0.05)
+            stack.enter_context(running(carrier, pass_fds=[near.device, far.device], stderr=subprocess.DEVNULL))
+            stack.enter_context(near.entered())
+            host, far_side = long_path.FAR, far.entered()
+        with far_side:
+            sshd = stack.enter_context(Sshd(folder, "LogLevel INFO", host=host))
+            _, target = server(stack, "target", host)
+        port = sshd.port
+        if path == "relay":
+            relay, port = server(stack, "link", sshd.port, 0.025, 0)
+        yield SimpleNamespace(folder=folder, sshd=sshd, port=port, target=target, relay=relay)
+
+
+def measure_one(lab, row, name):
+    """In a new process."""
+    if name == "tcp":
+        return row.measure(SimpleNamespace(address=(lab.sshd.host, lab.target)))
+    port, started, logins = free_port(), time.perf_counter(), lab.sshd.count("Accepted publickey")
+    command = contenders.command(name, lab.sshd, lab.port, port, lab.target)
+    environment = {"PATH": os.environ["PATH"], "HOME": lab.folder}
+    with running(command, env=environment, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as child:
+        contender = SimpleNamespace(address=("127.0.0.1", port), pid=child.pid, started=started)
+        contender.first_byte = work.first_byte(contender)
+        others = set(lab.sshd.far_ends[:-1])
+        contender.far_ends = lambda: [pid for pid in lab.sshd.far_ends if pid not in others and "resume" in name]
+        contender.freeze = lambda: (lab.relay.send_signal(signal.SIGUSR1), time.sleep(0.01))
+        if "links" in name:
+            until(lambda: lab.sshd.count("Accepted publickey") >= logins + 8)
+            time.sleep(1)
+        return row.measure(contender)
+
+
+def measure(table, rows, names, rounds):
+    """Each median, by row and contender. Contenders take turns within a round."""
+    figures = defaultdict(list)
+    with laboratory(table.path) as lab:
+        for number, row, name in itertools.product(range(rounds), rows, names):
+            if name in (row.who or names) and not (row.memory and number):
+                figures[row.key, name].append(figure := measure_one(lab, row, name))
+                print(f"round {number + 1}: {row.key} {name} {shown(figure)}", file=sys.stderr)
     return {key: values[0] if len(values) == 1 else statistics.median(values) for key, values in figures.items()}
 
 
@@ -102,8 +165,8 @@ def shown(figure):
     return f"{figure:,.0f}" if figure >= 20 else f"{figure:.1f}"
 
 
-def table(rows, names, medians):
-    lines = ["| Work | " + " | ".join(TITLES[name] for name in names) + " |", "|---" + "|--:" * len(names) + "|"]
+def markdown(title, rows, names, medians):
+    lines = [f"| {title} | " + " | ".join(TITLES[name] for name in names) + " |", "|---" + "|--:" * len(names) + "|"]
     for row in rows:
         cells, baseline = [], medians.get((row.key, BASELINE))
         for name in names:
@@ -117,17 +180,20 @@ def table(rows, names, medians):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--work", nargs="+", choices=[row.key for row in ROWS])
+    parser.add_argument("--work", nargs="+", choices=[row.key for table in TABLES for row in table.rows])
     parser.add_argument("--who", nargs="+", choices=list(TITLES), default=list(TITLES))
     arguments = parser.parse_args()
     raise_descriptor_limit()
-    rows = [row for row in ROWS if not arguments.work or row.key in arguments.work]
-    medians = measure(rows, arguments.who, arguments.rounds)
-
     cpu = Path("/proc/cpuinfo").read_text().partition("model name")[2].partition("\n")[0].strip("\t :")
     ssh = subprocess.run([need("ssh"), "-V"], capture_output=True, text=True).stderr.split()[0]
-    print(f"{os.cpu_count()} cores of {cpu or platform.machine()}, Python {platform.python_version()}, {ssh}\n")
-    print(table(rows, arguments.who, medians))
+    print(f"{os.cpu_count()} cores of {cpu or platform.machine()}, Python {platform.python_version()}, {ssh}")
+    for table in TABLES:
+        rows = [row for row in table.rows if not arguments.work or row.key in arguments.work]
+        names = [name for name in table.who if name in arguments.who]
+        if rows and table.path == "long" and not long_path.is_possible():
+            print(f"\nSkipped: {table.title}. That takes root, network namespaces and /dev/net/tun.")
+        elif rows:
+            print("\n" + markdown(table.title, rows, names, measure(table, rows, names, arguments.rounds)), flush=True)
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ A client sends the target one letter and an eight-byte size: D to download that 
 """
 
 import asyncio
+import signal
 import sys
 import threading
 
@@ -52,7 +53,7 @@ class Target(asyncio.BufferedProtocol):
 
 
 async def serve_target():
-    server = await asyncio.get_running_loop().create_server(Target, "127.0.0.1", 0, backlog=4096)
+    server = await asyncio.get_running_loop().create_server(Target, sys.argv[2], 0, backlog=4096)
     print(server.sockets[0].getsockname()[1], flush=True)
     await server.serve_forever()
 
@@ -62,5 +63,7 @@ if __name__ == "__main__":
     if sys.argv[1] == "target":
         loops.run(serve_target())
     with FaultyLink(int(sys.argv[2]), float(sys.argv[3]), float(sys.argv[4]) or None) as link:
+        signal.signal(signal.SIGUSR1, lambda *_: link.freeze(only_open=True))
+        signal.signal(signal.SIGUSR2, lambda *_: link.cut())
         print(link.port, flush=True)
         threading.Event().wait()

@@ -1,12 +1,14 @@
-"""What is measured. Each function takes a running contender, with its `port`, `pid` and `started`."""
+"""What is measured. Each function takes a running contender, with its `address`, `pid` and `started`."""
 
 import contextlib
+import itertools
 import os
 import selectors
 import socket
 import statistics
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from tests.lab.target import reset
@@ -17,8 +19,8 @@ _BUFFER = bytearray(MIB)
 _PING = bytes(64)
 
 
-def ask(port, letter, size=0, more=b""):
-    sock = socket.create_connection(("127.0.0.1", port), 120)
+def ask(address, letter, size=0, more=b""):
+    sock = socket.create_connection(address, 120)
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     sock.settimeout(None)  # a timeout costs a poll for each call
     sock.sendall(letter + size.to_bytes(8) + more)
@@ -28,7 +30,7 @@ def ask(port, letter, size=0, more=b""):
 def first_byte(contender):
     """Milliseconds from starting the process to the first byte of a reply."""
     while time.perf_counter() - contender.started < 60:
-        with contextlib.suppress(ConnectionError), ask(contender.port, b"D", 1) as sock:
+        with contextlib.suppress(ConnectionError), ask(contender.address, b"D", 1) as sock:
             if sock.recv(1):
                 return (time.perf_counter() - contender.started) * 1000
         time.sleep(0.002)
@@ -37,7 +39,7 @@ def first_byte(contender):
 
 def download(contender, size):
     started, left = time.perf_counter(), size
-    with ask(contender.port, b"D", size) as sock:
+    with ask(contender.address, b"D", size) as sock:
         while left:
             received = sock.recv_into(_BUFFER)
             assert received, "the download was cut short"
@@ -47,19 +49,63 @@ def download(contender, size):
 
 def upload(contender, size):
     started = time.perf_counter()
-    with ask(contender.port, b"U", size) as sock:
+    with ask(contender.address, b"U", size) as sock:
         for _ in range(size // MIB):
             sock.sendall(_BUFFER)
         assert sock.recv(1) == b"."
     return size / (time.perf_counter() - started) / 1e6
 
 
+def warm(contender, transfer, size):
+    """After a first transfer of an eighth. A contender that would take over 12 s gets half, or a quarter."""
+    rate = transfer(contender, size // 8) * 1e6
+    return transfer(contender, next((part for part in (size, size // 2) if part / rate < 12), size // 4))
+
+
+def downloads_at_once(contender, size, count=8):
+    started = time.perf_counter()
+    with ThreadPoolExecutor(count) as threads:
+        list(threads.map(lambda _: download(contender, size // count), range(count)))
+    return size / (time.perf_counter() - started) / 1e6
+
+
+def requests_in_turn(contender, count=20):
+    """One after another, each on a new connection."""
+    started = time.perf_counter()
+    for _ in range(count):
+        with ask(contender.address, b"E", more=_PING) as sock:
+            assert sock.recv(64)
+    return count / (time.perf_counter() - started)
+
+
+def stall_at_freeze(contender, letter):
+    """The longest pause, in seconds, of an endless transfer whose links all freeze for good. New ones work."""
+    sock, times = ask(contender.address, letter, ENDLESS), []
+    for seconds in (2, 6):
+        end = time.perf_counter() + seconds
+        while not times or times[-1] < end:
+            sock.recv_into(_BUFFER) if letter == b"D" else sock.sendall(_BUFFER)
+            times.append(time.perf_counter())
+        if seconds == 2:
+            contender.freeze()
+    reset(sock)
+    return max(later - earlier for earlier, later in itertools.pairwise(times))
+
+
+def new_client_at_freeze(contender):
+    """Seconds until a new client is served, after the link has frozen for good. New links work."""
+    contender.freeze()
+    started = time.perf_counter()
+    download(contender, 1)
+    return time.perf_counter() - started
+
+
 def medium_replies(contender):
     return statistics.median(download(contender, MIB) for _ in range(7))
 
 
-def _round_trips(port, seconds):
-    with ask(port, b"E", more=b".") as sock:
+def _round_trips(address, seconds):
+    with ask(address, b"E", more=b".") as sock:
         sock.recv(1)
         times, end = [], time.perf_counter() + seconds
         while (started := time.perf_counter()) < end:
@@ -70,7 +116,7 @@ def _round_trips(port, seconds):
 
 
 def round_trips(contender):
-    times = _round_trips(contender.port, 1)
+    times = _round_trips(contender.address, 1)
     return len(times) / sum(times)
 
 
@@ -80,7 +126,7 @@ def new_connections(contender):
     with selectors.DefaultSelector() as selector:
         while (going := time.perf_counter() - started < 1) or selector.get_map():
             while going and len(selector.get_map()) < 16:
-                selector.register(ask(contender.port, b"E", more=_PING), selectors.EVENT_READ)
+                selector.register(ask(contender.address, b"E", more=_PING), selectors.EVENT_READ)
             for key, _ in selector.select():
                 with key.fileobj as sock:
                     assert sock.recv(64)
@@ -94,14 +140,14 @@ def latency_under(contender, letter):
     stop = threading.Event()
 
     def bulk():
-        sock = ask(contender.port, letter, ENDLESS)
+        sock = ask(contender.address, letter, ENDLESS)
         while not stop.is_set():
             sock.recv_into(_BUFFER) if letter == b"D" else sock.sendall(_BUFFER)
         reset(sock)
 
     (thread := threading.Thread(target=bulk)).start()
     time.sleep(0.7)
-    times = _round_trips(contender.port, 2)
+    times = _round_trips(contender.address, 2)
     stop.set()
     thread.join()
     return statistics.median(times) * 1000
@@ -117,15 +163,16 @@ def cpu_seconds(pid):
 
 
 def stalled_readers(contender, count):
-    """The most MiB more that the process held, with this many clients that ask for an endless reply and never read."""
-    before, clients = memory(contender.pid), [ask(contender.port, b"D", ENDLESS) for _ in range(count)]
+    """The most MiB more that the process and its far end held, with clients that ask for a reply and never read."""
+    pids = [contender.pid, *contender.far_ends()]
+    before, clients = [memory(pid) for pid in pids], [ask(contender.address, b"D", ENDLESS) for _ in range(count)]
     for client in clients:
         client.recv(1)
     seen, deadline = [-1.0], time.monotonic() + 60
     while cpu_seconds(contender.pid) - seen[max(len(seen) - 3, 0)] > 0.03 and time.monotonic() < deadline:
         seen.append(cpu_seconds(contender.pid))  # until it has nothing more to do
         time.sleep(0.5)
-    grown = (memory(contender.pid, "VmHWM") - before) / 1024
+    grown = tuple((memory(pid, "VmHWM") - start) / 1024 for pid, start in zip(pids, before, strict=True))
     for client in clients:
         reset(client)
     return grown
@@ -135,7 +182,7 @@ def idle_connections(contender, count=10_000):
     """KiB for each, and then the percentage of a core that the process uses while they sit there."""
     before, clients = memory(contender.pid), []
     while len(clients) < count:
-        clients += (batch := [ask(contender.port, b"E", more=b".") for _ in range(500)])
+        clients += (batch := [ask(contender.address, b"E", more=b".") for _ in range(500)])
         assert all(client.recv(1) for client in batch)
     busy = cpu_seconds(contender.pid)
     time.sleep(5)

@@ -18,7 +18,8 @@ from tunnelkit.runtime import loops
 MIB = 1 << 20
 OWN_LISTENER = ["tcp", "tcp-asyncio", "unix-listener", "unix-target", "socks"]
 TCP_CLIENT = ["tcp", "tcp-asyncio", "unix-target", "socks"]
-EVERY = [*OWN_LISTENER, "reverse"]
+RESUMING = ["resume", "resume-4-links"]
+EVERY = [*OWN_LISTENER, *RESUMING, "reverse"]
 
 
 def kinds(names):
@@ -58,8 +59,12 @@ def through(kind, sshd, link, make_target, stack, home, monkeypatch):
             monkeypatch.setattr(loops, "new_loop", asyncio.new_event_loop)
         targets = {"unix-listener": [f"{home}/in.sock:{target.address}"], "socks": [], "reverse": []}
         settings |= {"socks": {"socks": 0}, "reverse": {"reverse": f"{free_port()}:{target.address}"}}.get(kind, {})
+        if kind in RESUMING:
+            settings |= {"resume": True, "links": 1 if kind == "resume" else 4}
         opening = tunnelkit.open(link.address, *targets.get(kind, [target.address]), **sshd.settings, **settings)
-        return Path(kind, stack.enter_context(opening), target)
+        tunnel = stack.enter_context(opening)
+        until(lambda: len(tunnel.status().links) == settings.get("links", 1))
+        return Path(kind, tunnel, target)
 
     return make
 
@@ -180,7 +185,7 @@ def test_a_target_that_refuses_costs_only_that_client(through, make_target, stac
     events = []
     path = through(on_event=events.append)
     path.target.run(path.target.stop())
-    if kind in TCP_CLIENT:
+    if kind in TCP_CLIENT + RESUMING:
         with pytest.raises(ConnectionResetError), path.dial() as sock:
             sock.recv(1)
     else:
@@ -235,7 +240,7 @@ def test_a_dead_link_resets_the_target_of_a_reverse_forward(through, link):
         assert isinstance(until(lambda: endings)[0], ConnectionResetError)
 
 
-@kinds(OWN_LISTENER)
+@kinds(OWN_LISTENER + RESUMING)
 def test_what_was_written_just_before_leaving_arrives(through):
     got = []
 
@@ -254,7 +259,7 @@ def test_what_was_written_just_before_leaving_arrives(through):
     assert sorted(got) == [0, 1000, 3 * MIB]
 
 
-@kinds(TCP_CLIENT)
+@kinds(TCP_CLIENT + RESUMING)
 def test_a_download_that_shutdown_cuts_is_reset(through):
     path = through(endless)
     with path.dial() as sock, ThreadPoolExecutor() as pool:
@@ -265,7 +270,7 @@ def test_a_download_that_shutdown_cuts_is_reset(through):
             reading.result()
 
 
-@kinds(TCP_CLIENT)
+@kinds(TCP_CLIENT + RESUMING)
 def test_a_reset_is_noticed_while_the_client_is_not_being_read(through):
     path = through(deaf)
     blocked, half_closed = path.dial(), path.dial()
@@ -289,7 +294,7 @@ def test_a_flood_before_the_channel_opens_is_not_read(through, link):
         assert len(read_all(sock)) == sent
 
 
-@kinds(["tcp", "tcp-asyncio"])
+@kinds(["tcp", "tcp-asyncio", *RESUMING])
 def test_a_client_that_resets_while_its_channel_opens_leaves_nothing_at_the_target(through, link):
     path = through(deaf)
     path.target.handler = echo
@@ -303,7 +308,7 @@ def test_a_client_that_resets_while_its_channel_opens_leaves_nothing_at_the_targ
     until(lambda: path.target.open == 0 and path.tunnel.status().connections == 0)
 
 
-@kinds(["tcp", "tcp-asyncio"])
+@kinds(["tcp", "tcp-asyncio", *RESUMING])
 def test_a_reply_survives_a_client_that_is_still_sending_to_a_closed_target(through):
     async def refuse_early(reader, writer):
         await reader.read(1)
@@ -320,7 +325,7 @@ def test_a_reply_survives_a_client_that_is_still_sending_to_a_closed_target(thro
     until(lambda: path.tunnel.status().connections == 0)
 
 
-@kinds(["tcp", "tcp-asyncio"])
+@kinds(["tcp", "tcp-asyncio", *RESUMING])
 def test_a_reply_whose_end_is_in_flight_at_shutdown_is_whole_or_reset(through, link):
     async def two_halves(reader, writer):
         writer.write(bytes(1000))

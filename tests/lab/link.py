@@ -30,9 +30,16 @@ class FaultyLink(Background):
         """Pass nothing on, not even a close, until `restore`. With `only_open`, new connections work."""
         self.call(self._freeze, only_open)
 
+    def cut_oldest(self):
+        self.call(lambda: [end.transport.abort() for end in list(self.ends)[:1]])
+
+    def freeze_oldest(self):
+        """Freeze only the first connection that is still open."""
+        self.call(self._set_oldest, True)
+
     def thaw_oldest(self):
         """Let the first connection that is still open work again."""
-        self.call(self._thaw_oldest)
+        self.call(self._set_oldest, False)
 
     def abandon(self):
         """Cut the tunnel's side only: to the gateway the old connections look alive until the next `cut`."""
@@ -64,11 +71,11 @@ class FaultyLink(Background):
         for end in self.ends:
             end.frozen = True
 
-    def _thaw_oldest(self):
-        oldest = next(iter(self.ends))
-        for end in (oldest, oldest.other):
-            end.frozen = False
-            end.pump()
+    def _set_oldest(self, frozen):
+        for oldest in list(self.ends)[:1]:
+            for end in filter(None, (oldest, oldest.other)):
+                end.frozen = frozen
+                end.pump()
 
     def _restore(self):
         self.frozen = self.down = False
@@ -84,6 +91,7 @@ class _End(asyncio.Protocol):
         self.link, self.other, self.accepted = link, other, other is None
         self.queue, self.queued, self.busy_until = deque(), 0, 0.0
         self.transport = self.timer = self.dialling = None
+        self.carried = 0
         self.blocked = self.paused = self.abandoned = False
 
     def connection_made(self, transport):
@@ -116,6 +124,7 @@ class _End(asyncio.Protocol):
                 now = self.busy_until = max(now, self.busy_until) + len(piece) / self.link.rate
             self.queue.append((now + self.link.delay, piece))
         self.queued += len(data)
+        self.carried += len(data)
         self.pump()
 
     def connection_lost(self, exc):

@@ -5,9 +5,10 @@ import getpass
 import os
 import signal
 import subprocess
+import sys
 from pathlib import Path
 
-from tests.lab.processes import state
+from tests.lab.processes import started_with, state
 from tests.lab.programs import need
 from tests.lab.waiting import free_port, until
 
@@ -42,7 +43,8 @@ def _signal(pid, number):
 class Sshd:
     """`options` are sshd_config lines, which override the lab's. They can be changed before a `restart`."""
 
-    def __init__(self, folder, *options, program=None):
+    def __init__(self, folder, *options, program=None, host="127.0.0.1"):
+        self.host = host
         self.folder, self.options, self.program = Path(folder), list(options), program or need("sshd")
         self.folder.mkdir(parents=True, exist_ok=True)
         self.user, self.port = getpass.getuser(), free_port()
@@ -50,13 +52,21 @@ class Sshd:
         self.authorized_keys = self.folder / "authorized_keys"
         self.authorized_keys.write_text(public(self.key) + "\n")
         self.known_hosts = self.folder / "known_hosts"
-        self.known_hosts.write_text(f"127.0.0.1 {public(self.host_key)}\n")  # a bare name serves any port
+        self.known_hosts.write_text(f"{host} {public(self.host_key)}\n")  # a bare name serves any port
         self.log = self.folder / "log"
         self.process = None
+        self.environment = {"HOME": self.folder, "PATH": f"{Path(sys.executable).parent}:/usr/local/bin:/usr/bin:/bin"}
+
+    @property
+    def far_ends(self):
+        """The ids of those that its sessions have started, and that have left them."""
+        return [
+            pid for pid in started_with(self.folder, "tunnelkit python") if os.path.realpath(f"/proc/{pid}/cwd") == "/"
+        ]
 
     @property
     def address(self):
-        return f"{self.user}@127.0.0.1:{self.port}"
+        return f"{self.user}@{self.host}:{self.port}"
 
     @property
     def settings(self):
@@ -72,10 +82,10 @@ class Sshd:
                 os.makedirs(folder, 0o755, exist_ok=True)
         lines = [
             *self.options,
-            f"ListenAddress 127.0.0.1:{self.port}",
+            f"ListenAddress {self.host}:{self.port}",
             f"HostKey {self.host_key}",
             f"AuthorizedKeysFile {self.authorized_keys}",
-            f"SetEnv HOME={self.folder}",
+            "SetEnv " + " ".join(f"{name}={value}" for name, value in self.environment.items()),
             "PidFile none",
             "StrictModes no",
             "PermitRootLogin yes",
@@ -130,3 +140,5 @@ class Sshd:
 
     def __exit__(self, *error):
         self.stop()
+        for pid in self.far_ends:
+            _signal(pid, signal.SIGTERM)

@@ -33,6 +33,9 @@ class Options(TypedDict, total=False):
     login_timeout: Duration | None
     connect_retries: int | Literal["forever"] | None
     on_demand: bool | None
+    resume: bool | None
+    resume_timeout: Duration | None
+    links: int | None
     consul_addr: str | None
     target_timeout: Duration | None
     keepalive: Duration | None

@@ -115,6 +115,11 @@ class TunnelSettings(BaseModel):
     on_demand: Annotated[
         bool, Setting(values.boolean, "Listen at once, dial for the first client, and hang up when idle.")
     ] = False
+    resume: Annotated[
+        bool, Setting(values.boolean, "Keep open connections through a lost link. It runs python3 on the gateway.")
+    ] = False
+    resume_timeout: Annotated[float, Setting(values.timeout, "How long they wait for a link (10m).", "TIME")] = 600.0
+    links: Annotated[int, Setting(values.integer(1, 16), "Links to the gateway at once (1).", "N")] = 1
     consul_addr: Annotated[
         str | None, Setting(values.url, "The agent for consul:// targets, as the gateway sees it.", "ADDRESS")
     ] = None

@@ -20,7 +20,7 @@ from tunnelkit.engine.idleness import Idleness
 from tunnelkit.engine.lifecycle import Lifecycle, Phase
 from tunnelkit.engine.reporter import Reporter
 from tunnelkit.engine.services import Services
-from tunnelkit.errors import ListenError, TunnelError, our_bug, tunnel_closed, tunnel_forked
+from tunnelkit.errors import GatewayError, ListenError, TunnelError, our_bug, tunnel_closed, tunnel_forked
 from tunnelkit.forward.admission import Admission
 from tunnelkit.forward.base import Forward, Resources
 from tunnelkit.links.keeper import LinkChange
@@ -34,6 +34,7 @@ from tunnelkit.relay.relay import RelayCommons
 from tunnelkit.relay.remote import RemoteStream
 from tunnelkit.relay.sessions import Sessions
 from tunnelkit.relay.stream import Stream, StreamSet
+from tunnelkit.resume.resumer import Resumer
 from tunnelkit.runtime.fork import Owner, keep_loop_from_forks
 from tunnelkit.runtime.tasks import Changes, TaskScope
 from tunnelkit.runtime.threads import in_thread
@@ -70,8 +71,8 @@ class Engine:
         self.plan = plan
         self.lifecycle = Lifecycle()
         self.reporter = Reporter(on_event)
-        self.tasks = TaskScope(on_crash=lambda error: self.fail(our_bug(error)))
-        self.pool = LinkPool(self.tasks, self._announce, settings.on_demand)
+        self.tasks = TaskScope(self._crashed)
+        self.pool = LinkPool(self.tasks, self._announce, settings.on_demand, settings.links)
         self.opener = Opener(settings, self.pool)
         self.admission = Admission(settings.max_connections)
         self._commons = RelayCommons()
@@ -86,6 +87,12 @@ class Engine:
         self._gateways = GatewaySet(self.reporter, on_prompt)
         self._patient = patient
         self._changes = Changes()
+        self._resumer: Resumer | None = None
+        if settings.resume:
+            self._resumer = Resumer(
+                settings, self.pool, self.opener, self._sessions, self._changes.notify, self._crashed
+            )
+            self.opener.detour = self._resumer
         self._closer = TaskScope()
         """For `close_in_background`. Closing waits for all of `tasks`, so it cannot be one of them."""
         self._owner = Owner()
@@ -111,6 +118,8 @@ class Engine:
                 self._announce(LinkChange(f"Connecting to {' or '.join(map(str, gateways))}."))
             self.tasks.spawn(self._keep_links, gateways)
             self.tasks.spawn(self.reconcile)
+            if self._resumer is not None:
+                self.tasks.spawn(self._keep_far_end, self._resumer)
             await self.wait_ready()
         except BaseException as error:
             if isinstance(error, TunnelError):
@@ -203,8 +212,9 @@ class Engine:
             ready=reason is None,
             reason=reason,
             reconnects=self.pool.keeper.reconnects,
-            links=[link.status() for link in self.pool.keeper.links],
+            links=self.pool.statuses(),
             failovers=self.pool.keeper.failovers,
+            resumed=self._resumer.resumed if self._resumer else 0,
             **self._totals(),
         )
 
@@ -226,6 +236,7 @@ class Engine:
         if self.lifecycle.can_enter(Phase.FAILED):
             self.lifecycle.fail(error)
             self.pool.stop(error)
+            self.tasks.spawn(self._hang_up, GatewayError(str(error)))
             self._announce(LinkChange(str(error)))
 
     async def close(self, *, drain: bool = False) -> None:
@@ -272,6 +283,21 @@ class Engine:
             self.pool.stop(error)  # A tunnel that is closing cannot fail, but must not hold its clients either.
             self.fail(error)
 
+    async def _keep_far_end(self, resumer: Resumer) -> None:
+        try:
+            await resumer.run(lambda: self.lifecycle.phase is Phase.STARTING)
+        except TunnelError as error:
+            self.fail(error)
+
+    async def _hang_up(self, why: GatewayError) -> None:
+        """Close every link, having first sent the far ends away."""
+        links = self.pool.keeper.retire_all()
+        if self._resumer is not None:
+            with anyio.CancelScope(shield=True):
+                await self._resumer.dismiss(why)
+        for link in links:
+            link.close()
+
     async def _close_when_idle(self) -> None:
         if limit := self.plan.settings.idle_timeout:
             await self._idleness.wait(limit)
@@ -283,7 +309,7 @@ class Engine:
         while limit:
             await self.pool.wait_for_link()
             await self._idleness.wait(limit)
-            self.pool.keeper.hang_up()
+            await self._hang_up(GatewayError("The tunnel is idle."))
 
     async def _flush(self, forwards: Sequence[Forward], seconds: float, only: Counters | None = None) -> None:
         channels = self.opener.channels
@@ -300,8 +326,11 @@ class Engine:
         self._commons.close()
         self._gateways.close()
         self.pool.stop(tunnel_closed())
-        self.tasks.cancel()
         try:
+            try:
+                await self._hang_up(tunnel_closed())
+            finally:
+                self.tasks.cancel()
             with anyio.move_on_after(shutdown.FLUSH_PATIENCE):
                 await self.tasks.wait()
             await anyio.lowlevel.checkpoint()  # Transports that were aborted close their sockets in the next turn.
@@ -309,6 +338,9 @@ class Engine:
             if self.lifecycle.phase is Phase.CLOSING:
                 self.lifecycle.enter(Phase.CLOSED)
                 self._announce(LinkChange("The tunnel is closed."))
+
+    def _crashed(self, error: Exception) -> None:
+        self.fail(our_bug(error))
 
     def _announce(self, change: LinkChange) -> None:
         self._changes.notify()
@@ -328,7 +360,7 @@ class Engine:
             return f"The tunnel is {state}. {self.pool.error or ''}".strip()
         for forward in self.forwards.waiting:
             return str(forward.problem or f"The forward {forward.name} is being set up.")
-        return None
+        return self._resumer.why_not_ready if self._resumer else None
 
     def _totals(self) -> Totals:
         return totals([self._streams.counters, *self.forwards.counters])

@@ -8,7 +8,7 @@ import anyio
 
 from tunnelkit.forward.base import Forward
 from tunnelkit.links.pool import LinkPool
-from tunnelkit.relay.channel import Channel
+from tunnelkit.relay.upstream import Upstream
 
 log = logging.getLogger(__name__)
 
@@ -20,7 +20,7 @@ _CONTROL_BYTES = 4096
 _TICK = 0.02
 
 
-async def drain(forwards: Sequence[Forward], channels: set[Channel], seconds: float) -> None:
+async def drain(forwards: Sequence[Forward], channels: set[Upstream], seconds: float) -> None:
     """Give open relays and streams time to end by themselves."""
     with anyio.move_on_after(seconds):
         while channels or any(forward.relays for forward in forwards):
@@ -28,14 +28,14 @@ async def drain(forwards: Sequence[Forward], channels: set[Channel], seconds: fl
 
 
 async def flush(
-    forwards: Sequence[Forward], open_channels: Callable[[], list[Channel]], pool: LinkPool, seconds: float
+    forwards: Sequence[Forward], open_channels: Callable[[], list[Upstream]], pool: LinkPool, seconds: float
 ) -> None:
     """Pass on what was received, and close the channels. Gives up after `seconds`, or sooner if nothing moves."""
     moved_at = time.monotonic()
     deadline = moved_at + max(seconds, FLUSH_PATIENCE)
     before = None
     while True:
-        links = pool.keeper.links
+        links = pool.all_links
         # With no link, a client that is still being held has nothing to wait for.
         relays = [relay for forward in forwards for relay in forward.relays if pool.links or relay.is_joined]
         channels = open_channels()

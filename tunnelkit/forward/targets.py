@@ -37,7 +37,7 @@ class FixedTarget:
         self._counters = counters
 
     async def open_for(self, client: socket.socket) -> Upstream:
-        return await self._opener.open(self._target, self._counters, partial(sockets.was_reset, client))
+        return await self._opener.open(self._target, self._counters, partial(sockets.was_reset, client), eager=True)
 
     async def check(self, link: Link) -> None:
         channel = await self._opener.open_on(link, self._target, Counters())

@@ -8,11 +8,12 @@ from enum import Enum, auto
 import anyio
 
 from tunnelkit.errors import TunnelError
-from tunnelkit.links.dialler import Demand, Dialler
+from tunnelkit.links.dialler import STEADY, Demand, Dialler
 from tunnelkit.links.race import combined_error, race
-from tunnelkit.links.retry import Allowance
+from tunnelkit.links.retry import Allowance, backoff
 from tunnelkit.links.silence import SilenceWatch
 from tunnelkit.runtime.tasks import Changes, TaskScope
+from tunnelkit.ssh.gateway import Gateway
 from tunnelkit.ssh.link import Link
 from tunnelkit.ssh.turns import Turns
 
@@ -33,6 +34,8 @@ class Need(Enum):
     """There is none."""
     RESCUE = auto()
     """All are silent. One more is dialled, and whichever answers first serves new clients."""
+    MORE = auto()
+    """Some answer, but fewer than are wanted."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,7 @@ class LinkKeeper:
         demand: Demand,
         tasks: TaskScope,
         on_change: Callable[[LinkChange | None], None],
+        wanted: int = 1,
     ) -> None:
         self.diallers = diallers
         self.current: Dialler | None = None
@@ -66,6 +70,10 @@ class LinkKeeper:
         self.is_idle = not demand.wants_link
         self.has_connected = False
         """Since the start, or since it was last idle."""
+        self._wanted = wanted
+        self._unreplaced = 0
+        self._more_delays = backoff()
+        self._pause_before_more = 0.0
         self._demand = demand
         self._tasks = tasks
         self._on_change = on_change
@@ -82,6 +90,9 @@ class LinkKeeper:
     @property
     def serving(self) -> list[Link]:
         return [link for link in self._links if not link.is_dead and not link.is_retired]
+
+    def links_to(self, gateway: Gateway) -> list[Link]:
+        return [link for link, dialler in self._links.items() if dialler.gateway is gateway and not link.is_dead]
 
     @property
     def error(self) -> TunnelError | None:
@@ -109,13 +120,13 @@ class LinkKeeper:
             raise bugs.exceptions[0] from None
         raise failure
 
-    def hang_up(self) -> None:
-        """Close every link. On demand, no more is dialled until a client comes."""
-        for link in self.links:
+    def retire_all(self) -> list[Link]:
+        """Returns the links, for the caller to close. On demand, no more is dialled until a client comes."""
+        for link in self._links:
             link.is_retired = True
-            link.close()
         self.is_idle = not self._demand.wants_link
         self._changes.notify()
+        return self.links
 
     @property
     def _need(self) -> Need:
@@ -123,8 +134,10 @@ class LinkKeeper:
         if not serving:
             return Need.LINK
         assert self.current is not None
-        is_rescuable = all(link.is_silent for link in serving) and not self.current.gateway.needs_person
-        return Need.RESCUE if is_rescuable else Need.NOTHING
+        answering = sum(not link.is_silent for link in serving)
+        if not answering:
+            return Need.NOTHING if self.current.gateway.needs_person else Need.RESCUE
+        return Need.MORE if answering < self._wanted and self.current.takes_unattended else Need.NOTHING
 
     @property
     def _in_order(self) -> list[Dialler]:
@@ -139,6 +152,9 @@ class LinkKeeper:
         """Returns the failure that ends the tunnel, if there is one."""
         if need is Need.LINK:
             return await self._get_link(retries)
+        if need is Need.MORE:
+            await self._add_one()
+            return None
         if need is Need.RESCUE:
             await self._rescue()
         await self._changes.wait()
@@ -167,6 +183,7 @@ class LinkKeeper:
     async def _stay_idle(self) -> None:
         self.is_idle = True
         self.has_connected = False
+        self._unreplaced = 0
         self._loss = None
         self.tell(LinkChange("Idle: the ports are open, and the next client dials."))
         await self._demand.wait_for_client()
@@ -177,24 +194,43 @@ class LinkKeeper:
         while diallers := [each for each in self._in_order if each.takes_unattended]:
             await self._rescues.spend()
             log.info("The link has fallen silent. Dialling another beside it.")
-            await race(diallers, lambda dialler, turns, _: dialler.try_unattended(turns), self._adopt)
+            await race(diallers, _unattended, self._adopt)
             await anyio.sleep(_AFTER_FAILED_RESCUE)
+
+    async def _add_one(self) -> None:
+        """One dial at a time stays well under sshd's MaxStartups."""
+        assert self.current is not None
+        if len(self.serving) >= self._wanted:  # It is to replace a silent one.
+            await self._rescues.spend()
+        await anyio.sleep(self._pause_before_more)
+        if await race([self.current], _unattended, self._adopt):
+            self._pause_before_more = 0
+        else:
+            self._pause_before_more = next(self._more_delays)
 
     def _adopt(self, dialler: Dialler, link: Link) -> None:
         before = self.current
         for other in self.serving:
             other.is_retired = other.is_silent or dialler is not before
+            self._unreplaced += other.is_retired
         self._links[link] = self.current = dialler
         self._tasks.spawn(self._keep, link)
-        self.reconnects += self.has_connected
+        if self._unreplaced:
+            self._unreplaced -= 1
+            self.reconnects += 1
         self.has_connected = True
         self._loss = None
         is_failover = before not in (None, dialler)
         self.failovers += is_failover
         if before is None:
             self._warn_of_those_passed_over(dialler)
+            if self._wanted > 1 and dialler.gateway.needs_person:
+                log.warning("There is one link and not %d, as logging in to %s needs a person.", self._wanted, link.hop)
         message = f"Failed over from {before.gateway}" if before and is_failover else "Connected"
-        self.tell(LinkChange(f"{message} to {dialler.gateway}.", link.hop.label, is_failover, is_trouble=is_failover))
+        count = f" (link {len(self.serving)} of {self._wanted})" if self._wanted > 1 else ""
+        self.tell(
+            LinkChange(f"{message} to {dialler.gateway}{count}.", link.hop.label, is_failover, is_trouble=is_failover)
+        )
 
     def _warn_of_those_passed_over(self, winner: Dialler) -> None:
         for dialler in self.diallers[: self.diallers.index(winner)]:
@@ -211,7 +247,7 @@ class LinkKeeper:
                 group.cancel_scope.cancel()
             dialler = self._links.pop(link)
             if not link.is_retired:
-                dialler.link_died(anyio.current_time() - born)
+                self._note_death(dialler, age=anyio.current_time() - born)
                 self._loss = link.error
                 self.is_idle = not self.serving and not self._demand.wants_link
                 next_step = "" if self.is_idle else " Reconnecting."
@@ -222,9 +258,21 @@ class LinkKeeper:
             self._links.pop(link, None)
             await link.aclose()
 
+    def _note_death(self, dialler: Dialler, age: float) -> None:
+        self._unreplaced += 1
+        if age > STEADY:
+            self._more_delays = backoff()
+        self._pause_before_more = next(self._more_delays)
+        if not self.serving and all(link.is_retired for link in self._links):
+            dialler.link_died(age)
+
     def tell(self, change: LinkChange | None) -> None:
         self._changes.notify()
         self._on_change(change)
+
+
+async def _unattended(dialler: Dialler, turns: Turns, on_delay: Callable[[], None]) -> Link:
+    return await dialler.try_unattended(turns)
 
 
 async def _close_once_drained(link: Link) -> None:

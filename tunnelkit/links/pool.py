@@ -2,17 +2,31 @@
 
 import contextlib
 import copy
+import logging
+import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
 import anyio
 
 from tunnelkit.errors import GatewayError, TunnelError
 from tunnelkit.links.dialler import Dialler
 from tunnelkit.links.keeper import LinkChange, LinkKeeper
-from tunnelkit.model.status import State
+from tunnelkit.model.status import LinkStatus, State
 from tunnelkit.runtime.tasks import Changes, TaskScope
 from tunnelkit.ssh.gateway import Gateway
 from tunnelkit.ssh.link import Link
+
+log = logging.getLogger(__name__)
+
+
+class _Insistent:
+    """The Demand of connections that are waiting for their own gateway."""
+
+    wants_link = True
+
+    async def wait_for_client(self) -> None:
+        """They are always waiting."""
 
 
 class LinkPool:
@@ -21,21 +35,43 @@ class LinkPool:
     Each link is kept by a job of `tasks`. `on_change` is told of each that comes or goes.
     """
 
-    def __init__(self, tasks: TaskScope, on_change: Callable[[LinkChange], None], on_demand: bool = False) -> None:
+    def __init__(
+        self, tasks: TaskScope, on_change: Callable[[LinkChange], None], on_demand: bool = False, links: int = 1
+    ) -> None:
         self._on_change = on_change
         self._on_demand = on_demand
         self._held = 0
         self._refusal: TunnelError | None = None
         self._keeping: anyio.CancelScope | None = None
         self._waiting_on: dict[anyio.CancelScope, Link] = {}
-        self._changes = Changes()
+        self._tasks = tasks
+        self._side_keepers: list[LinkKeeper] = []
+        self.changes = Changes()
+        """Notified when a link comes, goes or falls silent."""
         self._arrivals = Changes()
-        self.keeper = LinkKeeper([], self, tasks, self._changed)
+        self.keeper = LinkKeeper([], self, tasks, self._changed, links)
 
     @property
     def links(self) -> list[Link]:
         """Those that are alive and take new clients."""
         return self.keeper.serving
+
+    @property
+    def all_links(self) -> list[Link]:
+        """Also those that only carry the connections that they had."""
+        return [link for keeper in (self.keeper, *self._side_keepers) for link in keeper.links]
+
+    @property
+    def gateway(self) -> Gateway | None:
+        """The one that new clients go to, or last went to."""
+        return self.keeper.current.gateway if self.keeper.current else None
+
+    def links_to(self, gateway: Gateway) -> list[Link]:
+        return [link for keeper in (self.keeper, *self._side_keepers) for link in keeper.links_to(gateway)]
+
+    def statuses(self) -> list[LinkStatus]:
+        beside = [replace(link.status(), state="draining") for keeper in self._side_keepers for link in keeper.links]
+        return [link.status() for link in self.keeper.links] + beside
 
     @property
     def state(self) -> State:
@@ -72,8 +108,18 @@ class LinkPool:
 
     async def wait_for_link(self) -> Link:
         """As `acquire`, for background work: it waits for ever, and neither causes nor hastens a dial."""
-        await self._changes.until(lambda: self.links)
+        await self.changes.until(lambda: self.links)
         return await self.acquire(0)
+
+    async def stay_with(self, gateway: Gateway) -> None:
+        """Until cancelled, want a link to this gateway as a held client does, also after a failover to another."""
+        with contextlib.suppress(TunnelError):
+            while True:
+                if self.gateway is gateway:
+                    await self.acquire(math.inf)
+                    await self.changes.wait()
+                else:
+                    await self._keep_beside(gateway)
 
     @contextlib.contextmanager
     def unless_overtaken(self, link: Link) -> Iterator[anyio.CancelScope]:
@@ -91,12 +137,33 @@ class LinkPool:
         await self._arrivals.until(lambda: self._held)
 
     def stop(self, error: TunnelError) -> None:
-        """Close the links, and dial no more. All who wait for one, or ask later, get this error."""
+        """Retire the links, and dial no more. All who wait for one, or ask later, get this error."""
         self._refusal = error
-        self._changes.notify()
+        self.changes.notify()
         if self._keeping is not None:
             self._keeping.cancel()
-        self.keeper.hang_up()
+        self.keeper.retire_all()
+
+    async def _keep_beside(self, gateway: Gateway) -> None:
+        """Keep a link that no new client gets, until the gateway is again the one in use."""
+        keeper = LinkKeeper(
+            [Dialler(gateway, _Insistent())], _Insistent(), self._tasks, lambda _: self.changes.notify()
+        )
+
+        async def keep() -> None:
+            try:
+                await keeper.run(None)
+            except TunnelError as error:
+                log.error("%s\nThe connections that wait for that gateway cannot be resumed.", error)
+
+        self._side_keepers.append(keeper)
+        job = self._tasks.spawn(keep)
+        try:
+            await self.changes.until(lambda: self.gateway is gateway)
+        finally:
+            job.cancel()
+            self._side_keepers.remove(keeper)
+            keeper.retire_all()
 
     def _is_overtaken(self, link: Link) -> bool:
         return (link.is_silent or link.is_retired) and any(not other.is_silent for other in self.links)
@@ -106,7 +173,7 @@ class LinkPool:
         self._arrivals.notify()
         try:
             with anyio.CancelScope(deadline=deadline):
-                await self._changes.until(lambda: self._refusal or self.links)
+                await self.changes.until(lambda: self._refusal or self.links)
                 return
         finally:
             self._held -= 1
@@ -114,8 +181,9 @@ class LinkPool:
 
     def _changed(self, change: LinkChange | None) -> None:
         if self._refusal is not None:  # A dial may succeed as it is being cancelled.
-            return self.keeper.hang_up()
-        self._changes.notify()
+            self.keeper.retire_all()
+            return self.changes.notify()
+        self.changes.notify()
         for scope, link in self._waiting_on.items():
             if self._is_overtaken(link):
                 scope.cancel()

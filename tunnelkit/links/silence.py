@@ -18,9 +18,11 @@ _SUSPENDED = 2.0
 """A tick that is this late by the wall clock shows that the machine, or the process, has slept."""
 _ACKNOWLEDGED_EVERY = 256 * 1024
 """sshd says something at least once for so many bytes of an upload. So no more than that delays a sign of life."""
+_WORTH_CONFIRMING = 32 * 1024
+"""So much unconfirmed data gets a probe anyway, or it would add to the patience for the next."""
 _SLOWEST_RATE = 64_000
 """Bytes a second, for a link that has not shown its speed."""
-_SLOWDOWN = 8
+_SLOWDOWN = 2
 """A link may become this many times slower than it has just been."""
 
 
@@ -42,14 +44,14 @@ class SilenceWatch:
             await self._probe()
 
     async def _until_in_doubt(self) -> None:
-        """Return once something has gone unanswered, the machine has slept, or an upload is worth measuring."""
+        """Return once something has gone unanswered, the machine has slept, or much has been sent."""
         wire = self._link.wire
         unanswered = 0.0
         while True:
             heard = wire.received
             before = wall_clock()
             await anyio.sleep(TICK)
-            if wire.sent - self._confirmed >= _ACKNOWLEDGED_EVERY or wall_clock() - before > TICK + _SUSPENDED:
+            if wire.sent - self._confirmed >= _WORTH_CONFIRMING or wall_clock() - before > TICK + _SUSPENDED:
                 return
             unanswered = unanswered + TICK if wire.spoke_last and wire.received == heard else 0
             if unanswered > self._link.round_trip:
@@ -66,8 +68,10 @@ class SilenceWatch:
         if self._link.is_dead:
             return
         self._set(is_silent=False)
-        if ahead >= _ACKNOWLEDGED_EVERY:
-            self._rate = max(ahead / (time.monotonic() - self._confirmed_at) / _SLOWDOWN, _SLOWEST_RATE)
+        now = time.monotonic()
+        rate = max(ahead / (now - self._confirmed_at) / _SLOWDOWN, _SLOWEST_RATE)
+        was_prompt = now - asked_at < TICK + 2 * self._link.round_trip  # Then the link could have carried more.
+        self._rate = max(self._rate, rate) if was_prompt else rate
         self._confirmed = position
         self._confirmed_at = asked_at
 

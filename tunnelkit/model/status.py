@@ -15,6 +15,7 @@ Cause = Literal[
     "target_timeout",
     "target_unreachable",
     "target_prohibited",
+    "target_reset",
     "no_instance",
     "link_lost",
     "no_link",
@@ -98,6 +99,8 @@ class Status:
     links: list[LinkStatus] = field(default_factory=list)
     failovers: int = 0
     """How often the tunnel has moved to another gateway."""
+    resumed: int = 0
+    """How often an open connection has outlived a link."""
 
     def to_json(self) -> dict[str, Any]:
         """The same as plain dicts and lists."""

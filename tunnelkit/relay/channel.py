@@ -15,6 +15,7 @@ import asyncssh
 from tunnelkit.errors import GatewayError
 from tunnelkit.relay.budget import FLOOR, Budget
 from tunnelkit.relay.counters import Counters
+from tunnelkit.relay.upstream import Upstream
 from tunnelkit.relay.window import Window
 from tunnelkit.ssh import asyncssh_compat
 from tunnelkit.ssh.link import Link
@@ -44,7 +45,7 @@ class Channel(asyncssh.SSHClientSession[bytes]):
     ssh: asyncssh.SSHClientChannel[bytes]
     """Set once it `has_opened`."""
 
-    def __init__(self, link: Link, budget: Budget, counters: Counters, registry: set["Channel"]) -> None:
+    def __init__(self, link: Link, budget: Budget, counters: Counters, registry: set[Upstream]) -> None:
         self.link = link
         self.counters = counters
         self.window = Window(budget, link)
@@ -56,6 +57,7 @@ class Channel(asyncssh.SSHClientSession[bytes]):
         self.eof = False
         self.closed = False
         self.cut = False
+        self.was_reset = False  # SSH cannot carry one.
         self._registry = registry
         self._closing = False
         self._full = False
@@ -149,11 +151,14 @@ class Channel(asyncssh.SSHClientSession[bytes]):
             chan.abort()
         elif not self.link.is_dead:
             self._registry.add(self)
-            self._own_window = asyncssh_compat.take_over_window(chan)
-            if self._own_window:
-                self.window.grant = partial(asyncssh_compat.grant, chan)
-                if self.window.size > self.first_window:
-                    self.window.grant(self.window.size - self.first_window)
+            self.take_over_window(chan)
+
+    def take_over_window(self, chan: asyncssh.SSHClientChannel[bytes]) -> None:
+        self._own_window = asyncssh_compat.take_over_window(chan)
+        if self._own_window:
+            self.window.grant = partial(asyncssh_compat.grant, chan)
+            if self.window.size > self.first_window:
+                self.window.grant(self.window.size - self.first_window)
 
     def data_received(self, data: bytes, datatype: object) -> None:
         self.counters.bytes_received += len(data)

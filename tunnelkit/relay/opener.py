@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import TypedDict, cast
+from typing import Protocol, TypedDict, cast
 
 import asyncssh
 
@@ -55,6 +55,15 @@ class LinkDied(GatewayError):
 
 class LinkOvertaken(LinkDied):
     """The link had fallen silent, or been replaced, and another was answering."""
+
+
+class Detour(Protocol):
+    """Another way to targets than a channel for each."""
+
+    async def open(
+        self, target: Endpoint, counters: Counters, has_left: Callable[[], bool] | None, eager: bool
+    ) -> Upstream:
+        """As `Opener.reach`."""
 
 
 @dataclass
@@ -117,7 +126,9 @@ class Opener:
 
     def __init__(self, settings: TunnelSettings, pool: LinkPool) -> None:
         self.budget = Budget(settings.window_budget)
-        self.channels: set[Channel] = set()
+        self.channels: set[Upstream] = set()
+        self.detour: Detour | None = None
+        """If set, it opens every client's upstream in place of a plain channel."""
         self._settings = settings
         self._pool = pool
         self._suspicions: weakref.WeakValueDictionary[Endpoint, _Suspicion] = weakref.WeakValueDictionary()
@@ -127,26 +138,33 @@ class Opener:
         """When, on the loop's clock, a wait for a link that begins now is given up."""
         return asyncio.get_running_loop().time() + self._settings.hold
 
-    async def open(self, target: Endpoint, counters: Counters, has_left: Callable[[], bool] | None = None) -> Upstream:
+    async def open(
+        self, target: Endpoint, counters: Counters, has_left: Callable[[], bool] | None = None, eager: bool = False
+    ) -> Upstream:
         """An upstream to `target`, on this link or a later one. A failure is counted, and raised as TunnelError.
 
         After any wait, `has_left` is asked whether the client is still there. If not, this raises ConnectionResetError.
+        If `eager`, it may be given before the target has been reached. A failure then resets it, and is counted then.
         """
         try:
-            return await self.reach(target, counters, has_left)
+            return await self.reach(target, counters, has_left, eager)
         except TunnelError as error:
             count_failure(counters, target, error)
             raise
 
-    async def reach(self, target: Endpoint, counters: Counters, has_left: Callable[[], bool] | None) -> Upstream:
-        """As `open`, but a failure is not counted."""
+    async def reach(
+        self, target: Endpoint, counters: Counters, has_left: Callable[[], bool] | None, eager: bool = False
+    ) -> Upstream:
+        """As `open`, but a failure that is raised is not counted."""
+        if self.detour is not None:
+            return await self.detour.open(target, counters, has_left, eager)
         return await self._open(_Order(target, counters, has_left))
 
     async def open_on(self, link: Link, target: Endpoint, counters: Counters, may_move: bool = True) -> Channel:
         """A channel on this very link. Raises TargetError or LinkDied, and counts neither."""
         channel = Channel(link, self.budget, counters, self.channels)
         try:
-            request = partial(_request, channel, target, self.sizes(channel.first_window))
+            request = partial(request_channel, channel, target, self.sizes(channel.first_window))
             await self.see_through(channel, request, may_move)
         except TimeoutError:
             raise refusals.timed_out(target, link.hop, self._settings.target_timeout) from None
@@ -265,7 +283,7 @@ def count_failure(counters: Counters, target: Target, error: TunnelError) -> Non
         counters.failed("no_link", f"A connection to {target} was given up. {error}")
 
 
-async def _request(channel: Channel, target: Endpoint, sizes: Sizes) -> None:
+async def request_channel(channel: Channel, target: Endpoint, sizes: Sizes) -> None:
     connection = channel.link.connection
     if target.path:
         socket_session = cast(asyncssh.SSHUNIXSession[bytes], channel)

@@ -27,6 +27,10 @@ def refusal(error: asyncssh.ChannelOpenError, target: Endpoint, gateway: Hop) ->
             "or PermitOpen in sshd_config.",
             "refused",
         )
+    return not_reached(target, gateway, said)
+
+
+def not_reached(target: Endpoint, gateway: Hop, said: str) -> TargetError:
     if "refused" in said.lower():
         return TargetError(
             f"The target {target} refused the connection from {gateway}. Check that it is running, on that port.",

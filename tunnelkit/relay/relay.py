@@ -129,7 +129,9 @@ class Relay(asyncio.BufferedProtocol):
             self._transport.abort()
         elif upstream.closed and not (self._stalled or upstream.backlog or sockets.unsent(self.sock)):
             # It waits until now because closing on a client that is still sending destroys the reply on its way.
-            if self._eof_passed:
+            if upstream.was_reset:
+                self._transport.abort()
+            elif self._eof_passed:
                 self._close()
             else:
                 self._counters.failed("closed")
@@ -226,6 +228,8 @@ class Relay(asyncio.BufferedProtocol):
             self._close()
         elif self._upstream.closed:
             self._commons.watch(self)
+            if self._upstream.was_reset:
+                self.poll()
 
     def _close(self) -> None:
         sockets.reset_on_close(self.sock, False)

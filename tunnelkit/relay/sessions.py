@@ -16,9 +16,11 @@ from tunnelkit.errors import GatewayError, SettingsError, TargetError
 from tunnelkit.links.pool import LinkPool
 from tunnelkit.model.secrets import printable
 from tunnelkit.relay.channel import Channel
+from tunnelkit.relay.counters import Counters
 from tunnelkit.relay.opener import LinkDied, Opener, Sizes
 from tunnelkit.relay.stream import StreamSet
 from tunnelkit.ssh import asyncssh_compat
+from tunnelkit.ssh.link import Link
 
 MAX_COMMAND = 128 * 1024
 """Linux's limit on one argument, which is what the remote shell gets."""
@@ -58,6 +60,16 @@ class Sessions:
         async with self._queue:
             return await self._keep_trying(line, with_agent)
 
+    async def open_on(self, link: Link, command: str) -> Channel:
+        """A command of tunnelkit's own, on this very link. No counter shows it. Raises TargetError or LinkDied."""
+        session = _Session(link, self._opener.budget, Counters(), set())
+        session.with_agent = False
+        try:
+            await self._start(session, _command_line(command))
+        except asyncssh.ChannelOpenError as error:
+            raise _no_sessions(error) from error
+        return session
+
     async def _keep_trying(self, line: bytes, with_agent: bool) -> Channel:
         tries_alone = 0
         while True:
@@ -68,11 +80,7 @@ class Sessions:
                 open_now = self._count_open()
                 tries_alone = 0 if open_now else tries_alone + 1
                 if tries_alone == _TRIES_ALONE:
-                    raise TargetError(
-                        f"The gateway refuses to open a session: {printable(error.reason)}. "
-                        "It may allow forwarding only: see MaxSessions in its sshd_config.",
-                        "prohibited",
-                    ) from error
+                    raise _no_sessions(error) from error
             if open_now and open_now >= open_before:
                 with anyio.move_on_after(_RECHECK):
                     await self._streams.endings.wait()
@@ -89,19 +97,32 @@ class Sessions:
             session = _Session(link, opener.budget, self._streams.counters, opener.channels)
             session.with_agent = with_agent
             try:
-                await opener.see_through(session, partial(_request, session, line, opener.sizes(session.first_window)))
+                await self._start(session, line)
                 return session
             except LinkDied as error:
                 if session.has_opened:
                     raise GatewayError(f"{error} The command may or may not have run.") from None
-            except TimeoutError:
-                raise TargetError(
-                    f"Starting a command on {link.hop} timed out. Raise target_timeout.", "timeout"
-                ) from None
-            except asyncssh.ChannelOpenError as error:
-                if not session.has_opened:
-                    raise
-                raise TargetError(f"The {link.hop} does not let this user run commands.", "prohibited") from error
+
+    async def _start(self, session: _Session, line: bytes) -> None:
+        """Raises TargetError or LinkDied; or ChannelOpenError, if the server has no session to give."""
+        hop = session.link.hop
+        try:
+            sizes = self._opener.sizes(session.first_window)
+            await self._opener.see_through(session, partial(_request, session, line, sizes))
+        except TimeoutError:
+            raise TargetError(f"Starting a command on {hop} timed out. Raise target_timeout.", "timeout") from None
+        except asyncssh.ChannelOpenError as error:
+            if not session.has_opened:
+                raise
+            raise TargetError(f"The {hop} does not let this user run commands.", "prohibited") from error
+
+
+def _no_sessions(error: asyncssh.ChannelOpenError) -> TargetError:
+    return TargetError(
+        f"The gateway refuses to open a session: {printable(error.reason)}. "
+        "It may allow forwarding only: see MaxSessions in its sshd_config.",
+        "prohibited",
+    )
 
 
 async def _request(session: Channel, line: bytes, sizes: Sizes) -> None:

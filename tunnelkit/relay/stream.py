@@ -17,7 +17,7 @@ class LinkLost(GatewayError, anyio.BrokenResourceError):
 
 
 class PeerGone(TargetError, anyio.BrokenResourceError):
-    """The target has closed, so nothing more can be sent to it."""
+    """The target has closed or reset the connection, so nothing more can be sent to it."""
 
 
 class StreamSet:
@@ -55,7 +55,8 @@ class Stream(anyio.abc.ByteStream):
 
     `receive` raises anyio.EndOfStream only after the target's own EOF. If the link dies first, it gives what had
     arrived and then raises GatewayError, as does `send`. Sending to a target that has closed raises TargetError.
-    Both are also anyio.BrokenResourceError. After `aclose`, or once the tunnel has closed, calls raise
+    With `resume`, a lost link is only a pause, and a target's reset raises TargetError from `receive` too.
+    Both errors are also anyio.BrokenResourceError. After `aclose`, or once the tunnel has closed, calls raise
     anyio.ClosedResourceError.
     """
 
@@ -145,6 +146,8 @@ class Stream(anyio.abc.ByteStream):
         if self._upstream.cut:
             cause = self._upstream.error
             raise LinkLost(f"{cause} The stream was cut short; open it again.") from cause
+        if self._upstream.was_reset:
+            raise PeerGone("The target has reset the connection.")
 
     def _check_can_send(self) -> None:
         if self._sent_eof:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from tunnelkit.errors import GatewayError
+from tunnelkit.relay.counters import Counters
 
 READ_SIZE = 256 * 1024
 """The most that is written to an upstream at once."""
@@ -22,6 +23,13 @@ class Upstream(Protocol):
     closed: bool
     cut: bool
     """It closed because the way to the target was lost, so what arrived may not be whole."""
+    was_reset: bool
+    """It closed because the target reset it, or was never reached. That has been counted."""
+    counters: Counters
+
+    @property
+    def unsent(self) -> int:
+        """How many written bytes wait for the other side to have room."""
 
     @property
     def buffered(self) -> int:

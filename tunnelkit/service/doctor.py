@@ -53,7 +53,7 @@ class Step:
     """One step on the way, and how it went."""
 
     step: str
-    """config, note, dns, tcp, host key, login, listen, forwarding or target."""
+    """config, note, dns, tcp, host key, login, resume, listen, forwarding or target."""
     hop: str | None
     ok: bool
     seconds: float
@@ -86,7 +86,9 @@ class Doctor:
         once = (ONE_ATTEMPT, *plan.settings.ssh_option)
         pins = tuple(pin for pin in plan.settings.host_key if any(hop.is_meant_by(pin) for hop in route))
         engine = Engine(
-            plan.with_settings(connect_retries=0, ssh_option=once, check=False, host_key=pins).without_forwards(),
+            plan.with_settings(
+                connect_retries=0, ssh_option=once, check=False, links=1, host_key=pins
+            ).without_forwards(),
             on_prompt=self._on_prompt,
         )
         try:
@@ -96,7 +98,9 @@ class Doctor:
                 if hop.config.uses_control_master:
                     self._passed(hop, "note", _NO_CONTROL_MASTER)
             self._ahead = [(hop, step) for hop in route for step in _steps(hop, hop is route[0])]
+            self._ahead += [(route[-1], "resume")] * plan.settings.resume
             await engine.start(trace=self._traced)
+            self._traced(route[-1], "resume", "the far end runs, and its socket can be reached")
             for number, spec in enumerate(specs):
                 await self._examine_forward(engine, route[-1], spec, first=not number)
         except TunnelError as error:

@@ -35,6 +35,7 @@ class _Snapshot(Collector):
         ready = GaugeMetricFamily("tunnelkit_ready", "1 while the tunnel is ready.", labels=tunnel)
         reconnects = CounterMetricFamily("tunnelkit_reconnects", "Links made after the first.", labels=tunnel)
         failovers = CounterMetricFamily("tunnelkit_failovers", "Moves to another gateway.", labels=tunnel)
+        resumed = CounterMetricFamily("tunnelkit_resumed", "Times that a connection outlived a link.", labels=tunnel)
         links = GaugeMetricFamily("tunnelkit_links", "Live links.", labels=[*tunnel, "gateway", "state"])
         trip = GaugeMetricFamily("tunnelkit_round_trip_seconds", "The shortest seen.", labels=[*tunnel, "gateway"])
         healthy = GaugeMetricFamily("tunnelkit_instances", "Healthy ones of a consul:// target.", labels=forward)
@@ -47,6 +48,7 @@ class _Snapshot(Collector):
             up.add_metric([name], status.state == "up")
             ready.add_metric([name], status.ready)
             reconnects.add_metric([name], status.reconnects)
+            resumed.add_metric([name], status.resumed)
             failovers.add_metric([name], status.failovers)
             for (gateway, link_state), count in Counter((link.gateway, link.state) for link in status.links).items():
                 links.add_metric([name, gateway, link_state], count)
@@ -63,7 +65,21 @@ class _Snapshot(Collector):
                     healthy.add_metric([name, each.name], len(each.instances))
                 for cause, count in {**dict.fromkeys(CAUSES, 0), **each.errors}.items():
                     errors.add_metric([name, each.name, cause], count)
-        yield from (up, state, ready, reconnects, failovers, links, trip, healthy, now_open, total, moved, errors)
+        yield from (
+            up,
+            state,
+            ready,
+            reconnects,
+            failovers,
+            resumed,
+            links,
+            trip,
+            healthy,
+            now_open,
+            total,
+            moved,
+            errors,
+        )
 
 
 def _round_trips(status: Status) -> dict[str, float]:

@@ -52,9 +52,14 @@ def _parameters(function: Callable[..., object]) -> tuple[str, ...]:
 
 
 def silence(connection: Any) -> None:
-    if has(connection, "_logger", "log_sent_packet", "log_received_packet"):
+    if has(connection, "_logger"):
         connection._logger = SilentLogger()
-        connection.log_sent_packet = connection.log_received_packet = _nothing
+    silence_packets(connection)
+
+
+def silence_packets(handler: Any) -> None:
+    if has(handler, "log_sent_packet", "log_received_packet"):
+        handler.log_sent_packet = handler.log_received_packet = _nothing
 
 
 def streamline(connection: Any, may_use_cbc: bool) -> None:
@@ -125,7 +130,7 @@ def take_over_window(channel: Any) -> bool:
     if not has(channel, "_init_recv_window", "_recv_window") or not _takes(channel, "send_packet", "pkttype", "args"):
         return False
     channel._init_recv_window = 0  # it refills once the window is below half of this
-    channel.log_sent_packet = channel.log_received_packet = _nothing
+    silence_packets(channel)
     return True
 
 

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Callable
 
 import anyio
 import asyncssh
@@ -51,6 +52,8 @@ class Link:
         """How often any channel has written. Windows tell from it whether they have the link to themselves."""
         self.channels = 0
         """How many are open, or opening."""
+        self.count_shared: Callable[[], int] = lambda: 0
+        """What to add to `channels` to count connections, where some channels carry many."""
         self.fell_silent = False
         """Whether it was given up because its keepalives went unanswered."""
         self.is_silent = False
@@ -99,7 +102,8 @@ class Link:
 
     def status(self) -> LinkStatus:
         state: LinkState = "draining" if self.is_retired else "silent" if self.is_silent else "up"
-        return LinkStatus(self.hop.label, state, self._shortest and round(self._shortest * 1000, 2), self.channels)
+        milliseconds = self._shortest and round(self._shortest * 1000, 2)
+        return LinkStatus(self.hop.label, state, milliseconds, self.channels + self.count_shared())
 
     def note_round_trip(self, seconds: float) -> None:
         self._shortest = min(self._shortest or seconds, seconds)

@@ -1,0 +1,65 @@
+"""Connecting to a target from the gateway, so that one slow name or address holds up no other."""
+
+import asyncio
+import contextlib
+import errno
+import socket
+import threading
+from typing import Any
+
+from tunnelkit.runtime import sockets
+
+MAX_LOOKUPS = 256
+"""Names that are being looked up at once, each in a thread of its own."""
+
+
+class Reacher:
+    """Owns the look-ups that are under way. Those who want the same name share one."""
+
+    def __init__(self) -> None:
+        self._lookups: dict[tuple[str, int], asyncio.Future[Any]] = {}
+
+    async def connect(self, host: str, port: int, path: str) -> socket.socket:
+        """A socket that resets when it is closed. Addresses are tried in turn, as by sshd. Raises OSError."""
+        places = [(socket.AF_UNIX, path)] if path else [(each[0], each[4]) for each in await self._look_up(host, port)]
+        for family, place in places[:-1]:
+            with contextlib.suppress(OSError):
+                return await _connect(family, place)
+        return await _connect(*places[-1])
+
+    async def _look_up(self, host: str, port: int) -> Any:
+        with contextlib.suppress(socket.gaierror):
+            return socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, flags=socket.AI_NUMERICHOST)
+        key = (host, port)
+        if key not in self._lookups:
+            if len(self._lookups) >= MAX_LOOKUPS:
+                raise OSError(errno.EAGAIN, "too many names are being looked up")
+            loop = asyncio.get_running_loop()
+            threading.Thread(target=self._resolve, args=(loop, key), daemon=True).start()
+            self._lookups[key] = loop.create_future()
+        found = await asyncio.shield(self._lookups[key])
+        if isinstance(found, OSError):
+            raise found
+        return found
+
+    def _resolve(self, loop: asyncio.AbstractEventLoop, key: "tuple[str, int]") -> None:
+        found: Any
+        try:
+            found = socket.getaddrinfo(*key, type=socket.SOCK_STREAM)
+        except OSError as error:
+            found = error
+        loop.call_soon_threadsafe(lambda: self._lookups.pop(key).set_result(found))
+
+
+async def _connect(family: int, place: Any) -> socket.socket:
+    with contextlib.ExitStack() as undo:
+        sock = undo.enter_context(socket.socket(family))
+        sock.setblocking(False)
+        sockets.reset_on_close(sock)
+        if family != socket.AF_UNIX:
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            sockets.limit_unsent(sock)
+        await asyncio.get_running_loop().sock_connect(sock, place)
+        undo.pop_all()
+    return sock

@@ -1,0 +1,145 @@
+"""Starting a far end, over a session. Nothing is installed: its code comes on stdin, and so does the token."""
+
+import contextlib
+import functools
+import json
+import re
+from collections.abc import AsyncIterator
+from importlib import resources
+
+import anyio
+
+from tunnelkit.errors import TargetError
+from tunnelkit.model.secrets import printable
+from tunnelkit.relay.channel import Channel
+from tunnelkit.relay.opener import LinkDied
+from tunnelkit.relay.sessions import Sessions
+from tunnelkit.runtime.tasks import Changes
+from tunnelkit.runtime.threads import in_thread
+from tunnelkit.ssh.link import Link
+
+SHIPPED = (
+    "runtime.limits",
+    "runtime.sockets",
+    "relay.budget",
+    "relay.window",
+    "resume.protocol.frames",
+    "resume.protocol.delivery",
+    "resume.protocol.streams",
+    "resume.far.reaching",
+    "resume.far.targets",
+    "resume.far.server",
+    "resume.far.daemon",
+)
+"""The modules that run on the gateway, each after those that it imports."""
+PROGRAM = (
+    'import sys; print("", "tunnelkit python", *sys.version_info[:2], sep=":", flush=True); '
+    "exec(sys.stdin.buffer.read(int(sys.stdin.buffer.readline())))"
+)
+COMMAND = f"python3 -I -S -c '{PROGRAM}'"
+"""Every shell reads it alike. It speaks first, so that a forced command is never fed our code or the token."""
+OLDEST_PYTHON = (3, 8)
+
+_HELLO = re.compile(rb":tunnelkit python:(\d+):(\d+)\r?\n")
+_ANSWER = re.compile(rb'tunnelkit far end:(".*")\r?\n')
+_KEPT_OUTPUT = 8192
+_NOT_FOUND = 127
+_PARTING = 1.5
+
+
+def cannot_resume(link: Link, why: str) -> TargetError:
+    return TargetError(
+        f"Cannot use `resume` with {link.hop}. {why} Without `resume`, none of this is needed.", "prohibited"
+    )
+
+
+@contextlib.asynccontextmanager
+async def launched(sessions: Sessions, link: Link, settings: dict[str, object], timeout: float) -> AsyncIterator[str]:
+    """Gives the path of a new far end's socket. Unless a lane is proved within the block, the far end then ends.
+
+    Raises TargetError or LinkDied.
+    """
+    program = await in_thread(_program)
+    try:
+        channel = await sessions.open_on(link, COMMAND)
+    except TargetError as error:
+        raise cannot_resume(link, f"It has to run python3 there. {error}") from error
+    session = _Session(channel, timeout)
+    try:
+        hello = await session.expect(_HELLO)
+        if (int(hello[1]), int(hello[2])) < OLDEST_PYTHON:
+            raise cannot_resume(link, f"Its python3 is {int(hello[1])}.{int(hello[2])}, and 3.8 or later is needed.")
+        channel.write(program + json.dumps(settings).encode() + b"\n")
+        yield json.loads((await session.expect(_ANSWER))[1])
+    except TargetError:
+        await session.see_off()
+        raise
+    finally:
+        channel.discard(flush=True)
+
+
+class _Session:
+    """Owns the session's output, of which the user's start-up files may write any amount."""
+
+    def __init__(self, channel: Channel, timeout: float) -> None:
+        self._channel = channel
+        self._timeout = timeout
+        self._output = b""
+        self._has_python = False
+        self._changes = Changes()
+        channel.on_change = self._changes.notify
+
+    async def expect(self, pattern: re.Pattern[bytes]) -> re.Match[bytes]:
+        channel = self._channel
+        with anyio.move_on_after(self._timeout):
+            while channel.backlog or not channel.closed:
+                await self._changes.until(lambda: channel.backlog or channel.closed)
+                self._output = self._output[-_KEPT_OUTPUT:] + (channel.take() if channel.backlog else b"")
+                if found := pattern.search(self._output):
+                    self._output = self._output[found.end() :]
+                    self._has_python = True
+                    return found
+        if channel.link.is_dead or channel.link.is_silent:
+            raise LinkDied(f"The link to {channel.link.hop} was lost.")
+        raise cannot_resume(channel.link, self._explain())
+
+    async def see_off(self) -> None:
+        """End whatever was started, and wait a moment for it to have gone."""
+        channel = self._channel
+        if channel.accepts_data:
+            channel.write_eof()
+            if not self._has_python:
+                channel.ssh.send_signal("TERM")
+        with anyio.move_on_after(_PARTING):
+            await self._changes.until(lambda: channel.closed)
+
+    def _explain(self) -> str:
+        words = printable(self._output[-300:].decode(errors="replace"))
+        said = f" It said: {words.rstrip('.')}." if words else ""
+        status = self._channel.ssh.get_returncode() if self._channel.closed else None
+        if self._has_python:
+            return f"The far end did not start under its python3.{said}"
+        if status == _NOT_FOUND:
+            return f"There is no python3 on the PATH that a command gets there.{said}"
+        if self._channel.closed:
+            how = f"The command ended with status {status}, and python3 never ran."
+        else:
+            how = f"python3 had not started after {self._timeout:g} s (target_timeout)."
+        return (
+            f"{how}{said} python3 may be missing, or the account may have no shell or a forced command: "
+            "see ForceCommand in sshd_config, and command= in authorized_keys."
+        )
+
+
+@functools.cache
+def _program() -> bytes:
+    """What PROGRAM reads: the length of the first code, that code, and a line with the modules that it loads."""
+    names = [f"tunnelkit.{name}" for name in SHIPPED]
+    packages = sorted({name.rsplit(".", depth)[0] for name in names for depth in range(1, name.count(".") + 1)})
+    modules = [(name, "") for name in packages] + [(f"tunnelkit.{name}", _source(name)) for name in SHIPPED]
+    boot = _source("resume.far.boot").encode()
+    return b"%d\n%b%b\n" % (len(boot), boot, json.dumps(modules).encode())
+
+
+def _source(module: str) -> str:
+    return resources.files("tunnelkit").joinpath(module.replace(".", "/") + ".py").read_text("utf-8")

@@ -1,0 +1,155 @@
+"""Getting every frame to the other end at least once, over lanes that come and go.
+
+A sender keeps each frame until a receipt on the same lane covers it. When a lane is detached, what it still owed goes
+over the others. Only the near end decides that: sshd keeps its side of a frozen link open, so the far end cannot tell.
+"""
+
+import struct
+from collections import deque
+from collections.abc import Callable
+
+from tunnelkit.resume.protocol.frames import HEADER, HEARTBEAT, LANES, RECEIPT, Decoder, Frame, ProtocolError
+
+LANE_WINDOW = 4 * 1024 * 1024
+"""What one lane may carry without a receipt."""
+RECEIPT_EVERY = 256 * 1024
+_OVERHEAD = 256
+"""What keeping a frame costs in memory, beyond its payload."""
+_LANE_NUMBER = struct.Struct("!Q")
+
+
+class Lane:
+    """Owns the frames that went over one channel and have no receipt yet. `write` and `close` act on that channel."""
+
+    def __init__(self, number: int, write: Callable[[bytes], None], close: Callable[[], None]) -> None:
+        self.number = number
+        self.write = write
+        self.close = close
+        self.decoder = Decoder()
+        self.output: list[bytes] = []
+        self.owed: deque[Frame] = deque()
+        self.load = 0
+        """The cost of what is `owed`."""
+        self.confirmed = 0
+        self.received = 0
+        """These two count frames."""
+        self.unreported = 0
+        """The cost of what has arrived since our last receipt."""
+
+
+class Delivery:
+    """Owns the lanes, and the frames that wait for one. `on_output` asks for `flush` to be called soon."""
+
+    def __init__(self, on_output: Callable[[], None]) -> None:
+        self.lanes: dict[int, Lane] = {}
+        self.round_trip = 0.0
+        """As the latest heartbeat gave it, in seconds."""
+        self._on_output = on_output
+        self._waiting: deque[Frame] = deque()
+        self._has_output = False
+        self._generation = 0
+        self._in_use: set[int] = set()
+
+    def attach(self, lane: Lane) -> None:
+        if self._is_stale(lane) or lane.number in self.lanes:
+            lane.close()
+        else:
+            self.lanes[lane.number] = lane
+
+    def detach(self, lane: Lane) -> None:
+        """It may be called again."""
+        if self.lanes.get(lane.number) is lane:
+            del self.lanes[lane.number]
+            self._waiting.extendleft(reversed(lane.owed))
+            lane.owed.clear()
+            lane.close()
+
+    def announce(self, generation: int, numbers: "list[int]") -> None:
+        """Tell the far end which of the lanes below `generation` are in use. A higher generation is the newer."""
+        self.send(Frame(LANES, 0, generation, b"".join(map(_LANE_NUMBER.pack, numbers))))
+
+    def send(self, frame: Frame) -> None:
+        """Send a small frame ahead of all data, even if every lane is full."""
+        if self.lanes:
+            self.put(min(self.lanes.values(), key=_load), frame)
+        else:
+            self._waiting.appendleft(frame)
+
+    def free_lane(self) -> "Lane | None":
+        """The lane with the least on its way, if that has room once all that was waiting has been sent."""
+        while self.lanes:
+            lane = min(self.lanes.values(), key=_load)
+            if lane.load >= LANE_WINDOW:
+                break
+            if not self._waiting:
+                return lane
+            self.put(lane, self._waiting.popleft())
+        return None
+
+    def put(self, lane: Lane, frame: Frame) -> None:
+        lane.owed.append(frame)
+        lane.load += len(frame.payload) + _OVERHEAD
+        self._emit(lane, frame)
+
+    def heartbeat(self, lane: Lane, round_trip: float) -> None:
+        self._emit(lane, Frame(HEARTBEAT, 0, int(round_trip * 1e6)))
+        self._report(lane)
+
+    def receive(self, lane: Lane, data: bytes, on_frame: Callable[[Frame], None]) -> None:
+        """Raises ProtocolError. A frame gets its receipt only once `on_frame` has taken it."""
+        for frame in lane.decoder.feed(data):
+            if self.lanes.get(lane.number) is not lane:
+                return
+            if frame.kind == RECEIPT:
+                self._confirm(lane, frame.number)
+            elif frame.kind == HEARTBEAT:
+                self.round_trip = frame.number / 1e6
+                self._report(lane)
+            else:
+                (self._drop_stale_lanes if frame.kind == LANES else on_frame)(frame)
+                lane.received += 1
+                lane.unreported += len(frame.payload) + _OVERHEAD
+        if lane.unreported >= RECEIPT_EVERY:
+            self._report(lane)
+
+    def flush(self) -> None:
+        self._has_output = False
+        for lane in list(self.lanes.values()):
+            if lane.output:
+                data = b"".join(lane.output)
+                lane.output.clear()
+                lane.write(data)
+
+    def _emit(self, lane: Lane, frame: Frame) -> None:
+        kind, stream, number, payload = frame
+        lane.output += (HEADER.pack(kind, len(payload), stream, number), payload)
+        if not self._has_output:
+            self._has_output = True
+            self._on_output()
+
+    def _report(self, lane: Lane) -> None:
+        lane.unreported = 0
+        self._emit(lane, Frame(RECEIPT, 0, lane.received))
+
+    def _confirm(self, lane: Lane, count: int) -> None:
+        if not lane.confirmed <= count <= lane.confirmed + len(lane.owed):
+            raise ProtocolError("a receipt is for frames that were not sent")
+        for _ in range(count - lane.confirmed):
+            lane.load -= len(lane.owed.popleft().payload) + _OVERHEAD
+        lane.confirmed = count
+
+    def _drop_stale_lanes(self, frame: Frame) -> None:
+        if len(frame.payload) % _LANE_NUMBER.size:
+            raise ProtocolError("a list of lanes is cut short")
+        if frame.number > self._generation:
+            self._generation = frame.number
+            self._in_use = {number for (number,) in _LANE_NUMBER.iter_unpack(frame.payload)}
+            for lane in list(filter(self._is_stale, self.lanes.values())):
+                self.detach(lane)
+
+    def _is_stale(self, lane: Lane) -> bool:
+        return lane.number < self._generation and lane.number not in self._in_use
+
+
+def _load(lane: Lane) -> int:
+    return lane.load

@@ -1,0 +1,91 @@
+"""The bytes on one lane: a greeting in which both ends prove the token, and then frames.
+
+    near → far   a nonce, and the lane's number
+    far → near   a nonce, and the far end's proof
+    near → far   the near end's proof
+
+A frame is a header and at most MAX_PAYLOAD bytes. The decoder holds at most one frame beyond what it was just fed.
+"""
+
+import hmac
+import struct
+from typing import NamedTuple
+
+# These belong to a stream, and `number` is their place in it.
+OPEN = 1
+"""The payload names the target."""
+OPENED = 2
+DATA = 3
+EOF = 4
+CLOSE = 5
+"""From the near end: it will neither send nor read any more. From the far end: the connection has ended cleanly."""
+RESET = 6
+"""The payload, if any, says why the target was not reached."""
+# These take effect as they arrive.
+CREDIT = 7
+"""The stream may send up to `number` bytes in all."""
+LANES = 8
+"""Of the lanes numbered below `number`, only those in the payload are still in use."""
+BYE = 9
+# These concern only the lane that carries them, and are never sent again.
+RECEIPT = 10
+"""`number` of the other kinds of frame have arrived on this lane."""
+HEARTBEAT = 11
+"""It asks for a receipt. `number` is the round trip in microseconds."""
+
+MAX_PAYLOAD = 128 * 1024
+NONCE_SIZE = 32
+PROOF_SIZE = 32
+HELLO = struct.Struct(f"!{NONCE_SIZE}sQ")
+HEADER = struct.Struct("!BIQQ")
+
+
+class ProtocolError(Exception):
+    """The other end has broken the rules. The lane is of no further use."""
+
+
+class Frame(NamedTuple):
+    """One message. `stream` is 0 where it concerns none."""
+
+    kind: int
+    stream: int = 0
+    number: int = 0
+    payload: bytes = b""
+
+
+def proof(token: bytes, end: bytes, hello: bytes, far_nonce: bytes) -> bytes:
+    """`end` is b"near" or b"far", so that neither proof can stand for the other."""
+    return hmac.digest(token, end + hello + far_nonce, "sha256")
+
+
+class Decoder:
+    """Owns the bytes of a frame that has not wholly arrived."""
+
+    def __init__(self) -> None:
+        self._pieces: list[bytes] = []
+        self._missing = HEADER.size
+
+    def feed(self, data: bytes) -> "list[Frame]":
+        """The frames that are now complete. Raises ProtocolError."""
+        self._pieces.append(data)
+        self._missing -= len(data)
+        if self._missing > 0:
+            return []
+        buffer = b"".join(self._pieces)
+        frames = []
+        start = 0
+        while True:
+            end = start + HEADER.size
+            if end > len(buffer):
+                break
+            kind, size, stream, number = HEADER.unpack_from(buffer, start)
+            if not OPEN <= kind <= HEARTBEAT or size > MAX_PAYLOAD:
+                raise ProtocolError("a frame is of an unknown kind, or too large")
+            end += size
+            if end > len(buffer):
+                break
+            frames.append(Frame(kind, stream, number, buffer[end - size : end]))
+            start = end
+        self._pieces = [buffer[start:]] if start < len(buffer) else []
+        self._missing = end - len(buffer)
+        return frames

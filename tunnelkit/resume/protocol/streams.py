@@ -1,0 +1,247 @@
+"""Streams over a delivery that may repeat and reorder frames.
+
+A stream's frames are numbered. The receiver drops those that it has had, and puts the rest in order. Data flows by
+credit, so a receiver always reads its lanes, and a stalled stream holds up no other. The near end numbers the streams;
+the far end remembers which numbers it has seen, so an open that comes again never reaches the target twice.
+"""
+
+from collections import deque
+from collections.abc import Callable
+
+from tunnelkit.resume.protocol.delivery import Delivery, Lane
+from tunnelkit.resume.protocol.frames import (
+    BYE,
+    CLOSE,
+    CREDIT,
+    DATA,
+    EOF,
+    MAX_PAYLOAD,
+    OPEN,
+    OPENED,
+    RESET,
+    Frame,
+    ProtocolError,
+)
+
+FIRST_CREDIT = 256 * 1024
+"""What each end may send before it has been granted any."""
+MAX_EARLY = 1 << 20
+"""How many frames ahead of its turn one may come."""
+_SMALL = 4096
+"""Smaller chunks are joined, because each has an overhead and a trickle would cost many times its size."""
+
+
+def _nobody() -> None:
+    pass
+
+
+class Stream:
+    """Owns both directions of one connection. Its one user sets `on_change`, and looks at its state when called."""
+
+    def __init__(self, streams: "Streams", number: int) -> None:
+        self.number = number
+        self.on_change: Callable[[], None] = _nobody
+        # What the other end has said.
+        self.request: bytes | None = None
+        self.is_open = False
+        self.backlog: list[bytes] = []
+        self.arrived = 0
+        """How many bytes have been added to the backlog in all."""
+        self.eof = False
+        self.closed = False
+        self.reset: bytes | None = None
+        """Its payload, once there has been one."""
+        self.unsent = 0
+        """How many written bytes wait for credit or for a lane."""
+        self._streams = streams
+        self._queue: deque[tuple[int, bytes]] = deque()
+        self._next_out = 0
+        self._sent = 0
+        self._credit = FIRST_CREDIT
+        self._next_in = 0
+        self._early: dict[int, Frame] = {}
+        self._accepted = 0
+        self._granted = FIRST_CREDIT
+
+    @property
+    def room(self) -> int:
+        """How many more bytes would be sent at once."""
+        return 0 if self._queue else self._credit - self._sent
+
+    def write(self, data: "bytes | memoryview") -> None:
+        """It copies the data. What is beyond `room` waits."""
+        for start in range(0, len(data), MAX_PAYLOAD):
+            self._queue.append((DATA, bytes(data[start : start + MAX_PAYLOAD])))
+        self.unsent += len(data)
+        self._streams.schedule(self)
+
+    def say(self, kind: int, payload: bytes = b"") -> None:
+        """Send OPEN, OPENED, EOF, CLOSE or RESET, after all that was written."""
+        self._queue.append((kind, payload))
+        self._streams.schedule(self)
+
+    def drop_unsent(self) -> None:
+        """Before a reset that is not to wait. The stream's end goes too, or what was cut would look whole."""
+        self._queue = deque(entry for entry in self._queue if entry[0] in (OPEN, OPENED))
+        self.unsent = 0
+
+    def grant(self, size: int) -> None:
+        """Let the other end send so many more bytes."""
+        if size > 0:
+            self._granted += size
+            self._streams.delivery.send(Frame(CREDIT, self.number, self._granted))
+
+    def next_frame(self) -> "Frame | None":
+        """The next that may be sent now."""
+        if not self._queue:
+            return None
+        kind, payload = self._queue[0]
+        allowed = self._credit - self._sent
+        if kind == DATA and not allowed:
+            return None
+        if kind == DATA and len(payload) > allowed:
+            self._queue[0] = (DATA, payload[allowed:])
+            payload = payload[:allowed]
+        else:
+            self._queue.popleft()
+        if kind == DATA:
+            self._sent += len(payload)
+            self.unsent -= len(payload)
+        self._next_out += 1
+        return Frame(kind, self.number, self._next_out - 1, payload)
+
+    @property
+    def has_queue(self) -> bool:
+        return bool(self._queue)
+
+    def take(self, frame: Frame) -> None:
+        """Raises ProtocolError."""
+        if frame.kind == CREDIT:
+            self._credit = max(self._credit, frame.number)
+        elif frame.number >= self._next_in and frame.number not in self._early:
+            size = len(frame.payload)
+            is_data = frame.kind == DATA
+            is_too_large = self._accepted + size > self._granted if is_data else size > _SMALL
+            if is_too_large or frame.number - self._next_in > MAX_EARLY:
+                raise ProtocolError("a stream has sent more than it may")
+            self._accepted += size if is_data else 0
+            self._early[frame.number] = frame
+            while self._next_in in self._early:
+                self._apply(self._early.pop(self._next_in))
+                self._next_in += 1
+
+    def _apply(self, frame: Frame) -> None:
+        kind, _, _, payload = frame
+        if kind == DATA:
+            self.arrived += len(payload)
+            if self.backlog and len(self.backlog[-1]) < _SMALL:
+                payload = self.backlog.pop() + payload
+            self.backlog.append(payload)
+        elif kind == OPEN:
+            self.request = payload
+        elif kind == OPENED:
+            self.is_open = True
+        elif kind == EOF:
+            self.eof = True
+        elif kind == CLOSE:
+            self.closed = True
+        elif kind == RESET:
+            self.reset = payload
+
+
+class Streams:
+    """Owns one end's streams, and their turns at the lanes.
+
+    At the far end, `on_stream` gets each new one. Its `request` may come later, as frames overtake each other.
+    """
+
+    def __init__(self, on_output: Callable[[], None], on_stream: "Callable[[Stream], None] | None" = None) -> None:
+        self.delivery = Delivery(on_output)
+        self.open_streams: dict[int, Stream] = {}
+        self.was_dismissed = False
+        self._on_stream = on_stream
+        self._next_number = 1
+        """At the far end, every stream below this has been seen, as have those in `_seen_early`."""
+        self._seen_early: set[int] = set()
+        self._turns: dict[Stream, None] = {}
+        self._changed: dict[Stream, None] = {}
+
+    def open(self, request: bytes) -> Stream:
+        """For the near end."""
+        stream = self.open_streams[self._next_number] = Stream(self, self._next_number)
+        self._next_number += 1
+        stream.say(OPEN, request)
+        return stream
+
+    def forget(self, stream: Stream) -> None:
+        """Take no more frames for it. What it has queued within its credit is still sent."""
+        self.open_streams.pop(stream.number, None)
+        stream.on_change = _nobody
+
+    def dismiss(self) -> None:
+        """Tell the far end to reset what it still has, and to end."""
+        self.delivery.send(Frame(BYE))
+
+    def attach(self, lane: Lane) -> None:
+        self.delivery.attach(lane)
+        self.settle()
+
+    def detach(self, lane: Lane) -> None:
+        self.delivery.detach(lane)
+        self.settle()
+
+    def receive(self, lane: Lane, data: bytes) -> None:
+        """Call `settle` after one or more of these. Raises ProtocolError."""
+        self.delivery.receive(lane, data, self._on_frame)
+
+    def settle(self) -> None:
+        """Send what there is now room for, and tell the streams' users what has changed."""
+        self._send_in_turns()
+        while self._changed:
+            changed = self._changed
+            self._changed = {}
+            for stream in changed:
+                stream.on_change()
+
+    def schedule(self, stream: Stream) -> None:
+        """A stream has something to send."""
+        while stream.has_queue:
+            lane = None if self._turns else self.delivery.free_lane()
+            if lane is None:
+                self._turns[stream] = None
+                return
+            frame = stream.next_frame()
+            if frame is None:  # It gets a turn when credit comes.
+                return
+            self.delivery.put(lane, frame)
+
+    def _send_in_turns(self) -> None:
+        while (lane := self.delivery.free_lane()) and self._turns:
+            stream = next(iter(self._turns))
+            del self._turns[stream]
+            if frame := stream.next_frame():  # If not, it waits for credit.
+                self.delivery.put(lane, frame)
+                (self._turns if stream.has_queue else self._changed)[stream] = None
+
+    def _on_frame(self, frame: Frame) -> None:
+        if frame.kind == BYE:
+            self.was_dismissed = True
+        elif stream := self.open_streams.get(frame.stream) or self._accept(frame.stream):
+            stream.take(frame)
+            self._changed[stream] = None
+            if stream.has_queue:
+                self._turns[stream] = None
+
+    def _accept(self, number: int) -> "Stream | None":
+        """None for a stream that has been forgotten."""
+        if self._on_stream is None or number < self._next_number or number in self._seen_early:
+            return None
+        if number - self._next_number > MAX_EARLY:
+            raise ProtocolError("a stream's number is too far ahead")
+        self._seen_early.add(number)
+        while self._next_number in self._seen_early:
+            self._seen_early.remove(self._next_number)
+            self._next_number += 1
+        stream = self.open_streams[number] = Stream(self, number)
+        self._on_stream(stream)
+        return stream
