@@ -10,6 +10,7 @@ import asyncio
 import contextlib
 import errno
 import json
+import os
 import random
 import socket
 import struct
@@ -18,6 +19,7 @@ import sys
 import tempfile
 from collections import Counter
 
+from tests.bench import work
 from tests.lab.link import FaultyLink
 from tests.lab.sshd import Sshd
 from tests.lab.target import Target, reset
@@ -39,8 +41,6 @@ from tunnelkit.config.sources import make_plan
 from tunnelkit.engine.engine import Engine
 from tunnelkit.runtime import loops
 from tunnelkit.runtime.threads import in_thread
-import os
-from tests.bench import work
 async def main(gateway, target, settings):
     engine = Engine(make_plan(gateway, [target], {"keepalive": 0.5, "hold": 80, **json.loads(settings)}))
     await engine.start()

@@ -8,6 +8,8 @@ with Gateway({"db:5432": f"127.0.0.1:{port}"}) as gateway:
 import contextlib
 import ipaddress
 import os
+import subprocess
+import sys
 from collections.abc import Mapping
 from typing import Any, Self
 
@@ -17,7 +19,9 @@ from tunnelkit.config.options import Options
 from tunnelkit.errors import SettingsError
 from tunnelkit.forward.binding import tcp_socket
 from tunnelkit.model.addresses import Endpoint, is_ip_address, parse_endpoint
+from tunnelkit.resume import launch
 from tunnelkit.runtime.loops import LoopStopped, LoopThread
+from tunnelkit.runtime.threads import in_thread
 
 __all__ = ["Gateway"]
 
@@ -95,8 +99,12 @@ class Gateway:
             authorized_client_keys=asyncssh.import_authorized_keys(self._user_key.export_public_key().decode()),
             config=None,
             gss_host=None,
+            **self._session_options(),
         )
         self.port = sock.getsockname()[1]
+
+    def _session_options(self) -> dict[str, Any]:
+        return {}
 
     async def _stop(self) -> None:
         self._server.close()
@@ -108,6 +116,24 @@ class Gateway:
             link.abort()
         for link in links:
             await link.wait_closed()
+
+
+class DemoGateway(Gateway):
+    """For `tunnelkit demo`. It runs one command, the far end of `resume`, which knows nothing of `routes`."""
+
+    def _session_options(self) -> dict[str, Any]:
+        return {"process_factory": _run_far_end, "encoding": None}
+
+
+async def _run_far_end(session: asyncssh.SSHServerProcess[bytes]) -> None:
+    if session.command != launch.COMMAND:
+        return session.exit(1)
+    command = [sys.executable, "-I", "-S", "-c", launch.PROGRAM]
+    child = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+    await session.redirect(stdin=child.stdin, stdout=child.stdout, send_eof=True)
+    status = await in_thread(child.wait)
+    await session.stdout.drain()
+    session.exit(status)
 
 
 class _Server(asyncssh.SSHServer):

@@ -5,59 +5,101 @@ import logging
 import os
 import threading
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 import typer
 
 import tunnelkit
 from tunnelkit_cli import output
 
+if TYPE_CHECKING:
+    from http.client import HTTPResponse
+
+    from tunnelkit.testing import Gateway
+
 app = typer.Typer()
+
+_MIB = 1024 * 1024
+_DOWNLOAD_MIB = 128
+"""Half of it is more than can have arrived early when the link is dropped."""
 
 
 @app.command()
 def demo() -> None:
-    """See a tunnel survive a dropped link. It needs no set-up, and stays on this machine."""
-    from tunnelkit.testing import Gateway
+    """See a port, and then a download, survive a dropped link.
+
+    It needs no set-up, and stays on this machine.
+    """
+    from tunnelkit.testing import DemoGateway
 
     output.configure(level=logging.ERROR)
     for name in [name for name in os.environ if name.startswith("TUNNELKIT_")]:
         del os.environ[name]  # they are meant for the user's own gateway
     os.environ.setdefault("HOME", os.devnull)  # The test gateway needs one, and a container may have none.
-    with _web_service() as service, Gateway({"web.internal:80": service}) as gateway:
+    piece = os.urandom(_MIB)
+    with _web_service(piece) as service, DemoGateway({"web.internal:80": service}) as gateway:
         print(f"Started an SSH gateway on {gateway.address}, with a web service behind it.\n")
-        print(f"$ tunnelkit open {gateway.address} web.internal:80")
-        with tunnelkit.open(gateway.address, "web.internal:80", **gateway.settings) as tunnel:
-            output.print_ready(tunnel.status(), as_json=False)
-            print(f"\nGET {tunnel.url}/  ->  {_get(tunnel.host, tunnel.port)}")
-            print("\nDropping the SSH link...\n")
-            gateway.drop_links()
-            print(f"GET {tunnel.url}/  ->  {_get(tunnel.host, tunnel.port)}")
-            print(f"\nThe same port answered again, after {tunnel.status().reconnects} reconnect.")
+        _show_port(gateway)
+        try:
+            _show_download(gateway, service, piece)
+        except tunnelkit.TargetError as error:  # It takes Unix, and a temporary folder that can be written.
+            print(f"That cannot be shown on this machine. {error}\n")
     print("Now with your own: tunnelkit open USER@JUMPBOX HOST:PORT")
 
 
-def _get(host: str, port: int) -> str:
-    from http.client import HTTPConnection
+def _show_port(gateway: "Gateway") -> None:
+    print(f"$ tunnelkit open {gateway.address} web.internal:80")
+    with tunnelkit.open(gateway.address, "web.internal:80", **gateway.settings) as tunnel:
+        output.print_ready(tunnel.status(), as_json=False)
+        for is_first in (True, False):
+            with _get(tunnel, "/") as response:
+                print(f"GET {tunnel.url}/  ->  {response.status} {response.read().decode()}")
+            if is_first:
+                print("Dropping the SSH link...")
+                gateway.drop_links()
+        print(f"The same port answered again, after {tunnel.status().reconnects} reconnect.\n")
 
-    with contextlib.closing(HTTPConnection(host, port, timeout=30)) as connection:
-        connection.request("GET", "/")
-        response = connection.getresponse()
-        return f"{response.status} {response.read().decode()}"
+
+def _show_download(gateway: "Gateway", service: str, piece: bytes) -> None:
+    print(f"$ tunnelkit open {gateway.address} web={service} --resume")
+    with tunnelkit.open(gateway.address, f"web={service}", **gateway.settings | {"resume": True}) as tunnel:
+        output.print_ready(tunnel.status(), as_json=False)
+        with _get(tunnel, "/big") as response:
+            intact = sum(response.read(_MIB) == piece for _ in range(_DOWNLOAD_MIB // 2))
+            print(f"GET {tunnel.url}/big  ->  {intact} of {_DOWNLOAD_MIB} MiB so far")
+            print("Dropping the SSH link...")
+            gateway.drop_links()
+            intact += sum(response.read(_MIB) == piece for _ in range(_DOWNLOAD_MIB // 2))
+        reconnects = tunnel.status().reconnects
+        print(f"The same download carried on: {intact} of {_DOWNLOAD_MIB} MiB intact, after {reconnects} reconnect.\n")
 
 
 @contextlib.contextmanager
-def _web_service() -> Iterator[str]:
+def _get(tunnel: "tunnelkit.BlockingTunnel", path: str) -> Iterator["HTTPResponse"]:
+    from http.client import HTTPConnection
+
+    with contextlib.closing(HTTPConnection(tunnel.host, tunnel.port, timeout=30)) as connection:
+        connection.request("GET", path)
+        with connection.getresponse() as response:
+            yield response
+
+
+@contextlib.contextmanager
+def _web_service(piece: bytes) -> Iterator[str]:
     import itertools
     from http.server import BaseHTTPRequestHandler
     from socketserver import TCPServer
 
-    plans = itertools.count(1)
+    requests = itertools.count(1)
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self) -> None:
             self.send_response(200)
             self.end_headers()
-            self.wfile.write(f"Hello from behind the gateway (request {next(plans)})".encode())
+            if self.path == "/big":
+                self.wfile.writelines([piece] * _DOWNLOAD_MIB)
+            else:
+                self.wfile.write(f"Hello from behind it (request {next(requests)})".encode())
 
         def log_message(self, format: str, *args: object) -> None:
             pass

@@ -104,6 +104,7 @@ def test_the_demo_needs_no_set_up():
     done = tunnelkit("demo", env={"TUNNELKIT_JUMP": "elsewhere.invalid", "TUNNELKIT_CHECK": "nonsense"})
     assert (done.returncode, done.stderr) == (0, "")
     first, second = re.findall(r"GET (\S+)  ->  200", done.stdout)
+    assert "carried on: 128 of 128 MiB intact, after 1 reconnect" in done.stdout
     assert first == second and "after 1 reconnect" in done.stdout
 
 

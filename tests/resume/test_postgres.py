@@ -12,9 +12,7 @@ FAULTS = 20
 
 def test_pg_dump_and_a_transaction_come_through_unharmed(sshd, link, stack):
     database = stack.enter_context(Postgres())
-    fill = (
-        "create table t (n int); create table big as select repeat(md5(n::text), 30) from generate_series(1, 60000) n"
-    )
+    fill = "create table t (n int); create table big as select repeat(md5(n::text),30) from generate_series(1, 60000) n"
     subprocess.run(database.command("psql", database.port, "-qc", fill), check=True)
 
     def digest_of(lines):

@@ -1,6 +1,5 @@
 """The protocol against a model, with no I/O: lanes are cut at any byte, deliver late, and overtake each other."""
 
-import contextlib
 import itertools
 import random
 
@@ -8,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.fuzz import resume_protocol
 from tunnelkit.resume.protocol import delivery, frames, streams
 from tunnelkit.resume.protocol.delivery import Lane
 from tunnelkit.resume.protocol.frames import CLOSE, DATA, EOF, HEADER, OPENED, RESET, Decoder, Frame, ProtocolError
@@ -173,14 +173,7 @@ def test_frames_come_back_however_they_are_cut(sent, size):
 
 @given(st.lists(any_frame.map(encoded) | st.binary(max_size=30), max_size=8))
 def test_any_bytes_are_taken_or_are_a_protocol_error(pieces):
-    accepted = []
-    far, lane = Streams(lambda: None, accepted.append), Lane(1, lambda data: None, lambda: None)
-    far.attach(lane)
-    with contextlib.suppress(ProtocolError):
-        for piece in pieces:
-            far.receive(lane, piece)
-            far.settle()
-    assert len({stream.number for stream in accepted}) == len(accepted)
+    resume_protocol.check(b"\x20" + b"".join(pieces))
 
 
 @pytest.mark.parametrize(
