@@ -134,6 +134,7 @@ async def _run_far_end(session: asyncssh.SSHServerProcess[bytes]) -> None:
     status = await in_thread(child.wait)
     await session.stdout.drain()
     session.exit(status)
+    await session.wait_closed()
 
 
 class _Server(asyncssh.SSHServer):

@@ -55,7 +55,11 @@ class Sshd:
         self.known_hosts.write_text(f"{host} {public(self.host_key)}\n")  # a bare name serves any port
         self.log = self.folder / "log"
         self.process = None
-        self.environment = {"HOME": self.folder, "PATH": f"{Path(sys.executable).parent}:/usr/local/bin:/usr/bin:/bin"}
+        self.environment = {
+            "HOME": self.folder,
+            "TMPDIR": self.folder,
+            "PATH": f"{Path(sys.executable).parent}:/usr/local/bin:/usr/bin:/bin",
+        }
 
     @property
     def far_ends(self):
