@@ -46,8 +46,8 @@ class Table:
     rows: list
 
 
-def warm(transfer):
-    return partial(work.warm, transfer=transfer, size=512 * MIB)
+def warm(transfer, count=1):
+    return partial(work.warm, transfer=transfer, size=count * 512 * MIB)
 
 
 def first_byte(contender):
@@ -63,7 +63,7 @@ TABLES = [
     Table("long", "50 ms, packets delayed", ("tcp", *TUNNELS), [
         Row("far-down", "one download (MB/s)", warm(work.download)),
         Row("far-up", "one upload (MB/s)", warm(work.upload)),
-        Row("far-eight", "eight downloads at once (MB/s)", warm(work.downloads_at_once)),
+        Row("far-eight", "eight downloads at once (MB/s)", warm(work.downloads_at_once, 8)),
         Row("far-connects", "new connections with one request (/s)", work.requests_in_turn),
         Row("far-reply", "the same with a 1 MiB reply (MB/s)", work.medium_replies),
         Row("far-lag", "round trip beside a download (ms)", BESIDE_DOWNLOAD),

@@ -57,9 +57,11 @@ def upload(contender, size):
 
 
 def warm(contender, transfer, size):
-    """After a first transfer of an eighth. A contender that would take over 12 s gets half, or a quarter."""
-    rate = transfer(contender, size // 8) * 1e6
-    return transfer(contender, next((part for part in (size, size // 2) if part / rate < 12), size // 4))
+    """After a first transfer of 128 MiB. The size is halved until it should take under 15 s."""
+    rate = transfer(contender, 128 * MIB) * 1e6
+    while size / rate > 15:
+        size //= 2
+    return transfer(contender, size)
 
 
 def downloads_at_once(contender, size, count=8):

@@ -7,7 +7,7 @@ import math
 import os
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import anyio
 import anyio.lowlevel
@@ -34,7 +34,6 @@ from tunnelkit.relay.relay import RelayCommons
 from tunnelkit.relay.remote import RemoteStream
 from tunnelkit.relay.sessions import Sessions
 from tunnelkit.relay.stream import Stream, StreamSet
-from tunnelkit.resume.resumer import Resumer
 from tunnelkit.runtime.fork import Owner, keep_loop_from_forks
 from tunnelkit.runtime.tasks import Changes, TaskScope
 from tunnelkit.runtime.threads import in_thread
@@ -44,6 +43,9 @@ from tunnelkit.ssh.dial import log_step
 from tunnelkit.ssh.gateway import Gateway
 from tunnelkit.ssh.route import plan_routes
 from tunnelkit.ssh.ssh_config import HostConfig
+
+if TYPE_CHECKING:
+    from tunnelkit.resume.resumer import Resumer
 
 log = logging.getLogger(__name__)
 
@@ -89,7 +91,9 @@ class Engine:
         self._changes = Changes()
         self._resumer: Resumer | None = None
         if settings.resume:
-            self._resumer = Resumer(
+            from tunnelkit.resume import resumer  # Other tunnels start sooner without it.
+
+            self._resumer = resumer.Resumer(
                 settings, self.pool, self.opener, self._sessions, self._changes.notify, self._crashed
             )
             self.opener.detour = self._resumer
@@ -283,7 +287,7 @@ class Engine:
             self.pool.stop(error)  # A tunnel that is closing cannot fail, but must not hold its clients either.
             self.fail(error)
 
-    async def _keep_far_end(self, resumer: Resumer) -> None:
+    async def _keep_far_end(self, resumer: "Resumer") -> None:
         try:
             await resumer.run(lambda: self.lifecycle.phase is Phase.STARTING)
         except TunnelError as error:

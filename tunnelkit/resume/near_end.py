@@ -127,6 +127,9 @@ class NearEnd:
         finally:
             self.end(error)
 
+    async def wait_until_ended(self) -> None:
+        await self._tasks.wait()
+
     def end(self, error: GatewayError) -> None:
         """Give it up without a word. A far end that is still there ends after `resume_timeout`."""
         if not self.has_ended:

@@ -103,6 +103,7 @@ class Resumer:
         async with anyio.create_task_group() as group:
             for end in self._ends.values():
                 group.start_soon(end.dismiss, error)
+                group.start_soon(end.wait_until_ended)
 
     @property
     def _current(self) -> NearEnd | None:
