@@ -30,6 +30,7 @@ from tunnelkit.errors import (
 __version__ = "0.2.0"
 
 if TYPE_CHECKING:
+    from tunnelkit.api.attaching import attach
     from tunnelkit.api.blocking import BlockingForward, BlockingTunnel
     from tunnelkit.api.opening import open, start
     from tunnelkit.api.tunnel import Forward, Tunnel
@@ -40,6 +41,7 @@ if TYPE_CHECKING:
     from tunnelkit.relay.stream import Stream
 else:
     _HOMES = {
+        "api.attaching": ("attach",),
         "api.blocking": ("BlockingForward", "BlockingTunnel"),
         "api.opening": ("open", "start"),
         "api.tunnel": ("Forward", "Tunnel"),
@@ -89,6 +91,7 @@ __all__ = [
     "TunnelError",
     "TunnelSettings",
     "UnknownHostKeyError",
+    "attach",
     "open",
     "start",
 ]

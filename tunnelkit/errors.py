@@ -55,6 +55,14 @@ class ListenError(TunnelError):
     exit_code = 13
 
 
+class AddressInUse(ListenError):
+    """Another program listens at `address`: a port on this machine, or the path of a socket."""
+
+    def __init__(self, message: str, address: int | str = 0) -> None:
+        super().__init__(message)
+        self.address = address
+
+
 class TargetError(TunnelError):
     """The gateway could not, or would not, reach a target. `reason` says which."""
 

@@ -1,21 +1,21 @@
 """What the `consul` and `fleet` commands share: their group's options, their tunnel and their files."""
 
 import contextlib
-import logging
 import sys
 from collections.abc import Awaitable, Callable, Iterator
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 import webencodings
-from typer.core import TyperGroup
 
-from tunnelkit.config.plan import Plan
 from tunnelkit.errors import SettingsError
 from tunnelkit.model.secrets import shown
+from tunnelkit_cli import output
+from tunnelkit_cli.help import Group
 
 if TYPE_CHECKING:
     from tunnelkit import Tunnel
+    from tunnelkit.service.wanted import TunnelChoice
 
 T = TypeVar("T")
 Client = TypeVar("Client")
@@ -26,7 +26,7 @@ DryRun = Annotated[bool, typer.Option("--dry-run", help="Print what would change
 Timeout = Annotated[str, typer.Option(metavar="TIME", help="How long the server may stay silent.")]
 
 
-class OptionsAnywhere(TyperGroup):
+class OptionsAnywhere(Group):
     """A group whose own options may also follow its subcommand, whose --json and --dry-run may also come first."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
@@ -57,29 +57,22 @@ class OptionsAnywhere(TyperGroup):
 
 
 def through_tunnel(
-    plan: Plan,
+    choice: "TunnelChoice",
     make_client: Callable[["Tunnel"], contextlib.AbstractAsyncContextManager[Client]],
     work: Callable[[Client], Awaitable[T]],
 ) -> T:
-    """Open a tunnel with no listener, and do `work` with a client on it."""
-    from tunnelkit.api.opening import Opening
+    """Borrow a running tunnel or open one with no listener, and do `work` with a client on it."""
+    from tunnelkit.api.tunnel import Tunnel
     from tunnelkit.runtime import loops
+    from tunnelkit.service.link import linked
     from tunnelkit_cli.terminal import prompter
 
     async def main() -> T:
-        async with Opening(plan.without_forwards(), None, prompter(), "thread") as tunnel, make_client(tunnel) as it:
-            return await work(it)
+        async with linked(choice, prompter()) as found, make_client(Tunnel(found)) as client:
+            return await work(client)
 
-    def wanted(record: logging.LogRecord) -> bool:
-        """A connection that fails is either raised or made up for, as by fd-forward, so its warning is only noise."""
-        return record.levelno > logging.WARNING or connections.isEnabledFor(logging.DEBUG)
-
-    connections = logging.getLogger("tunnelkit.connections")
-    connections.addFilter(wanted)
-    try:
+    with output.failed_connections_unlogged():
         return loops.run(main())
-    finally:
-        connections.removeFilter(wanted)
 
 
 def read_bytes(path: str) -> bytes:

@@ -12,7 +12,8 @@ import typer
 
 import tunnelkit
 from tunnelkit.model.secrets import is_key_text
-from tunnelkit_cli import output
+from tunnelkit_cli import hints, output
+from tunnelkit_cli.help import App
 
 log = logging.getLogger("tunnelkit.cli")
 
@@ -28,10 +29,15 @@ _MODULES = {
     "ssh": "ssh",
     "run": "running",
     "remote": "remote",
+    "connect": "connect",
     "up": "up",
-    **dict.fromkeys(("ls", "status", "logs", "close"), "manage"),
+    **dict.fromkeys(("add", "remove", "reload"), "changing"),
+    "env": "env",
+    "ls": "listing",
+    **dict.fromkeys(("status", "logs", "close"), "manage"),
     "wait": "wait",
-    **dict.fromkeys(("trust", "doctor"), "checks"),
+    "trust": "trust",
+    "doctor": "doctor",
     "demo": "demo",
     "consul": "consul.group",
     "fleet": "fleet.group",
@@ -63,7 +69,7 @@ def _root(
 
 
 def build(command: str | None = None) -> typer.Typer:
-    app = typer.Typer(
+    app = App(
         help=_HELP,
         callback=_root,
         rich_markup_mode=None,
@@ -103,18 +109,24 @@ def main() -> NoReturn:
     output.configure()
     try:
         code = _load(command, arguments)(arguments, prog_name="tunnelkit", standalone_mode=False, obj=words)
+        if code == tunnelkit.GatewayError.exit_code and not passes_status:
+            hints.entry_for_gateway(arguments)
         if sys.stdout is not None:  # it is None if the process started with it closed
             sys.stdout.flush()
     except typer.TyperException as error:
         message = error.format_message()
         if any(is_key_text(argument) for argument in arguments):  # the message may quote it
             message = "Bad usage. Key text does not belong among the arguments: put it in TUNNELKIT_KEY."
+        if passes_status and words is None:
+            message += f"\nWrite the command after --, so that its options are not taken for those of `{command}`."
         place = getattr(getattr(error, "ctx", None), "command_path", None)
         place = place or (f"tunnelkit {command}" if command in _MODULES else "tunnelkit")
         log.error("%s\nSee `%s --help`.", message, place)
         code = OWN_FAILURE if passes_status else 2
     except tunnelkit.TunnelError as error:
-        output.report(error)
+        output.report(hints.with_holder(error))
+        if isinstance(error, tunnelkit.GatewayError):
+            hints.entry_for_gateway(arguments)
         code = OWN_FAILURE if passes_status else error.exit_code
     except (KeyboardInterrupt, typer.Abort):
         code = 130

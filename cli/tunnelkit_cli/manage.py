@@ -1,68 +1,32 @@
-"""`tunnelkit ls`, `status`, `logs` and `close`: named tunnels that are running."""
+"""`tunnelkit status`, `logs` and `close`: named tunnels that are running."""
 
 import contextlib
 import logging
 import os
 import sys
 import time
-from collections.abc import Sequence
 from typing import Annotated
 
 import typer
 
 from tunnelkit.errors import SettingsError, TunnelError
-from tunnelkit.model.status import ForwardStatus, Status
+from tunnelkit.model.status import ForwardStatus
 from tunnelkit_cli import output
+from tunnelkit_cli.help import App
 
 log = logging.getLogger("tunnelkit.cli")
-app = typer.Typer()
+app = App()
 
-_WATCH_INTERVAL = 1.0
 _FOLLOW_INTERVAL = 0.2
 
 
-def _names(incomplete: str) -> list[str]:
+def complete_name(incomplete: str) -> list[str]:
     from tunnelkit.service.state import known_names
 
     return [name for name in known_names() if name.startswith(incomplete)]
 
 
-Name = Annotated[str, typer.Argument(metavar="NAME", autocompletion=_names, help="As `tunnelkit ls` shows it.")]
-
-
-@app.command()
-def ls(
-    watch: Annotated[bool, typer.Option("-w", "--watch", help="Keep showing it, with byte rates.")] = False,
-    as_json: output.Json = False,
-) -> None:
-    """List the named and background tunnels that are running."""
-    from tunnelkit.runtime import loops
-    from tunnelkit.service import running
-
-    before: list[Status] = []
-    with contextlib.ExitStack() as stack:
-        live = None
-        if watch and not as_json and sys.stdout.isatty():
-            from rich.live import Live
-            from rich.text import Text
-
-            live = stack.enter_context(Live(auto_refresh=False))
-        then = time.monotonic()
-        while True:
-            tunnels = loops.run(running.statuses())
-            now = time.monotonic()
-            text = _table(tunnels, before, now - then if watch else None) if tunnels else "No tunnel is running."
-            if as_json:
-                output.print_json([tunnel.to_json() for tunnel in tunnels])
-            elif live is not None:
-                live.update(Text(text, no_wrap=True), refresh=True)
-            else:
-                print(text, file=sys.stdout if tunnels else sys.stderr, flush=True)
-            if not watch:
-                return
-            before = tunnels
-            then = now
-            time.sleep(_WATCH_INTERVAL)
+Name = Annotated[str, typer.Argument(metavar="NAME", autocompletion=complete_name, help="As `tunnelkit ls` shows it.")]
 
 
 @app.command()
@@ -77,7 +41,8 @@ def status(name: Name, as_json: output.Json = False) -> None:
         return output.print_json(found.to_json())
     print(f"{name}: {found.state}, through {found.gateway}; pid {found.pid}, {found.reconnects} reconnect(s)")
     if found.reason:
-        print(f"Not ready: {found.reason}")
+        length = f" for {output.duration(time.time() - found.down_since)}" if found.down_since else ""
+        print(output.coloured(output.wrapped(f"Not ready{length}: {found.reason}"), "yellow"))
     for link in found.links:
         trip = "" if link.round_trip_ms is None else f", {link.round_trip_ms:.3g} ms"
         print(f"Link to {link.gateway}: {link.state}{trip}, {link.connections} connection(s)")
@@ -88,7 +53,7 @@ def status(name: Name, as_json: output.Json = False) -> None:
         (f.name, f.address, f.target or "SOCKS", f.connections, f.connections_total, *_bytes(f), _errors(f))
         for f in found.forwards
     ]
-    print(output.table([("FORWARD", "ADDRESS", "TARGET", "OPEN", "TOTAL", "SENT", "RECEIVED", "ERRORS"), *rows]))
+    print(output.fitted([("FORWARD", "ADDRESS", "TARGET", "OPEN", "TOTAL", "SENT", "RECEIVED", "ERRORS"), *rows]))
 
 
 @app.command()
@@ -120,11 +85,17 @@ def logs(
 
 @app.command()
 def close(
-    names: Annotated[list[str] | None, typer.Argument(metavar="NAME", autocompletion=_names)] = None,
+    names: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="NAME", autocompletion=complete_name, help="As `tunnelkit ls` shows it."),
+    ] = None,
     every: Annotated[bool, typer.Option("--all", help="Close every running tunnel.")] = False,
     as_json: output.Json = False,
 ) -> int:
-    """Close tunnels, letting open connections finish for their `drain` time."""
+    """Close tunnels.
+
+    Open connections get their tunnel's `drain` time to finish.
+    """
     import anyio
 
     from tunnelkit.runtime import loops
@@ -162,41 +133,12 @@ def close(
     return max(codes)
 
 
-def _table(tunnels: Sequence[Status], before: Sequence[Status], seconds: float | None) -> str:
-    """With `seconds`, rates since `before` take the place of totals."""
-    earlier = {(tunnel.name, tunnel.pid, f.name): f for tunnel in before for f in tunnel.forwards}
-    rows: list[Sequence[object]] = [
-        ("NAME", "STATE", "GATEWAY", "FORWARD", "ADDRESS", "TARGET", "OPEN", "SENT", "RECEIVED")
-    ]
-    for tunnel in tunnels:
-        state = "unready" if tunnel.state == "up" and not tunnel.ready else tunnel.state
-        start = (tunnel.name, state, tunnel.gateway)
-        for f in tunnel.forwards:
-            old = earlier.get((tunnel.name, tunnel.pid, f.name), f)
-            moved = (f.bytes_sent - old.bytes_sent, f.bytes_received - old.bytes_received)
-            amounts = _bytes(f) if seconds is None else [_size(count / seconds) + "/s" for count in moved]
-            rows.append((*start, f.name, f.address, f.target or "SOCKS", f.connections, *amounts))
-        if not tunnel.forwards:
-            rows.append((*start, *"------"))
-    if seconds is not None:  # without the gateway and the target, so that the rates fit on a narrow screen
-        rows = [(*row[:2], *row[3:5], *row[6:]) for row in rows]
-    return output.table(rows)
-
-
 def _bytes(forward: ForwardStatus) -> list[str]:
-    return [_size(forward.bytes_sent), _size(forward.bytes_received)]
+    return [output.size(forward.bytes_sent), output.size(forward.bytes_received)]
 
 
 def _errors(forward: ForwardStatus) -> str:
     return ",".join(f"{cause}={count}" for cause, count in forward.errors.items()) or "-"
-
-
-def _size(count: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if count < 999.5:
-            return f"{count:.3g}{unit}"
-        count /= 1000
-    return f"{count:.1f}TB"
 
 
 def _read(path: str) -> tuple[int, bytes]:

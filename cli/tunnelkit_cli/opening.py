@@ -9,7 +9,6 @@ from functools import partial
 from typing import Annotated, Any
 
 import typer
-from typer.core import TyperCommand
 
 from tunnelkit.config.environment import health_address
 from tunnelkit.config.plan import Plan
@@ -17,13 +16,14 @@ from tunnelkit.errors import SettingsError
 from tunnelkit.model.names import check_tunnel_name
 from tunnelkit.model.status import Status
 from tunnelkit_cli import output
+from tunnelkit_cli.help import App, Command
 from tunnelkit_cli.options import Detach, Flags, Gateway, Health, Local, Name, Targets, with_flags
 
 log = logging.getLogger("tunnelkit.cli")
-app = typer.Typer()
+app = App()
 
 
-class _MindsDashF(TyperCommand):
+class _MindsDashF(Command):
     """To ssh, -f means the background. Here it takes the tunnelkit.toml, which is only of use with an @NAME."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:

@@ -5,17 +5,22 @@ import inspect
 import logging
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from tunnelkit.config import values
 from tunnelkit.config.environment import misspelt_variables, variable
 from tunnelkit.config.plan import Plan
-from tunnelkit.config.settings import SETTINGS
+from tunnelkit.config.settings import LOGIN_SETTINGS, ROUTE_SETTINGS, SETTINGS, TRUST_SETTINGS
 from tunnelkit.config.sources import make_plan
 from tunnelkit.errors import SettingsError
+from tunnelkit.model.names import check_tunnel_name
 from tunnelkit_cli import output
+from tunnelkit_cli.help import FILE_AND_LOG
+
+if TYPE_CHECKING:
+    from tunnelkit.service.wanted import TunnelChoice
 
 log = logging.getLogger("tunnelkit.cli")
 
@@ -33,10 +38,15 @@ Targets = Annotated[
 ]
 Local = Annotated[list[str] | None, typer.Option("-L", metavar="[ADDR:]PORT:HOST:PORT", help="A target, as in ssh.")]
 Name = Annotated[str | None, typer.Option("--name", metavar="NAME", help="Name the tunnel; it remembers its ports.")]
+File = Annotated[
+    str | None, typer.Option("-f", "--file", metavar="FILE", help="The tunnelkit.toml.", rich_help_panel=FILE_AND_LOG)
+]
 Detach = Annotated[bool, typer.Option("--detach", help="Return once ready, and leave it running in the background.")]
 Health = Annotated[
     str | None, typer.Option("--health", metavar="[ADDR:]PORT", help="Serve /healthz, /readyz, /status and /metrics.")
 ]
+_Quiet = Annotated[bool, typer.Option("-q", "--quiet", help="Log only errors.", rich_help_panel=FILE_AND_LOG)]
+_LogFormat = Annotated[str | None, typer.Option(metavar="FORMAT", help="text or json.", rich_help_panel=FILE_AND_LOG)]
 
 LISTENER_SETTINGS = (
     "bind",
@@ -52,6 +62,14 @@ LISTENER_SETTINGS = (
 )
 """Those that mean nothing to a command that opens no port."""
 
+_HELP_GROUPS = {
+    "Gateway": ROUTE_SETTINGS,
+    "Login": LOGIN_SETTINGS,
+    "Host keys": TRUST_SETTINGS,
+    "Listeners": LISTENER_SETTINGS,
+}
+"""Every other setting is shown under "The link"."""
+
 
 @dataclass(frozen=True, repr=False)
 class Flags:
@@ -62,6 +80,14 @@ class Flags:
 
     def plan(self, gateway: str, targets: Sequence[str] = ()) -> Plan:
         return make_plan(gateway, targets, self.settings, file=self.file, origin=flag_of)
+
+    def choice(self, gateway: str, uses_forwards: bool = False) -> "TunnelChoice":
+        """For `@NAME`, the running tunnel if it will do. Otherwise, and for any other gateway, a login."""
+        from tunnelkit.service.wanted import FromEntry, TunnelChoice
+
+        name = check_tunnel_name(gateway[1:]) if gateway.startswith("@") else None
+        plan = functools.partial(self.plan, gateway)
+        return TunnelChoice(name, FromEntry(plan, self.file, self.settings, flag_of, uses_forwards), plan)
 
 
 def flag_of(name: str) -> str:
@@ -95,13 +121,10 @@ def with_flags(
             return command(flags=Flags(settings, file), **given)
 
         shared: dict[str, tuple[Any, object]] = {name: (_option(name, short), None) for name in names} | {
-            "file": (
-                Annotated[str | None, typer.Option("-f", "--file", metavar="FILE", help="The tunnelkit.toml.")],
-                None,
-            ),
+            "file": (File, None),
             "verbose": (output.Verbose, 0),
-            "quiet": (Annotated[bool, typer.Option("-q", "--quiet", help="Log only errors.")], False),
-            "log_format": (Annotated[str | None, typer.Option(metavar="FORMAT", help="text or json.")], None),
+            "quiet": (_Quiet, False),
+            "log_format": (_LogFormat, None),
         }
         parameters = [p for p in inspect.signature(command).parameters.values() if p.name != "flags"] + [
             inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, annotation=annotation, default=default)
@@ -119,7 +142,10 @@ def _option(name: str, short: bool) -> Any:
     setting = SETTINGS[name]
     flag = flag_of(name)
     letter = [setting.short] if short and setting.short else []
+    group = next((title for title, names in _HELP_GROUPS.items() if name in names), "The link")
     if not setting.metavar:
-        return Annotated[bool | None, typer.Option(*letter, f"{flag}/--no-{flag[2:]}", help=setting.help)]
-    option = typer.Option(*letter, flag, metavar=setting.metavar, help=setting.help)
+        return Annotated[
+            bool | None, typer.Option(*letter, f"{flag}/--no-{flag[2:]}", help=setting.help, rich_help_panel=group)
+        ]
+    option = typer.Option(*letter, flag, metavar=setting.metavar, help=setting.help, rich_help_panel=group)
     return Annotated[list[str] | None, option] if setting.many else Annotated[str | None, option]

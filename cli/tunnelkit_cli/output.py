@@ -4,9 +4,11 @@ import contextlib
 import json
 import logging
 import os
+import shutil
 import sys
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Annotated
+import textwrap
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Annotated, TextIO
 
 import typer
 
@@ -14,6 +16,7 @@ import tunnelkit
 from tunnelkit.model.names import NOTICE_LOGGER
 from tunnelkit.model.secrets import printable
 from tunnelkit.service import logs
+from tunnelkit_cli.help import FILE_AND_LOG
 
 if TYPE_CHECKING:  # it loads asyncio, which `wait` on a URL does without
     from tunnelkit.model.status import Status
@@ -22,7 +25,15 @@ log = logging.getLogger("tunnelkit.cli")
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Verbose = Annotated[
-    int, typer.Option("-v", "--verbose", count=True, show_default=False, help="Log more; -vv adds tracebacks.")
+    int,
+    typer.Option(
+        "-v",
+        "--verbose",
+        count=True,
+        show_default=False,
+        help="Log more; -vv adds tracebacks.",
+        rich_help_panel=FILE_AND_LOG,
+    ),
 ]
 
 
@@ -39,9 +50,8 @@ class _Screen(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if sys.stderr is not None and not hasattr(record, "file_only"):
             line = self.format(record)
-            coloured = sys.stderr.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
-            if coloured and record.levelno >= logging.WARNING and isinstance(self.formatter, logs.TextFormat):
-                line = typer.style(line, fg="yellow" if record.levelno == logging.WARNING else "red")
+            if record.levelno >= logging.WARNING and isinstance(self.formatter, logs.TextFormat):
+                line = coloured(line, "yellow" if record.levelno == logging.WARNING else "red", sys.stderr)
             with contextlib.suppress(OSError, ValueError):  # a closed stderr must not take the tunnel with it
                 print(line, file=sys.stderr, flush=True)
 
@@ -64,6 +74,21 @@ def name_tunnels(wanted: bool) -> None:
         _screen.formatter.names = wanted
 
 
+@contextlib.contextmanager
+def failed_connections_unlogged() -> Iterator[None]:
+    """For a command in which a connection that fails is either raised or made up for, so its warning is only noise."""
+
+    def wanted(record: logging.LogRecord) -> bool:
+        return record.levelno > logging.WARNING or connections.isEnabledFor(logging.DEBUG)
+
+    connections = logging.getLogger("tunnelkit.connections")
+    connections.addFilter(wanted)
+    try:
+        yield
+    finally:
+        connections.removeFilter(wanted)
+
+
 def report(error: BaseException, message: str | None = None) -> None:
     log.error("%s", message or error, exc_info=error if log.isEnabledFor(logs.TRACE) else None)
 
@@ -84,6 +109,53 @@ def table(rows: Sequence[Sequence[object]]) -> str:
     cells = [[printable(str(cell), 10_000) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def fitted(rows: Sequence[Sequence[object]], indent: str = "") -> str:
+    """A table. If it is too wide for the terminal, its widest column moves to lines of its own."""
+    whole = textwrap.indent(table(rows), indent)
+    if not sys.stdout.isatty() or max(map(len, whole.splitlines())) <= shutil.get_terminal_size().columns:
+        return whole
+    widest = max(range(1, len(rows[0])), key=lambda column: max(len(str(row[column])) for row in rows))
+    header, *lines = table([[*row[:widest], *row[widest + 1 :]] for row in rows]).splitlines()
+    label = str(rows[0][widest]).lower()
+    pairs = [f"{line}\n  {label} {printable(str(row[widest]))}" for line, row in zip(lines, rows[1:], strict=True)]
+    return textwrap.indent("\n".join([header, *pairs]), indent)
+
+
+def wrapped(text: str, indent: str = "") -> str:
+    """Indented and, on a terminal, broken between words."""
+    if sys.stdout.isatty():
+        width = shutil.get_terminal_size().columns - len(indent)
+        wrapper = textwrap.TextWrapper(width, break_long_words=False, break_on_hyphens=False)
+        # An indented line is a command to copy, which a break would spoil.
+        text = "\n".join(line if line.startswith(" ") else wrapper.fill(line) for line in text.splitlines())
+    return textwrap.indent(text, indent)
+
+
+def coloured(text: str, colour: str, stream: TextIO | None = None) -> str:
+    """For `stream`, or else for stdout."""
+    is_wanted = (stream or sys.stdout).isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+    return typer.style(text, fg=colour) if is_wanted else text
+
+
+def size(count: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if count < 999.5:
+            return f"{count:.3g}{unit}"
+        count /= 1000
+    return f"{count:.1f}TB"
+
+
+def duration(seconds: float) -> str:
+    minutes, seconds = divmod(max(int(seconds), 0), 60)
+    hours, minutes = divmod(minutes, 60)
+    days, hours = divmod(hours, 24)
+    if days:
+        return f"{days}d{hours}h"
+    if hours:
+        return f"{hours}h{minutes}m"
+    return f"{minutes}m{seconds}s" if minutes else f"{seconds}s"
 
 
 def print_ready(status: "Status", as_json: bool, prefix: str = "") -> None:

@@ -3,15 +3,16 @@
 import typer
 
 from tunnelkit.errors import SettingsError
+from tunnelkit_cli.help import App, TakesCommand
 from tunnelkit_cli.options import LISTENER_SETTINGS, Flags, Gateway, with_flags
 
-app = typer.Typer()
+app = App()
 
 
-@app.command(context_settings={"allow_extra_args": True})
+@app.command(cls=TakesCommand, context_settings={"allow_extra_args": True})
 @with_flags(without=LISTENER_SETTINGS)
 def remote(flags: Flags, context: typer.Context, gateway: Gateway) -> int:
-    """Run a command, given after --, on the gateway.
+    """Run a command on the gateway.
 
     One argument is read by the remote shell; several reach the command exactly as they are. The exit status is the
     command's; tunnelkit's own failures are 125.
@@ -22,7 +23,6 @@ def remote(flags: Flags, context: typer.Context, gateway: Gateway) -> int:
       tunnelkit remote jumpbox -- 'df -h | sort'
       tunnelkit remote jumpbox -A -- git -C app pull
     """
-    from tunnelkit.engine.engine import Engine
     from tunnelkit.runtime import loops
     from tunnelkit.service.remote import run_remote
     from tunnelkit_cli.terminal import prompter
@@ -30,5 +30,4 @@ def remote(flags: Flags, context: typer.Context, gateway: Gateway) -> int:
     words = context.obj
     if not words or context.args:
         raise SettingsError("Write the command after --, as in: tunnelkit remote jumpbox -- uptime")
-    plan = flags.plan(gateway).without_forwards()
-    return loops.run(run_remote(Engine(plan, on_prompt=prompter()), words[0] if len(words) == 1 else words))
+    return loops.run(run_remote(flags.choice(gateway), words[0] if len(words) == 1 else words, prompter()))

@@ -1,23 +1,23 @@
 """`tunnelkit run`."""
 
-import os
 from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tunnelkit.config.file import DEFAULT_FILE
+from tunnelkit.config.finding import DEFAULT_FILE, find_file
 from tunnelkit.config.plan import Plan
 from tunnelkit.errors import SettingsError
-from tunnelkit_cli.options import Flags, Local, Name, Targets, with_flags
+from tunnelkit_cli.help import App, TakesCommand
+from tunnelkit_cli.options import LISTENER_SETTINGS, Flags, Local, Name, Targets, with_flags
 
 if TYPE_CHECKING:
-    from tunnelkit.service.run import TunnelChoice
+    from tunnelkit.service.wanted import TunnelChoice
 
-app = typer.Typer()
+app = App()
 
 
-@app.command()
+@app.command(cls=TakesCommand)
 @with_flags()
 def run(
     flags: Flags,
@@ -29,8 +29,11 @@ def run(
     local: Local = None,
     env: Annotated[list[str] | None, typer.Option("-e", "--env", metavar="KEY=VALUE", help="Set a variable.")] = None,
     name: Name = None,
+    proxy: Annotated[
+        bool, typer.Option("--proxy", help="Point HTTP_PROXY, HTTPS_PROXY and ALL_PROXY at the tunnel.")
+    ] = False,
 ) -> int:
-    """Run a local command, given after --, with a tunnel for as long as it lasts.
+    """Run a local command, with a tunnel for as long as it lasts.
 
     {NAME.host}, {NAME.port}, {NAME.address} and {NAME.url} are filled in, in its arguments and in --env, and it
     gets TUNNEL_<NAME>_HOST, _PORT and _ADDRESS. The exit status is the command's; tunnelkit's own failures are 125.
@@ -38,11 +41,12 @@ def run(
     \b
     Examples:
       tunnelkit run jumpbox db:5432 -- psql -h {db.host} -p {db.port}
-      tunnelkit run jumpbox consul:8500 --env CONSUL_HTTP_ADDR={consul.address} -- terraform apply
-      tunnelkit run @staging -- ./migrate.sh
+      tunnelkit run jumpbox db:5432 --env PGPORT={db.port} -- ./migrate.sh
+      tunnelkit run --proxy jumpbox -- curl https://api.internal/
+      tunnelkit run @staging -- terraform plan
     """
     from tunnelkit.runtime import loops
-    from tunnelkit.service.run import run_with_tunnel
+    from tunnelkit.service.run import Surroundings, run_with_tunnel
     from tunnelkit_cli.terminal import prompter
 
     if not context.obj:
@@ -51,28 +55,32 @@ def run(
         raise SettingsError("--env takes KEY=VALUE.")
     variables = dict(pair.split("=", 1) for pair in env or ())
     choice = _choose(flags, gateway, [*(targets or ()), *(local or ())], name)
-    return loops.run(run_with_tunnel(choice, context.obj, variables, prompter()))
+    entry = choice.name if gateway is None else gateway[1:] if gateway.startswith("@") else None
+    surroundings = Surroundings(variables, proxy, entry, flags.file)
+    return loops.run(run_with_tunnel(choice, context.obj, surroundings, prompter()))
 
 
 def _choose(flags: Flags, gateway: str | None, targets: list[str], name: str | None) -> "TunnelChoice":
-    from tunnelkit.service.borrowing import AnyTunnel, FromEntry, SameAs
-    from tunnelkit.service.run import TunnelChoice
+    from tunnelkit.service.wanted import AnyTunnel, SameAs, TunnelChoice
 
     if gateway is None and name is None:
         raise SettingsError("The gateway is missing. Write: run GATEWAY TARGET… -- COMMAND…")
     if gateway is not None and gateway.startswith("@") and name is None:
         name = gateway[1:]
-    if gateway not in (None, f"@{name}") or targets or flags.settings:
+    # With @NAME, only flags that concern its ports make it another tunnel than the entry's.
+    other_flags = [each for each in flags.settings if gateway is None or each in LISTENER_SETTINGS]
+    if gateway not in (None, f"@{name}") or targets or other_flags:
         plan = replace(flags.plan(gateway or f"@{name}", targets), name=name)
         # A borrower keeps the tunnel from being idle, so it need not repeat the timeout.
         return TunnelChoice(name, SameAs(plan, ["idle_timeout"]), lambda: plan)
 
     def read_entry() -> Plan:
-        if flags.file is None and not os.path.exists(DEFAULT_FILE):
+        if find_file(flags.file) is None:
             raise SettingsError(
-                f"The tunnel {name} is not running, and there is no {DEFAULT_FILE} here to open it from. "
+                f"The tunnel {name} is not running as asked, and there is no {DEFAULT_FILE} here to open it from. "
                 "Give a gateway and targets, or name the file with -f."
             )
         return flags.plan(f"@{name}")
 
-    return TunnelChoice(name, FromEntry(read_entry, flags.file) if gateway or flags.file else AnyTunnel(), read_entry)
+    wanted = flags.choice(f"@{name}", uses_forwards=True).wanted if gateway or flags.file else AnyTunnel()
+    return TunnelChoice(name, wanted, read_entry)

@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import Annotated, Any
 
 import typer
-from typer.core import TyperCommand
 
 from tunnelkit.config.plan import AsSsh, Plan
 from tunnelkit.config.sources import make_plan
@@ -14,15 +13,16 @@ from tunnelkit.errors import SettingsError
 from tunnelkit.model.names import check_tunnel_name
 from tunnelkit.ssh.ssh_config import HostConfig
 from tunnelkit_cli import output
+from tunnelkit_cli.help import App, Command
 from tunnelkit_cli.opening import keep_open
 from tunnelkit_cli.options import Detach, Flags, Health, Name, flag_of, with_flags
 from tunnelkit_cli.ssh_arguments import SshArguments, read_arguments
 
 log = logging.getLogger("tunnelkit.cli")
-app = typer.Typer()
+app = App()
 
 
-class _ReadsAsSsh(TyperCommand):
+class _ReadsAsSsh(Command):
     """Leaves only the long options to typer. The rest becomes the context's `obj`."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
@@ -42,7 +42,7 @@ def ssh(
     as_json: output.Json = False,
     version: Annotated[bool, typer.Option("--version", callback=output.print_version, hidden=True)] = False,
 ) -> int:
-    """Make a tunnel that survives outages from an ssh or autossh command line.
+    """Make a tunnel from an ssh or autossh command line.
 
     The arguments are read as ssh reads them, and mean what they mean there. The long options below work too.
 

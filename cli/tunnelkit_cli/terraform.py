@@ -3,8 +3,6 @@
 import sys
 from dataclasses import replace
 
-import typer
-
 from tunnelkit.config.plan import Plan
 from tunnelkit.config.settings import SETTINGS
 from tunnelkit.config.sources import make_plan
@@ -14,13 +12,14 @@ from tunnelkit.model.names import check_tunnel_name, suggestion
 from tunnelkit.model.secrets import is_key_text, shown
 from tunnelkit_cli import output
 from tunnelkit_cli.adapters import parse_json, read_text
+from tunnelkit_cli.help import App
 
 IDLE_TIMEOUT = 3600.0
 
 _OWN_KEYS = ("gateway", "target", "name", "file")
 _EXAMPLE = '{"gateway": "jumpbox", "target": "consul:8500"}'
 
-app = typer.Typer()
+app = App()
 
 
 @app.command()

@@ -10,8 +10,9 @@ from tunnelkit.config import values
 from tunnelkit.config.environment import health_address
 from tunnelkit.errors import SettingsError, TunnelError
 from tunnelkit.model.secrets import printable, shown
+from tunnelkit_cli.help import App
 
-app = typer.Typer()
+app = App()
 
 _POLL = 0.1
 _LEAST_PATIENCE = 2.0
@@ -30,7 +31,9 @@ def wait(
     ] = None,
     timeout: Annotated[str, typer.Option(metavar="TIME", help="Give up after this long; 0 looks once.")] = "60s",
 ) -> None:
-    """Wait until a tunnel is ready. Exits 1, with the reason, if it is not in time.
+    """Wait until a tunnel is ready.
+
+    It exits 1, with the reason, if it is not in time.
 
     \b
     Examples:

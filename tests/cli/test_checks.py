@@ -103,4 +103,4 @@ async def test_doctor_names_the_step_that_fails_and_its_fix(sshd, step, fix, set
 async def test_doctor_tells_prohibited_forwarding_from_a_port_in_use(make_sshd, echo):
     server = make_sshd("AllowTcpForwarding no")
     assert [(s.step, s.ok) for s in await examine(server, echo.address)][-1] == ("forwarding", False)
-    assert [(s.step, s.ok) for s in await examine(server, f"{echo.port}:{echo.address}")][-1] == ("listen", False)
+    assert [(s.step, s.ok) for s in await examine(server, f"{echo.port}:{echo.address}")][-2] == ("listen", False)

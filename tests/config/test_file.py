@@ -36,7 +36,7 @@ def read(write):
 
 
 def test_the_example_in_the_manual(read, home):
-    [text] = blocks("config-file.md", "toml")
+    text = "".join(blocks("config-file.md", "toml"))
     staging, dev = read(text, "staging"), read(text, "dev")
     assert (staging.gateway, staging.settings.connect_timeout) == ("deploy@bastion.example.com", 5)
     assert [(spec.name, spec.listen.port) for spec in staging.forwards] == [("db", 5432), ("consul", 0)]

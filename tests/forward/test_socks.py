@@ -62,7 +62,6 @@ def test_each_failure_has_its_own_reply(make_sshd, make_link):
         assert reply(request(b"bad\nname", 80))[2:4] == b"\5\4"
         assert reply(b"\5\1\2") == b"\5\xff"
         assert reply(b"\4\1" + closed.to_bytes(2) + b"\x7f\0\0\1\0")[:2] == b"\0\x5b"
-        assert reply(b"GET / HTTP/1.1\r\n\r\n") == b""
         link.take_down()
         assert reply(request(b"localhost", closed))[2:4] == b"\5\3"
 

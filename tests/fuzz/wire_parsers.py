@@ -1,10 +1,11 @@
 """Coverage-guided fuzzing of the parsers that read what others send. Needs `pip install atheris`.
 
-    python -m tests.fuzz.wire_parsers health|socks|unit [libFuzzer flags, such as -max_total_time=120]
+    python -m tests.fuzz.wire_parsers health|socks|proxy|exchange|unit [libFuzzer flags, such as -max_total_time=120]
 
 Each check takes any bytes, and fails only on a fault. The ordinary tests run them too, on hypothesis's input.
 """
 
+import asyncio
 import contextlib
 import io
 import sys
@@ -53,6 +54,87 @@ def check_socks(data):
     assert stream.tell() <= 519
 
 
+def parse_proxy_request(data):
+    """The request, and what was left unread. Raises BadRequest or EOFError."""
+    from tunnelkit.forward import http_proxy
+
+    stream = io.BytesIO(data)
+
+    async def read(size):
+        if len(chunk := stream.read(size)) < size:
+            raise EOFError
+        return chunk
+
+    try:
+        http_proxy.read_request(read).send(None)
+    except StopIteration as done:
+        return done.value, stream.read()
+    finally:
+        assert stream.tell() <= 64 * 1024
+
+
+def check_proxy(data):
+    from tunnelkit.forward.handshake import BadRequest
+    from tunnelkit.model.addresses import is_host
+
+    try:
+        target = parse_proxy_request(data)[0].target
+        assert is_host(target.host) and 0 < target.port < 65536
+    except BadRequest as problem:
+        assert problem.reply[:12] in (b"HTTP/1.1 400", b"HTTP/1.1 431", b"HTTP/1.1 501")
+    except EOFError:
+        pass
+
+
+class _Target:
+    """An upstream that keeps what is written to it."""
+
+    accepts_data = True
+    counters = None
+    eof = closed = cut = was_reset = False
+
+    def __init__(self):
+        self.backlog, self.written = [], b""
+
+    def take(self):
+        return self.backlog.pop(0)
+
+    def write(self, data):
+        self.written += data
+
+    def discard(self, flush=False):
+        self.closed = True
+
+
+def check_exchange(data):
+    """The rest of a request, a NUL, and the target's answer. The target gets one request, and the exchange ends."""
+    import h11
+
+    from tunnelkit.forward.handshake import BadRequest
+
+    async def run():
+        exchange = request.adapt(target)
+        if body and exchange.accepts_data:
+            exchange.write(body)
+        target.backlog += [answer] if answer else []
+        target.eof = True
+        target.on_change()
+        while exchange.backlog:
+            exchange.take()
+        assert exchange.closed and target.closed
+
+    sent, _, answer = data.partition(b"\0")
+    target = _Target()
+    with contextlib.suppress(BadRequest, EOFError):
+        request, body = parse_proxy_request(b"PUT http://a/ HTTP/1.1\r\n" + sent)
+        asyncio.run(run())
+        parser = h11.Connection(h11.SERVER)
+        parser.receive_data(target.written)
+        while parser.next_event() not in (h11.NEED_DATA, h11.PAUSED):
+            pass
+        assert parser.their_state is h11.SEND_BODY or parser.trailing_data[0] == b""
+
+
 def check_unit(data):
     """What is accepted survives being stored as text and read again, as fleet does."""
     from tunnelkit.errors import SettingsError
@@ -78,6 +160,16 @@ PARSERS = {
         b"\x05\x02\x02\x00\x05\x01\x00\x03\x02db\x00\x50",
         b"\x05\x01\x00\x05\x01\x00\x03\x09fe80::1%a\x00\x50",
         b"\x05\x01\x00\x05\x01\x00\x04" + bytes(15) + b"\x01\x00\x50",
+    ),
+    "proxy": (
+        check_proxy,
+        b"CONNECT [::1]:443 HTTP/1.1\r\nHost: a\r\n\r\n",
+        b"POST http://me@db:80/a?b#c HTTP/1.0\nConnection: a, te\nContent-Length: 1\nTransfer-Encoding: chunked\n\n",
+    ),
+    "exchange": (
+        check_exchange,
+        b"Content-Length: 2\r\n\r\nhiGET\0HTTP/1.1 100 -\r\n\r\nHTTP/1.0 200 OK\r\n\r\nbody",
+        b"Transfer-Encoding: chunked\r\n\r\n0\r\nA: b\r\n\r\n\0HTTP/1.1 204 -\r\nTransfer-Encoding: chunked\r\n\r\n",
     ),
     "unit": (
         check_unit,

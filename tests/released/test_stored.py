@@ -5,13 +5,14 @@ import socket
 
 import pytest
 
+import tunnelkit
 from tests.lab.processes import command_line, state
 from tests.lab.target import exchange
 from tests.lab.waiting import PATIENCE, free_port, until
 from tunnelkit import SettingsError, Status
 from tunnelkit.config.sources import make_plan
-from tunnelkit.service.borrowing import SameAs
 from tunnelkit.service.detach import derived_name
+from tunnelkit.service.wanted import SameAs
 from tunnelkit_cli import terraform
 
 PIN = "SHA256:" + "a" * 43
@@ -122,3 +123,14 @@ def test_a_setting_that_the_running_release_does_not_know_is_a_difference():
     assert SameAs(make_plan("gw", (), {"drain": 1})).terms(status, older).plan
     with pytest.raises(SettingsError, match="other settings: hold"):
         SameAs(make_plan("gw", (), {"drain": 1, "hold": 30})).terms(status, older)
+
+
+def test_a_tunnel_that_cannot_lend_its_link_means_a_login_of_our_own(first_release, cli, link, echo, write_file):
+    write_file(db={"gateway": link.address, "targets": [f"db={echo.address}"]})
+    assert first_release("up", "--detach").returncode == 0
+    assert (cli("remote", "@db", "--", "echo", "ran").stdout, link.accepted) == ("ran\n", 2)
+    assert (cli("run", "--proxy", "@db", "--", "echo", "ran").stdout, link.accepted) == ("ran\n", 3)
+    assert "older release" in cli("add", "db", "a:1").stderr and "older release" in cli("reload", "db").stderr
+    with tunnelkit.attach("db") as tunnel:
+        assert (exchange(tunnel.port), link.accepted) == (b"ping", 3)
+        assert f"export TUNNEL_DB_PORT={tunnel.port}\n" in cli("env", "db").stdout

@@ -24,9 +24,10 @@ from tests.lab.waiting import eventually, free_port, until
 from tunnelkit.config.sources import make_plan
 from tunnelkit.errors import AuthError, GatewayError, ListenError, SettingsError, TargetError
 from tunnelkit.service import running
-from tunnelkit.service.borrowing import AnyTunnel, borrow_or_claim
+from tunnelkit.service.borrowing import borrow_or_claim
 from tunnelkit.service.detach import derived_name
 from tunnelkit.service.state import StateFiles
+from tunnelkit.service.wanted import AnyTunnel
 
 
 @pytest.fixture

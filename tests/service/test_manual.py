@@ -103,6 +103,7 @@ def test_the_commands_and_their_json(jumpbox, make_target, cli, state_folder):
     *lines, close = examples("commands", "In the background", "sh")[0].splitlines()
     assert re.search(r"helloNAME.*\nstaging +up", shell("\n".join(lines)))
 
+    assert shell(*examples("commands", "Changing a running tunnel", "sh")).endswith("->  redis:6379\n")
     status = json.loads(cli("status", "staging", "--json").stdout)
     shown = json.loads(*examples("commands", "JSON output", "json"))
     assert (list(status), list(status["forwards"][0])) == (list(shown), list(shown["forwards"][0]))

@@ -24,6 +24,9 @@ from tunnelkit.runtime.loops import LoopStopped, LoopThread
 P = ParamSpec("P")
 T = TypeVar("T")
 
+Source = Plan | Callable[[], Awaitable[Controller]]
+"""The plan of a tunnel to open, or the way to one that is running."""
+
 
 class BlockingForward(Addressed):
     """One of a blocking tunnel's forwards: the members of a Forward, with `close()`."""
@@ -46,9 +49,12 @@ class BlockingTunnel(HasForwards[BlockingForward]):
     _controller: Controller
 
     def __init__(
-        self, plan: Plan, on_event: EventHandler | None, on_prompt: PromptHandler | None, in_process: bool
+        self,
+        source: Source,
+        on_event: EventHandler | None = None,
+        on_prompt: PromptHandler | None = None,
+        in_process: bool = False,
     ) -> None:
-        self._gateway = plan.shown_gateway
         self._forwards = {}
         self._owner = Owner()
         self._worker: Worker | None = None
@@ -58,7 +64,7 @@ class BlockingTunnel(HasForwards[BlockingForward]):
         self._thread = LoopThread()
         atexit.register(self.close)
         try:
-            self._last_status = self._run(lambda: self._start(plan, on_prompt, in_process))
+            self._last_status = self._run(lambda: self._start(source, on_prompt, in_process))
         except BaseException:
             self._shut_down()
             raise
@@ -67,7 +73,7 @@ class BlockingTunnel(HasForwards[BlockingForward]):
             self._events.catch_up()
 
     def __repr__(self) -> str:
-        return f"<BlockingTunnel {self._gateway} {list(self._forwards.values())}>"
+        return f"<BlockingTunnel {self._last_status.gateway} {list(self._forwards.values())}>"
 
     def __enter__(self) -> Self:
         return self
@@ -118,15 +124,18 @@ class BlockingTunnel(HasForwards[BlockingForward]):
             finally:
                 self._shut_down()
 
-    async def _start(self, plan: Plan, on_prompt: PromptHandler | None, in_process: bool) -> Status:
+    async def _start(self, source: Source, on_prompt: PromptHandler | None, in_process: bool) -> Status:
+        if not isinstance(source, Plan):
+            self._controller = await source()
+            return await self._controller.call(commands.status)
         on_event = self._events.put if self._events else None
         if in_process:
             self._controller = self._worker = Worker(on_event, on_prompt)
-            await self._worker.spawn("tunnelkit.control.child", plan)
+            await self._worker.spawn("tunnelkit.control.child", source)
         else:
             from tunnelkit.engine.engine import Engine  # The parent of a worker never needs it, nor asyncssh.
 
-            self._controller = Caller(Engine(plan, on_event, on_prompt))
+            self._controller = Caller(Engine(source, on_event, on_prompt))
         return await self._controller.call(commands.start)
 
     def _remove(self, forward: BlockingForward) -> None:

@@ -4,7 +4,8 @@ from collections.abc import Awaitable, Callable, Sequence
 
 from tunnelkit.api.forwards import Addressed, HasForwards
 from tunnelkit.control import commands
-from tunnelkit.control.commands import Caller
+from tunnelkit.control.attachment import Attachment
+from tunnelkit.control.commands import Caller, Controller
 from tunnelkit.engine.engine import Engine
 from tunnelkit.model.addresses import ForwardKind, parse_target
 from tunnelkit.model.status import MAX_OUTPUT, ForwardStatus, RemoteResult, Status
@@ -25,15 +26,19 @@ class Forward(Addressed):
 
 
 class Tunnel(HasForwards[Forward]):
-    """What `async with tunnelkit.open(...)` gives. Use it only from the event loop that opened it."""
+    """What `async with tunnelkit.open(...)` and `attach(...)` give. Use it only from the event loop that opened it."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine | Attachment) -> None:
         self._engine = engine
-        self._caller = Caller(engine)
-        self._forwards = {forward.name: Forward(forward.status(), self._remove) for forward in engine.forwards}
+        self._caller: Controller = Caller(engine) if isinstance(engine, Engine) else engine
+        status = engine.status()
+        self._gateway = status.gateway
+        self._forwards = {forward.name: Forward(forward, self._remove) for forward in status.forwards}
+        if isinstance(engine, Attachment):  # `status` cannot wait for an answer.
+            engine.tasks.spawn(engine.keep_refreshing)
 
     def __repr__(self) -> str:
-        return f"<Tunnel {self._engine.plan.shown_gateway} {self._engine.state} {list(self._forwards.values())}>"
+        return f"<Tunnel {self._gateway} {self._engine.state} {list(self._forwards.values())}>"
 
     async def forward(self, target: str, *, kind: ForwardKind = "local") -> Forward:
         """Add a forward, written as for `open`, or for its `reverse` or `socks`. If this raises, nothing was added."""
@@ -63,7 +68,7 @@ class Tunnel(HasForwards[Forward]):
         return await self._caller.call(commands.remote, command, input, max_output)
 
     def status(self) -> Status:
-        """Raises GatewayError in a forked child, which cannot know."""
+        """That of an attached tunnel may be a quarter of a second old. Raises GatewayError in a forked child."""
         return self._engine.status()
 
     async def wait(self) -> None:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import webencodings
 
 from tunnelkit.config import values
+from tunnelkit.config.finding import DEFAULT_FILE, find_file
 from tunnelkit.config.layers import Layer, Source, parse_layer
 from tunnelkit.config.settings import SETTINGS
 from tunnelkit.errors import SettingsError
@@ -16,11 +17,11 @@ from tunnelkit.model.addresses import ForwardKind, ForwardSpec, local_path, name
 from tunnelkit.model.names import check_tunnel_name, suggestion
 from tunnelkit.model.secrets import shown
 
-DEFAULT_FILE = "tunnelkit.toml"
 FORMAT_VERSION = 1
 MAX_FILE = 1024 * 1024
 
 _TYPOGRAPHY = re.compile("[\u00a0\u2000-\u200f\u2018-\u201f\u202f\u3000\ufeff]")
+_VARIABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _VARIABLE = re.compile(r"\$\$\{|\$\{(?:([A-Za-z_][A-Za-z0-9_]*)(?::-([^{}]*))?\})?")
 
 
@@ -42,14 +43,9 @@ class NoSuchEntry(SettingsError):
     """The file can be read, and has no tunnel of that name."""
 
 
-def real_path(path: str | None) -> str:
-    """What tells one project's file from another's, however it was named."""
-    return os.path.realpath(local_path(path or DEFAULT_FILE))
-
-
-def read_file(path: str | None, wanted: Collection[str] = ()) -> dict[str, TunnelTable]:
+def read_file(path: str | None, wanted: Collection[str] = (), needs_entries: bool = True) -> dict[str, TunnelTable]:
     """The `wanted` entries, or all. The whole file must be valid, but other entries' variables may be unset."""
-    path = path or DEFAULT_FILE
+    path = find_file(path) or DEFAULT_FILE
     document = _load(path)
     _check_keys(document, ("version", "defaults", "tunnels"), path)
     if document.get("version", FORMAT_VERSION) not in (FORMAT_VERSION, str(FORMAT_VERSION)):
@@ -72,7 +68,7 @@ def read_file(path: str | None, wanted: Collection[str] = ()) -> dict[str, Tunne
     entries = {}
     for name, table in tunnels.items():
         where = f"[tunnels.{check_tunnel_name(name)}] of {path}"
-        needed = not wanted or name in wanted
+        needed = needs_entries and (not wanted or name in wanted)
         given = _read_table(table, ("gateway", "targets"), where, needed)
         targets = given.pop("targets", None)
         gateway = given.pop("gateway", None)
@@ -90,6 +86,30 @@ def read_file(path: str | None, wanted: Collection[str] = ()) -> dict[str, Tunne
         if needed:
             entries[name] = TunnelTable(gateways, tuple(specs), layer, defaults)
     return entries
+
+
+def check_file(path: str | None) -> None:
+    """Raise SettingsError for a mistake in the file. No entry needs its variables set."""
+    read_file(path, needs_entries=False)
+
+
+def entry_names(path: str | None = None) -> list[str]:
+    """The names in the file, for a hint. There are none if it cannot be read."""
+    try:
+        return list(_table(_load(find_file(path) or DEFAULT_FILE).get("tunnels", {}), "tunnels"))
+    except SettingsError:
+        return []
+
+
+def read_env(path: str, name: str) -> dict[str, str]:
+    """An entry's `env` table, over that of `[defaults]`. Only the variables that these two use need to be set."""
+    document = _load(path)
+    entry = _table(document.get("tunnels", {}), f"tunnels in {path}").get(name, {})
+    tables = {f"[defaults] of {path}": document.get("defaults", {}), f"[tunnels.{name}] of {path}": entry}
+    result: dict[str, str] = {}
+    for where, table in tables.items():
+        result |= _read_env(_table(table, where).get("env", {}), where, needed=True)
+    return result
 
 
 def extra_forwards(layer: Layer) -> list[ForwardSpec]:
@@ -162,7 +182,10 @@ def _read_table(table: object, extra_keys: tuple[str, ...], where: str, needed: 
     result: dict[str, object] = {}
     for spelling, value in _table(table, where).items():
         key = spelling.replace("-", "_")
-        _check_keys([key], (*SETTINGS, *extra_keys), where)
+        _check_keys([key], (*SETTINGS, *extra_keys, "env"), where)
+        if key == "env":
+            _read_env(value, where, needed=False)
+            continue
         if key in result:
             raise SettingsError(f"{key} is given twice in {where}, once with '-' and once with '_'. Keep one.")
         try:
@@ -171,6 +194,29 @@ def _read_table(table: object, extra_keys: tuple[str, ...], where: str, needed: 
             if needed:
                 raise
             result[key] = None
+    return result
+
+
+def _read_env(table: object, where: str, needed: bool) -> dict[str, str]:
+    if not isinstance(table, dict):
+        raise SettingsError(f'env in {where} must be a table, as in [tunnels.NAME.env] with KEY = "value" below it.')
+    result = {}
+    for key, value in table.items():
+        if not _VARIABLE_NAME.fullmatch(key):
+            raise SettingsError(f"Bad variable name {shown(key)} in env in {where}: use letters, digits and '_'.")
+        place = f"env.{key} in {where}"
+        if key in (*SETTINGS, "gateway", "targets"):  # TOML puts every key below a table's header into that table.
+            raise SettingsError(f"{place} is a setting, not a variable. Move it above the env table.")
+        if not isinstance(value, str | int) or "\0" in str(value):
+            raise SettingsError(f"{place} must be text in quotes with no NUL, a whole number, true or false.")
+        try:
+            filled = _filled(str(value).lower() if isinstance(value, int) else value, place)
+        except _Unset:
+            if needed:
+                raise
+        else:
+            if filled is not None:
+                result[key] = str(filled)
     return result
 
 

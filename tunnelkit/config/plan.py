@@ -22,6 +22,7 @@ from tunnelkit.model.secrets import masked_address
 NO_FORWARDS = "ClearAllForwardings=yes"
 ONE_ATTEMPT = "ConnectionAttempts=1"
 
+_IN_THE_FILE = (Source.ENTRY, Source.DEFAULTS)
 _BELOW_AN_ADDRESS = (Source.ENVIRONMENT, Source.DEFAULTS)
 # Secrets only open a login, which has already happened; the other two are compared as forwards.
 _NOT_COMPARED = ("password", "key_passphrase", "reverse", "socks")
@@ -54,6 +55,7 @@ class PlanJson(TypedDict):
     name: str | None
     gateways: NotRequired[list[str]]
     file: NotRequired[str | None]
+    entry: NotRequired[str | None]
     origins: NotRequired[dict[str, tuple[str, str]]]
     as_ssh: NotRequired[dict[str, str | None]]
 
@@ -79,6 +81,8 @@ class Plan:
     file: str | None = None
     """The real path of the tunnelkit.toml that it is an entry of."""
     as_ssh: AsSsh | None = None
+    entry: str | None = None
+    """Its name in that file. The tunnel may have been given another."""
 
     @property
     def gateway(self) -> str:
@@ -88,6 +92,11 @@ class Plan:
     def shown_gateway(self) -> str:
         """The gateways, as messages, status and files have them."""
         return ",".join(map(masked_address, self.gateways))
+
+    @property
+    def overridden(self) -> list[str]:
+        """The settings that came from how the tunnel was started, and not from its file."""
+        return [name for name, origin in self.origins.items() if origin.source not in _IN_THE_FILE]
 
     def through(self, gateway: str) -> Self:
         """The plan with only that one of its gateways. As ever, an address beats the environment and `[defaults]`."""
@@ -119,10 +128,11 @@ class Plan:
         """For another tunnelkit process. It holds the secrets."""
         data: PlanJson = {
             "gateway": self.gateway,
-            "forwards": [_forward_json(spec) for spec in self.forwards],
+            "forwards": [forward_to_json(spec) for spec in self.forwards],
             "settings": {name: revealed(value) for name, value in self.settings},
             "name": self.name,
             "file": self.file,
+            "entry": self.entry,
             "origins": {name: (origin.source, origin.text) for name, origin in self.origins.items()},
         }
         if len(self.gateways) > 1:
@@ -137,16 +147,17 @@ class Plan:
         known = {name: value for name, value in data["settings"].items() if name in SETTINGS}
         return cls(
             gateways=tuple(data.get("gateways") or [data["gateway"]]),
-            forwards=tuple(map(_forward_from, data["forwards"])),
+            forwards=tuple(map(forward_from_json, data["forwards"])),
             settings=TunnelSettings.model_validate(known),
             origins={name: Origin(Source(source), text) for name, (source, text) in data.get("origins", {}).items()},
             name=data["name"],
             file=data.get("file"),
+            entry=data.get("entry"),
             as_ssh=AsSsh(data["as_ssh"]["command"]) if "as_ssh" in data else None,
         )
 
 
-def _forward_json(spec: ForwardSpec) -> ForwardJson:
+def forward_to_json(spec: ForwardSpec) -> ForwardJson:
     return {
         "kind": spec.kind,
         "listen": _endpoint_json(spec.listen),
@@ -162,7 +173,7 @@ def _endpoint_json(endpoint: Target) -> EndpointJson:
     return {"host": endpoint.host, "port": endpoint.port, "path": endpoint.path}
 
 
-def _forward_from(data: ForwardJson) -> ForwardSpec:
+def forward_from_json(data: ForwardJson) -> ForwardSpec:
     target = None if data["target"] is None else _target_from(data["target"])
     return ForwardSpec(data["kind"], Endpoint(**data["listen"]), target, data["name"], data["listen_given"])
 

@@ -155,7 +155,7 @@ class TunnelSettings(BaseModel):
     socks: Annotated[
         tuple[str, ...],
         NoDecode,
-        Setting(values.several(values.address), "Run a SOCKS proxy.", "[ADDR:]PORT", "-D", many=True),
+        Setting(values.several(values.address), "Run a SOCKS and HTTP proxy.", "[ADDR:]PORT", "-D", many=True),
     ] = ()
     max_connections: Annotated[int, Setting(values.integer(1, 10**7), "Open at once; more wait (10000).", "N")] = 10_000
     window_budget: Annotated[int, Setting(values.size, "Memory shared by downloads in flight (64MiB).", "SIZE")] = (
@@ -184,3 +184,8 @@ SETTINGS: dict[str, Setting] = {
     for name, field in TunnelSettings.model_fields.items()
 }
 """Each field's parser and flag."""
+
+ROUTE_SETTINGS = ("user", "port", "jump", "ssh_config", "ssh_option")
+"""With the gateway, these decide which machine a target's name leads to."""
+LOGIN_SETTINGS = ("key", "key_passphrase", "password", "forward_agent", "forward_agent_keys")
+TRUST_SETTINGS = ("known_hosts", "host_key_policy", "host_key")

@@ -7,7 +7,8 @@ from pydantic.fields import FieldInfo
 from pydantic_settings import BaseSettings, InitSettingsSource, PydanticBaseSettingsSource, SettingsConfigDict
 
 from tunnelkit.config.environment import PREFIX, secret_variable, variable
-from tunnelkit.config.file import TunnelTable, extra_forwards, read_file, real_path
+from tunnelkit.config.file import TunnelTable, extra_forwards, read_file
+from tunnelkit.config.finding import real_path
 from tunnelkit.config.layers import Layer, Source, parse_layer
 from tunnelkit.config.plan import Plan
 from tunnelkit.config.settings import SETTINGS, TunnelSettings
@@ -92,6 +93,7 @@ def make_plan(
         origins={setting: choice.origin for setting, choice in chosen.items()},
         name=name,
         file=None if name is None else real_path(file),
+        entry=name,
     )
 
 

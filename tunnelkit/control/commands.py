@@ -5,16 +5,20 @@ calls it, so a command that is `on_socket` keeps its name, arguments and result 
 """
 
 import contextlib
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Concatenate, Generic, ParamSpec, Protocol, TypedDict, TypeVar
+from typing import TYPE_CHECKING, Concatenate, Generic, NotRequired, ParamSpec, Protocol, TypedDict, TypeVar
 
+import anyio
+
+from tunnelkit.control.lending import LentStreams
 from tunnelkit.errors import GatewayError, SettingsError, TunnelError
-from tunnelkit.model.addresses import ForwardKind, parse_forward
-from tunnelkit.model.status import ForwardStatus, RemoteResult, Status
+from tunnelkit.model.addresses import ForwardKind, ForwardSpec, parse_forward, parse_target
+from tunnelkit.model.events import PromptHandler
+from tunnelkit.model.status import ForwardStatus, Reloaded, RemoteResult, Status
 
 if TYPE_CHECKING:  # A caller needs only the table. It loads neither asyncssh nor pydantic.
-    from tunnelkit.config.plan import PlanJson
+    from tunnelkit.config.plan import ForwardJson, PlanJson
     from tunnelkit.engine.engine import Engine
 
 P = ParamSpec("P")
@@ -24,12 +28,26 @@ _LEAST_PATIENCE = 30.0
 """How long a borrower waits for a tunnel whose `hold` is 0."""
 
 
+class PortMemory:
+    """Where a tunnel notes its free ports. This one, for a tunnel without a name, notes nothing."""
+
+    def recall(self) -> Mapping[str, int]:
+        return {}
+
+    def note(self) -> None:
+        """Its forwards or its gateway have changed."""
+
+
 @dataclass
 class Caller:
     """One party that controls an engine. What it has borrowed is `held` until it hangs up."""
 
     engine: "Engine"
+    memory: PortMemory = field(default_factory=PortMemory)
+    on_prompt: PromptHandler | None = None
+    """Puts a question to the caller."""
     held: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
+    streams: LentStreams = field(default_factory=LentStreams)
 
     async def call(self, command: "Command[P, T]", *args: P.args, **kwargs: P.kwargs) -> T:
         return await command.perform(self, *args, **kwargs)
@@ -56,6 +74,12 @@ class Description(TypedDict):
     file: str | None
     settings: list[str]
     """The names of those that its release knows."""
+    commands: NotRequired[list[str]]
+    entry: NotRequired[str | None]
+    overridden: NotRequired[list[str]]
+    """The settings that it has from flags or variables."""
+    planned: NotRequired[dict[str, str | None]]
+    """The targets that it was started or last reloaded with, by forward."""
 
 
 COMMANDS: dict[str, Command[..., object]] = {}
@@ -84,25 +108,58 @@ async def status(caller: Caller) -> Status:
 @_command(on_socket=True)
 async def describe(caller: Caller) -> Description:
     plan = caller.engine.plan
-    return Description(file=plan.file, settings=[name for name, _ in plan.settings])
+    return Description(
+        file=plan.file,
+        settings=[name for name, _ in plan.settings],
+        commands=[name for name, command in COMMANDS.items() if command.on_socket],
+        entry=plan.entry,
+        overridden=plan.overridden,
+        planned={spec.name: str(spec.target) if spec.target else None for spec in plan.forwards},
+    )
 
 
 @_command()
 async def forward(caller: Caller, target: str, kind: ForwardKind) -> ForwardStatus:
-    if kind not in ("local", "reverse", "socks"):
-        raise SettingsError("The kind of a forward is 'local', 'reverse' or 'socks'.")
-    added = await caller.engine.add(parse_forward(target, kind))
+    added = await caller.engine.add(spec_of(target, kind))
     return added.status()
 
 
-@_command()
+@_command(on_socket=True)
+async def add(caller: Caller, specs: "Sequence[ForwardJson]", is_lent: bool) -> list[ForwardStatus]:
+    """Add all of these forwards, or none. Those that are lent go when the caller hangs up."""
+    from tunnelkit.config.plan import forward_from_json
+    from tunnelkit.engine.rearranging import add_all
+
+    engine = caller.engine
+    added = await add_all(engine, [*map(forward_from_json, specs)], {} if is_lent else caller.memory.recall())
+    if is_lent:
+        for each in added:
+            each.is_lent = True
+            caller.held.callback(engine.tasks.spawn, engine.remove, each)
+    else:
+        caller.memory.note()
+    return [each.status() for each in added]
+
+
+@_command(on_socket=True)
+async def reload(caller: Caller, wanted: "PlanJson", can_ask: bool) -> Reloaded:
+    from tunnelkit.engine import reloading
+
+    engine = caller.engine
+    on_prompt = caller.on_prompt if can_ask else None
+    done = await reloading.reload(engine, engine.plan.from_json(wanted), caller.memory.recall(), on_prompt)
+    caller.memory.note()
+    return done
+
+
+@_command(on_socket=True)
 async def remove(caller: Caller, name: str) -> None:
     found = caller.engine.forwards.get(name)
     if found is not None:
         await caller.engine.remove(found)
 
 
-@_command()
+@_command(on_socket=True)
 async def remote(caller: Caller, command: str | Sequence[str], stdin: bytes | str, max_output: int) -> RemoteResult:
     from tunnelkit.relay.remote import RemoteCommand
 
@@ -110,12 +167,17 @@ async def remote(caller: Caller, command: str | Sequence[str], stdin: bytes | st
     return await running.run_to_end(stdin.encode() if isinstance(stdin, str) else stdin, max_output)
 
 
-@_command()
+@_command(on_socket=True)
 async def wait(caller: Caller) -> None:
     await caller.engine.wait()
 
 
-@_command()
+@_command(on_socket=True)
+async def probe(caller: Caller, target: str) -> None:
+    await caller.engine.probe(parse_target(target))
+
+
+@_command(on_socket=True)
 async def note_for(caller: Caller, error_text: str) -> str | None:
     return caller.engine.reporter.note_for(error_text)
 
@@ -123,25 +185,29 @@ async def note_for(caller: Caller, error_text: str) -> str | None:
 @_command(on_socket=True)
 async def close(caller: Caller, drain: bool = True) -> Status:
     """It goes on even if the caller is interrupted."""
+    caller.engine.lifecycle.why_closed = "It was closed with `tunnelkit close`."
     await caller.engine.close_in_background(drain=drain)
     return caller.engine.status()
 
 
 @_command(on_socket=True)
-async def borrow(caller: Caller, wanted: "PlanJson | None", ignored: Sequence[str]) -> Status | None:
+async def borrow(
+    caller: Caller, wanted: "PlanJson | None", ignored: Sequence[str], waits: bool = True
+) -> Status | None:
     """Keep the tunnel from being idle. Gives its status once it is ready, or None if it ends instead.
 
     It must be the same as `wanted`, if that is given, but for the `ignored` settings.
+    A caller that needs only the link, and no forward, `waits` for nothing here.
     """
-    import anyio
-
     engine = caller.engine
     plan = engine.plan
     caller.held.enter_context(engine.borrow())
     if wanted is not None and not engine.lifecycle.is_ending:
         differences = [name for name in plan.differences(plan.from_json(wanted)) if name not in ignored]
         if differences:
-            raise other_settings(plan.name, differences)
+            raise other_settings(plan.name, differences, plan.file is not None and plan.file == wanted.get("file"))
+    if not waits:
+        return None if engine.lifecycle.is_ending else engine.status()
     while True:
         with anyio.move_on_after(plan.settings.hold or _LEAST_PATIENCE):
             try:
@@ -153,8 +219,74 @@ async def borrow(caller: Caller, wanted: "PlanJson | None", ignored: Sequence[st
             raise GatewayError(f"The tunnel {plan.name} is running but not ready. {engine.status().reason}")
 
 
-def other_settings(name: str | None, differences: Sequence[str]) -> SettingsError:
+@_command(on_socket=True)
+async def open_stream(caller: Caller, number: int, target: str) -> None:
+    caller.streams.check_room()
+    caller.streams.add(number, await caller.engine.connect(parse_target(target)))
+
+
+@_command(on_socket=True)
+async def open_command(caller: Caller, number: int, command: str | Sequence[str], with_agent: bool) -> None:
+    from tunnelkit.relay.remote import RemoteCommand
+
+    caller.streams.check_room()
+    caller.streams.add(number, await caller.engine.open_remote(command, RemoteCommand, with_agent))
+
+
+@_command(on_socket=True)
+async def receive(caller: Caller, number: int) -> bytes:
+    return await caller.streams.receive(number)
+
+
+@_command(on_socket=True)
+async def receive_output(caller: Caller, number: int) -> tuple[bool, bytes]:
+    """Whether it is stderr, and a chunk of a command's output. That is empty at the end."""
+    from tunnelkit.relay.remote import STDERR
+
+    with caller.streams.using_command(number) as command, contextlib.suppress(anyio.EndOfStream):
+        descriptor, chunk = await command.next_output()
+        return descriptor == STDERR, chunk
+    return False, b""
+
+
+@_command(on_socket=True)
+async def send(caller: Caller, number: int, data: bytes) -> None:
+    with caller.streams.using(number) as stream:
+        await stream.send(data)
+
+
+@_command(on_socket=True)
+async def send_eof(caller: Caller, number: int) -> None:
+    with caller.streams.using(number) as stream:
+        await stream.send_eof()
+
+
+@_command(on_socket=True)
+async def signal(caller: Caller, number: int, name: str) -> None:
+    with caller.streams.using_command(number) as command:
+        command.signal(name)
+
+
+@_command(on_socket=True)
+async def exit_status(caller: Caller, number: int) -> int:
+    with caller.streams.using_command(number) as command:
+        return await command.wait()
+
+
+@_command(on_socket=True)
+async def close_stream(caller: Caller, number: int) -> None:
+    await caller.streams.close(number)
+
+
+def spec_of(target: str, kind: ForwardKind) -> ForwardSpec:
+    if kind not in ("local", "reverse", "socks"):
+        raise SettingsError("The kind of a forward is 'local', 'reverse' or 'socks'.")
+    return parse_forward(target, kind)
+
+
+def other_settings(name: str | None, differences: Sequence[str], is_from_same_file: bool = False) -> SettingsError:
+    first = f"If its file has changed, run `tunnelkit reload {name}`. Or use" if is_from_same_file else "Use"
     return SettingsError(
         f"The tunnel {name} is already running with other settings: {', '.join(differences)}. "
-        f"Use another name, or end it with `tunnelkit close {name}`."
+        f"{first} another name, or end it with `tunnelkit close {name}`."
     )

@@ -33,6 +33,8 @@ def decode(data: bytes) -> Message:
 def _tagged(value: object) -> Message:
     if isinstance(value, bytes | bytearray | memoryview):
         return {"$bytes": base64.b64encode(value).decode()}
+    if isinstance(value, errors.AddressInUse):
+        return {"$error": "ListenError", "message": str(value), "reason": None, "address": value.address}
     if isinstance(value, TunnelError):
         public = next(kind for kind in type(value).__mro__ if kind.__module__ == errors.__name__)
         return {"$error": public.__name__, "message": str(value), "reason": getattr(value, "reason", None)}
@@ -48,6 +50,8 @@ def _untagged(data: Message) -> object:
         return base64.b64decode(data["$bytes"])
     if data.get("$error") == "TargetError":
         return errors.TargetError(data["message"], data["reason"])
+    if data.get("$error") == "ListenError" and "address" in data:
+        return errors.AddressInUse(data["message"], data["address"])
     if "$error" in data:
         kind = getattr(errors, data["$error"], None)
         is_known = isinstance(kind, type) and issubclass(kind, TunnelError)

@@ -5,11 +5,13 @@ import contextlib
 import socket
 from collections.abc import AsyncIterator, Sequence
 from functools import partial
+from typing import cast
 
-from tunnelkit.control.commands import COMMANDS, Caller
-from tunnelkit.control.peer import Peer
+from tunnelkit.control.commands import COMMANDS, Caller, PortMemory
+from tunnelkit.control.peer import Peer, PeerLost
 from tunnelkit.engine.engine import Engine
 from tunnelkit.errors import TunnelError
+from tunnelkit.model.events import Prompt
 from tunnelkit.runtime.tasks import ClientSet
 
 MAX_CLIENTS = 512
@@ -18,8 +20,9 @@ MAX_CLIENTS = 512
 class ControlServer:
     """Owns the socket's clients. They outlast the listening, so that a caller of `close` can be hung up on last."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, memory: PortMemory) -> None:
         self._engine = engine
+        self._memory = memory
         self._clients = ClientSet(self._serve, MAX_CLIENTS)
 
     @contextlib.asynccontextmanager
@@ -31,9 +34,19 @@ class ControlServer:
         self._clients.close()
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        caller = Caller(self._engine)
+        async def ask(prompt: Prompt) -> str | None:
+            with contextlib.suppress(PeerLost):
+                return cast(str | None, await peer.ask("prompt", prompt))
+            return None
+
+        caller = Caller(self._engine, self._memory, ask)
+        peer = Peer(reader, writer, partial(_answer, caller))
         with caller.held:
-            await Peer(reader, writer, partial(_answer, caller)).wait_closed()
+            try:
+                await peer.wait_closed()
+            finally:
+                peer.close()
+                await caller.streams.close_all()
 
 
 async def _answer(caller: Caller, name: str, arguments: Sequence[object]) -> object:

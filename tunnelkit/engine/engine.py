@@ -86,7 +86,7 @@ class Engine:
         self._streams = StreamSet(Counters(report=report))
         self._sessions = Sessions(self.opener, self.pool, self._streams)
         self._idleness = Idleness(self._totals)
-        self._gateways = GatewaySet(self.reporter, on_prompt)
+        self.gateways = GatewaySet(self.reporter, on_prompt)
         self._patient = patient
         self._changes = Changes()
         self._resumer: Resumer | None = None
@@ -116,7 +116,7 @@ class Engine:
         try:
             routes = await in_thread(plan_routes, self.plan)
             await self._bind_all(routes[0][-1].config, remembered or {})
-            gateways = await self._gateways.prepare(self.plan, routes, trace)
+            gateways = await self.gateways.prepare(self.plan, routes, trace)
             self._check_open()
             if not self.plan.settings.on_demand:
                 self._announce(LinkChange(f"Connecting to {' or '.join(map(str, gateways))}."))
@@ -138,17 +138,21 @@ class Engine:
         self._check_open()
         forward = await self.forwards.bind(spec)
         try:
-            deadline = self.opener.hold_deadline()
-            while not forward.is_set_up and self.state != "idle":
-                link = await self.pool.acquire(deadline)
-                with self.pool.unless_overtaken(link):
-                    await forward.set_up(link)
+            await self.set_up(forward)
         except BaseException:
             self.forwards.drop(forward)
             raise
         finally:
             self._changes.notify()
         return forward
+
+    async def set_up(self, forward: Forward) -> None:
+        """Set a new forward up on a live link, waiting for one as a client would."""
+        deadline = self.opener.hold_deadline()
+        while not forward.is_set_up and self.state != "idle":
+            link = await self.pool.acquire(deadline)
+            with self.pool.unless_overtaken(link):
+                await forward.set_up(link)
 
     async def remove(self, forward: Forward) -> None:
         """Stop listening, pass on what its clients have sent, and reset those still there. Others are untouched."""
@@ -161,6 +165,10 @@ class Engine:
             self.forwards.drop(forward)
             self._changes.notify()
         await forward.wait_until_free()
+
+    def forwards_changed(self) -> None:
+        """Have `reconcile`, and all who wait for readiness, look again."""
+        self._changes.notify()
 
     async def reconcile(self) -> None:
         """Keep every forward set up on some live link, until cancelled."""
@@ -215,6 +223,7 @@ class Engine:
             forwards=[forward.status() for forward in self.forwards],
             ready=reason is None,
             reason=reason,
+            down_since=self.reporter.down_since,
             reconnects=self.pool.keeper.reconnects,
             links=self.pool.statuses(),
             failovers=self.pool.keeper.failovers,
@@ -306,6 +315,7 @@ class Engine:
         if limit := self.plan.settings.idle_timeout:
             await self._idleness.wait(limit)
             log.info("Closing, as nothing has used the tunnel for %g s.", limit)
+            self.lifecycle.why_closed = f"Nothing had used it for {limit:g} s (idle_timeout)."
             await self.close_in_background()
 
     async def _hang_up_when_idle(self) -> None:
@@ -328,7 +338,7 @@ class Engine:
             forward.reset_clients()
         self._streams.close()
         self._commons.close()
-        self._gateways.close()
+        self.gateways.close()
         self.pool.stop(tunnel_closed())
         try:
             try:

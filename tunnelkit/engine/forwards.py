@@ -23,7 +23,8 @@ class ForwardSet:
         self._resources = resources
         self._by_name: dict[str, Forward] = {}
         self._removed = Counters()
-        self._binding = asyncio.Lock()
+        self.changing = asyncio.Lock()
+        """Held from `make` until `admit`, as a name is taken only once its listener is bound."""
         self._is_stopped = False
         self.dispensable = 0
         """How many more may fail at the start without failing the tunnel."""
@@ -45,20 +46,28 @@ class ForwardSet:
 
     async def bind(self, spec: ForwardSpec, remembered_port: int = 0) -> Forward:
         """Add a forward, with a name of its own if it has none. If this raises, nothing was added."""
+        async with self.changing:
+            (spec,) = named([spec], self._by_name)
+            forward = await self.make(spec, remembered_port)
+            self.admit(forward)
+        return forward
+
+    async def make(self, spec: ForwardSpec, remembered_port: int) -> Forward:
+        """A forward that is bound, and is not one of ours yet."""
         if spec.kind == "reverse" and self._resources.settings.on_demand:
             raise SettingsError(
                 "on_demand cannot go with a reverse forward: with no link, the gateway has no port for a client to "
                 "come to. Give that forward a tunnel of its own."
             )
-        async with self._binding:  # A name is taken only once its listener is bound.
-            (spec,) = named([spec], self._by_name)
-            forward = _class_for(spec)(spec, self._resources)
-            await forward.bind(remembered_port)
-            if self._is_stopped:
-                forward.stop_listening()
-                raise tunnel_closed()
-            self._by_name[spec.name] = forward
+        forward = _class_for(spec)(spec, self._resources)
+        await forward.bind(remembered_port)
         return forward
+
+    def admit(self, forward: Forward) -> None:
+        if self._is_stopped:
+            forward.stop_listening()
+            raise tunnel_closed()
+        self._by_name[forward.name] = forward
 
     def drop(self, forward: Forward) -> None:
         """Stop a forward at once, resetting its clients."""

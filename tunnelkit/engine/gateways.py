@@ -19,17 +19,20 @@ class GatewaySet:
 
     def __init__(self, reporter: Reporter, on_prompt: PromptHandler | None) -> None:
         self._reporter = reporter
-        self._on_prompt = on_prompt
+        self.on_prompt = on_prompt
         self._keyring = Keyring()
         self._agents: list[AgentFilter] = []
 
-    async def prepare(self, plan: Plan, routes: Sequence[Sequence[Hop]], trace: Trace) -> list[Gateway]:
-        """Raises SettingsError."""
+    async def prepare(
+        self, plan: Plan, routes: Sequence[Sequence[Hop]], trace: Trace, on_prompt: PromptHandler | None = None
+    ) -> list[Gateway]:
+        """Raises SettingsError. `on_prompt` takes the place of the tunnel's own."""
+        on_prompt = on_prompt or self.on_prompt
         gateways = []
         for route in routes:
             agent = AgentFilter(route[-1], self._reporter.agent_signed)
             self._agents.append(agent)
-            gateway = Gateway(route, self._on_prompt, trace, await agent.start(), self._reporter.notice, self._keyring)
+            gateway = Gateway(route, on_prompt, trace, await agent.start(), self._reporter.notice, self._keyring)
             if plan.settings.on_demand:  # It may have started on another network, or on none.
                 gateway.replan = partial(plan_route, plan, route[-1].typed)
             gateways.append(gateway)

@@ -39,6 +39,8 @@ class Lifecycle:
     def __init__(self) -> None:
         self.phase = Phase.NEW
         self.failure: TunnelError | None = None
+        self.why_closed = "It was closed."
+        """For a person who finds later that it has ended without a failure."""
 
     @property
     def is_ending(self) -> bool:

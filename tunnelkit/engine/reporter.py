@@ -35,6 +35,7 @@ class Reporter:
         self._on_event = on_event
         self._callbacks = TaskScope()
         """Running async `on_event` calls. They are the program's, so closing the tunnel does not cancel them."""
+        self.down_since: float | None = None
         self._state: State | None = None
         self._latest_failure: tuple[float, str] | None = None
         self._logged_at: dict[tuple[str | None, Cause], float] = {}
@@ -43,6 +44,7 @@ class Reporter:
     def announce(self, state: State, change: LinkChange, cause: TunnelError | None = None) -> None:
         """Log a change to the links or the tunnel. A new `state`, a new link and a failover are events."""
         message = change.message
+        self.down_since = (self.down_since or time.time()) if state == "reconnecting" else None
         if "failed" in (state, self._state):  # Whoever waits for the tunnel gets the error, and tells of it.
             log.debug("%s", message)
         else:

@@ -50,6 +50,8 @@ class Forward(ABC):
         self.relays: set[Relay] = set()
         self.problem: TunnelError | None = None
         """Why the latest set-up failed."""
+        self.is_lent = False
+        """Whether it is there for another process, and only for as long as that stays attached."""
         self._resources = resources
         self._joining: dict[Relay, Job] = {}
         self._link: Link | None = None
@@ -73,6 +75,10 @@ class Forward(ABC):
     @abstractmethod
     def stop_listening(self, serve_waiting: bool = False) -> None:
         """Take no more clients. With `serve_waiting`, those already in the backlog are still taken."""
+
+    @abstractmethod
+    async def listen_again(self) -> None:
+        """Undo `stop_listening`. Raises ListenError."""
 
     @abstractmethod
     async def wait_until_free(self) -> None:

@@ -8,7 +8,7 @@ import stat
 import sys
 from collections.abc import Sequence
 
-from tunnelkit.errors import ListenError
+from tunnelkit.errors import AddressInUse, ListenError
 from tunnelkit.model.addresses import EVERY_ADDRESS, Endpoint
 from tunnelkit.runtime import network, sockets
 from tunnelkit.runtime.files import OwnFile
@@ -118,4 +118,5 @@ def _cannot_listen(where: Endpoint, error: OSError) -> ListenError:
         why = "this machine has no such address. Use 127.0.0.1, or one of its own."
     else:
         why = f"{error.strerror or error}. Choose another {'path' if where.path else 'address'}."
-    return ListenError(f"Cannot listen on {where}: {why}")
+    message = f"Cannot listen on {where}: {why}"
+    return AddressInUse(message, where.path or where.port) if error.errno == errno.EADDRINUSE else ListenError(message)

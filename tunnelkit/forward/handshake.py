@@ -8,6 +8,7 @@ import anyio
 from tunnelkit.errors import TunnelError
 from tunnelkit.model.addresses import Endpoint
 from tunnelkit.relay.counters import Counters
+from tunnelkit.relay.upstream import Upstream
 
 HANDSHAKE_TIMEOUT = 10.0
 
@@ -31,6 +32,8 @@ class ProxyRequest:
     target: Endpoint
     success: bytes
     refusal: Callable[[TunnelError], bytes]
+    adapt: Callable[[Upstream], Upstream] = lambda upstream: upstream
+    """Gives what the client is joined to, for a protocol that has more to do than to pass bytes on."""
 
 
 Handshake = Callable[[Read, Write], Awaitable[ProxyRequest]]
@@ -44,5 +47,5 @@ async def read_in_time(handshake: Handshake, read: Read, write: Write, counters:
             return await handshake(read, write)
     except (TimeoutError, BadRequest) as problem:
         why = str(problem) or f"it had not said where to connect after {HANDSHAKE_TIMEOUT:g} s"
-        counters.failed("bad_request", f"A SOCKS client was turned away: {why}.")
+        counters.failed("bad_request", f"A proxy client was turned away: {why}.")
         raise

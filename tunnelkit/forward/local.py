@@ -3,7 +3,7 @@
 import socket
 from dataclasses import replace
 
-from tunnelkit.forward import socks
+from tunnelkit.forward import proxy
 from tunnelkit.forward.base import Forward, Resources
 from tunnelkit.forward.instances import Instances, ServiceTarget
 from tunnelkit.forward.listener import Listener
@@ -42,6 +42,9 @@ class LocalForward(Forward):
     def stop_listening(self, serve_waiting: bool = False) -> None:
         self._listener.close(serve_waiting)
 
+    async def listen_again(self) -> None:
+        await self.bind(self.listening_on.port)
+
     async def wait_until_free(self) -> None:
         """It is free at once."""
 
@@ -54,7 +57,7 @@ class LocalForward(Forward):
     async def _find_targets(self) -> TargetSource:
         target = self.spec.target
         if target is None:
-            return ProxyTargets(socks.read_request, self._resources.opener, self.counters)
+            return ProxyTargets(proxy.read_request, self._resources.opener, self.counters)
         if isinstance(target, Service):
             self._instances = await self._resources.follow(target)
             return ServiceTarget(self._instances, self.counters)

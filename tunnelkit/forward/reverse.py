@@ -41,6 +41,10 @@ class ReverseForward(Forward):
             self._server.close()
         self._is_stopped = True
 
+    async def listen_again(self) -> None:
+        self._is_stopped = False
+        self._link = None  # The engine sets it up anew.
+
     async def wait_until_free(self) -> None:
         if self._server is not None:
             with anyio.move_on_after(_RELEASE_PATIENCE):

@@ -6,6 +6,8 @@ import socket
 from functools import partial
 from typing import Protocol
 
+import anyio
+
 from tunnelkit.errors import TunnelError
 from tunnelkit.forward.handshake import BadRequest, Handshake, read_in_time
 from tunnelkit.model.addresses import Endpoint
@@ -16,6 +18,8 @@ from tunnelkit.runtime import sockets
 from tunnelkit.ssh.link import Link
 
 _UNREAD = 65536
+_LINGER = 2.0
+"""How long a client that was refused may go on sending before it is cut off."""
 
 
 class TargetSource(Protocol):
@@ -57,19 +61,19 @@ class ProxyTargets:
         try:
             request = await read_in_time(self._handshake, partial(_read_exactly, client), send, self._counters)
         except BadRequest as problem:
-            _refuse(client, problem.reply)
+            await _refuse(client, problem.reply)
             raise ConnectionAbortedError from None
         try:
             upstream = await self._opener.open(request.target, self._counters, partial(sockets.was_reset, client))
         except TunnelError as error:
-            _refuse(client, request.refusal(error))
+            await _refuse(client, request.refusal(error))
             raise
         try:
             await send(request.success)
+            return request.adapt(upstream)
         except BaseException:
             upstream.discard()
             raise
-        return upstream
 
     async def check(self, link: Link) -> None:
         """There is no target until a client names one."""
@@ -78,16 +82,21 @@ class ProxyTargets:
 async def _read_exactly(client: socket.socket, size: int) -> bytes:
     data = b""
     while len(data) < size:
-        chunk = await asyncio.get_running_loop().sock_recv(client, size - len(data))
+        try:
+            chunk = client.recv(size - len(data))  # An HTTP head is read byte by byte, too often to ask the loop.
+        except BlockingIOError:
+            chunk = await asyncio.get_running_loop().sock_recv(client, size - len(data))
         if not chunk:
             raise ConnectionResetError
         data += chunk
     return data
 
 
-def _refuse(client: socket.socket, reply: bytes) -> None:
+async def _refuse(client: socket.socket, reply: bytes) -> None:
     """The reply says it all, and a reset could overtake it. Closing with something unread would be a reset too."""
     sockets.reset_on_close(client, False)
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(OSError), anyio.move_on_after(_LINGER):
         client.send(reply)
-        client.recv(_UNREAD)
+        client.shutdown(socket.SHUT_WR)
+        while await asyncio.get_running_loop().sock_recv(client, _UNREAD):
+            await anyio.sleep(0)

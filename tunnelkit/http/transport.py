@@ -1,5 +1,6 @@
 """The httpx2 transport: pooling, and the one decision on what may be sent again."""
 
+import asyncio
 import contextlib
 import inspect
 import ssl
@@ -121,8 +122,7 @@ class Transport(PooledTransport):
     ) -> None:
         if not inspect.iscoroutinefunction(getattr(tunnel, "connect", None)):
             raise SettingsError(
-                "This needs the tunnel of `async with tunnelkit.open(...) as tunnel`. "
-                "From blocking code, put that in a coroutine and call it with asyncio.run()."
+                f"This needs the tunnel of `async with tunnelkit.open(...) as tunnel`. {_way_to_async()}"
             )
         if max_connections < 1:
             raise SettingsError("max_connections must be at least 1.")
@@ -212,3 +212,13 @@ def _describe(cause: Exception) -> str:
         # We give the link's own error. The stream's adds advice to open it again, which an HTTP caller cannot follow.
         return str(cause.__cause__)
     return str(cause) or "The connection was closed"
+
+
+def _way_to_async() -> str:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return "From blocking code, put that in a coroutine and call it with asyncio.run()."
+    return (
+        "An event loop is running here, so write `async with` in place of `with`. A notebook's cell takes it as it is."
+    )

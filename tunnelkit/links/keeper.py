@@ -1,7 +1,8 @@
 """Keeping links alive: deciding, whenever one comes, goes or falls silent, whether to dial and how."""
 
+import contextlib
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 
@@ -128,6 +129,27 @@ class LinkKeeper:
         self._changes.notify()
         return self.links
 
+    @contextlib.asynccontextmanager
+    async def moving_to(self, diallers: Sequence[Dialler]) -> AsyncIterator[Link]:
+        """Dial other gateways, once each, and give the link. When the block ends they replace ours, whose links drain.
+
+        If there is no link, or the block raises, nothing has changed.
+        """
+        won: list[tuple[Dialler, Link]] = []
+        try:
+            await race(
+                diallers, lambda each, turns, on_delay: each.insist(turns, on_delay, 0), lambda *it: won.append(it)
+            )
+            if not won:
+                raise combined_error(diallers) or TunnelError("No gateway has given a link.")
+            yield won[0][1]
+            self.diallers = diallers
+            self.current = None  # This is no failover.
+            self._adopt(*won.pop(0))
+        finally:
+            for _, link in won:
+                self._tasks.spawn(link.aclose)
+
     @property
     def _need(self) -> Need:
         serving = self.serving
@@ -209,6 +231,9 @@ class LinkKeeper:
             self._pause_before_more = next(self._more_delays)
 
     def _adopt(self, dialler: Dialler, link: Link) -> None:
+        if dialler not in self.diallers:  # Its dial was under way as the tunnel moved to other gateways.
+            self._tasks.spawn(link.aclose)
+            return
         before = self.current
         for other in self.serving:
             other.is_retired = other.is_silent or dialler is not before

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict
 
 from tunnelkit.model.addresses import Endpoint, ForwardKind
 
@@ -101,10 +101,24 @@ class Status:
     """How often the tunnel has moved to another gateway."""
     resumed: int = 0
     """How often an open connection has outlived a link."""
+    down_since: float | None = None
+    """While it is reconnecting, when the outage began, in seconds since the epoch."""
 
     def to_json(self) -> dict[str, Any]:
         """The same as plain dicts and lists."""
         return asdict(self)
+
+
+class Reloaded(TypedDict):
+    """What a reload did. The first four are names of forwards, and the last two are names of settings."""
+
+    added: list[str]
+    changed: list[str]
+    removed: list[str]
+    kept: list[str]
+    new_link: bool
+    settings: list[str]
+    needs_restart: list[str]
 
 
 @dataclass(frozen=True)

@@ -2,13 +2,15 @@
 
 import contextlib
 from collections.abc import AsyncIterator
+from typing import Protocol
 
 import anyio
 
 from tunnelkit.errors import GatewayError, SettingsError, TunnelError
 from tunnelkit.model.status import RemoteResult
-from tunnelkit.relay.channel import Channel, Stderr
+from tunnelkit.relay.channel import Stderr
 from tunnelkit.relay.stream import Stream, StreamSet
+from tunnelkit.relay.upstream import Upstream
 
 KEPT_STDERR = 64 * 1024
 STDOUT = 1
@@ -18,10 +20,20 @@ _NO_STATUS = 255
 _SIGNALLED = 128
 
 
+class Session(Upstream, Protocol):
+    """A command's upstream. What the command wrote to stderr is in the backlog as Stderr."""
+
+    @property
+    def returncode(self) -> int | None:
+        """Once it is closed: its status, -N if signal N killed it, or None if the server did not say."""
+
+    def send_signal(self, name: str) -> None: ...
+
+
 class RemoteStream(Stream):
     """A command's stdin and stdout, as a Stream."""
 
-    def __init__(self, channel: Channel, streams: StreamSet) -> None:
+    def __init__(self, channel: Session, streams: StreamSet) -> None:
         super().__init__(channel, streams)
         self._channel = channel
         self.stderr = b""
@@ -32,7 +44,7 @@ class RemoteStream(Stream):
         while not self._channel.closed:
             self._check_open()
             await self._changes.wait()
-        code = self._channel.ssh.get_returncode()
+        code = self._channel.returncode
         if code is None:
             self._check_open()
             return _NO_STATUS
@@ -51,12 +63,16 @@ class RemoteCommand(RemoteStream):
         """Both outputs in the order that they came, each chunk after its descriptor: STDOUT or STDERR."""
         with contextlib.suppress(anyio.EndOfStream):
             while True:
-                chunk = await self._next_chunk()
-                yield (STDERR if isinstance(chunk, Stderr) else STDOUT), chunk
+                yield await self.next_output()
+
+    async def next_output(self) -> tuple[int, bytes]:
+        """One item of `output`. Raises anyio.EndOfStream after the last."""
+        chunk = await self._next_chunk()
+        return (STDERR if isinstance(chunk, Stderr) else STDOUT), chunk
 
     def signal(self, name: str) -> None:
         """`name` is without SIG."""
-        self._channel.ssh.send_signal(name)
+        self._channel.send_signal(name)
 
     async def run_to_end(self, stdin: bytes, max_output: int) -> RemoteResult:
         """Feed it, collect its output and close it. If that is given up, the command is sent SIGTERM."""

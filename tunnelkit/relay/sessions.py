@@ -18,6 +18,7 @@ from tunnelkit.model.secrets import printable
 from tunnelkit.relay.channel import Channel
 from tunnelkit.relay.counters import Counters
 from tunnelkit.relay.opener import LinkDied, Opener, Sizes
+from tunnelkit.relay.remote import Session
 from tunnelkit.relay.stream import StreamSet
 from tunnelkit.ssh import asyncssh_compat
 from tunnelkit.ssh.link import Link
@@ -36,6 +37,13 @@ class _Session(Channel):
 
     with_agent = True
 
+    @property
+    def returncode(self) -> int | None:
+        return self.ssh.get_returncode()
+
+    def send_signal(self, name: str) -> None:
+        self.ssh.send_signal(name)
+
     def connection_made(self, chan: asyncssh.SSHClientChannel[bytes]) -> None:
         if not self.with_agent:
             asyncssh_compat.withhold_agent(chan)
@@ -51,7 +59,7 @@ class Sessions:
         self._streams = streams
         self._queue = asyncio.Lock()
 
-    async def open(self, command: str | Sequence[str], with_agent: bool) -> Channel:
+    async def open(self, command: str | Sequence[str], with_agent: bool) -> Session:
         """A string is read by the remote shell; the items of a list reach the command as they are."""
         line = _command_line(command)
         if not self._queue.locked():
@@ -70,7 +78,7 @@ class Sessions:
             raise _no_sessions(error) from error
         return session
 
-    async def _keep_trying(self, line: bytes, with_agent: bool) -> Channel:
+    async def _keep_trying(self, line: bytes, with_agent: bool) -> Session:
         tries_alone = 0
         while True:
             open_before = self._count_open()
@@ -90,7 +98,7 @@ class Sessions:
     def _count_open(self) -> int:
         return sum(isinstance(channel, _Session) for channel in self._opener.channels)
 
-    async def _try(self, line: bytes, with_agent: bool) -> Channel:
+    async def _try(self, line: bytes, with_agent: bool) -> Session:
         opener = self._opener
         while True:
             link = await self._pool.acquire(opener.hold_deadline())

@@ -14,8 +14,9 @@ from tunnelkit.control.worker import Worker
 from tunnelkit.model.addresses import parse_gateway
 from tunnelkit.model.events import PromptHandler
 from tunnelkit.model.status import Status
-from tunnelkit.service.borrowing import SameAs, borrow_or_claim, claim_name
+from tunnelkit.service.borrowing import borrow_or_claim, claim_name
 from tunnelkit.service.state import Claim, StateFiles
+from tunnelkit.service.wanted import SameAs
 
 _HOST_LENGTH = 24
 _DIGEST_LENGTH = 8
@@ -46,7 +47,8 @@ async def _find_or_claim(plan: Plan) -> Status | Claim:
     name = plan.name or derived_name(plan)
     if not (plan.as_ssh and plan.as_ssh.command):
         async with contextlib.AsyncExitStack() as held:
-            return await borrow_or_claim(held, name, SameAs(replace(plan, name=name)))
+            found = await borrow_or_claim(held, name, SameAs(replace(plan, name=name)))
+            return found if isinstance(found, Claim) else found.status()
     # A command is run each time that it is asked for, so its tunnel is never one that is already there.
     if plan.name is None:
         for count in range(1, _MAX_ALIKE):

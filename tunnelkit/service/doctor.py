@@ -1,18 +1,19 @@
-"""Walking the way to a gateway and its targets step by step, to find the first that fails."""
+"""Walking the way to a gateway and its targets step by step, to find those that fail."""
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from tunnelkit.config import values
 from tunnelkit.config.plan import ONE_ATTEMPT, Plan
 from tunnelkit.config.setting import revealed
 from tunnelkit.config.settings import SETTINGS
 from tunnelkit.engine.engine import Engine
-from tunnelkit.errors import AuthError, HostKeyError, SettingsError, TargetError, TunnelError
-from tunnelkit.model.addresses import ForwardSpec
+from tunnelkit.errors import AuthError, HostKeyError, SettingsError, TunnelError
 from tunnelkit.model.events import PromptHandler
 from tunnelkit.runtime.threads import in_thread
+from tunnelkit.service.forward_checks import ForwardChecks
+from tunnelkit.service.steps import Choice, Step
 from tunnelkit.ssh.configured import forwards_of
 from tunnelkit.ssh.route import Hop, plan_routes
 from tunnelkit.ssh.ssh_config import HostConfig
@@ -20,7 +21,7 @@ from tunnelkit.ssh.ssh_config import HostConfig
 _STEP_OF = {SettingsError: "config", HostKeyError: "host key", AuthError: "login"}
 _NO_CONTROL_MASTER = (
     "ControlMaster has no effect here: tunnelkit logs in by itself. To log in once for many commands, "
-    "use a named tunnel: `tunnelkit open --detach --name NAME`, then `tunnelkit run @NAME`."
+    "use a named tunnel: `tunnelkit open --detach --name NAME`, then @NAME in place of the gateway."
 )
 _SHOWN_KEYWORDS = {
     "proxyjump": "proxy_jump",
@@ -37,29 +38,6 @@ _SHOWN_KEYWORDS = {
     "connecttimeout": "connect_timeout",
     "serveraliveinterval": "server_alive_interval",
 }
-
-
-@dataclass(frozen=True)
-class Choice:
-    """A setting in force, and where it came from."""
-
-    name: str
-    value: str
-    origin: str
-
-
-@dataclass(frozen=True)
-class Step:
-    """One step on the way, and how it went."""
-
-    step: str
-    """config, note, dns, tcp, host key, login, resume, listen, forwarding or target."""
-    hop: str | None
-    ok: bool
-    seconds: float
-    detail: str
-    """What was found; for a failure, its cause and its fix."""
-    settings: tuple[Choice, ...] = ()
 
 
 class Doctor:
@@ -101,13 +79,11 @@ class Doctor:
             self._ahead += [(route[-1], "resume")] * plan.settings.resume
             await engine.start(trace=self._traced)
             self._traced(route[-1], "resume", "the far end runs, and its socket can be reached")
-            for number, spec in enumerate(specs):
-                await self._examine_forward(engine, route[-1], spec, first=not number)
+            return await ForwardChecks(engine, str(route[-1]), self._on_step).examine(specs)
         except TunnelError as error:
             return self._failed(error)
         finally:
             await engine.close()
-        return None
 
     def _failed(self, error: TunnelError) -> TunnelError:
         # A key is loaded before dialling, and a host key is judged before its step is reported.
@@ -115,27 +91,6 @@ class Doctor:
         where, step = next((p for p in self._ahead if wanted in (None, p[1])), (None, wanted or "login"))
         self._on_step(Step(step, str(where) if where else None, False, self._lap(), str(error)))
         return error
-
-    async def _examine_forward(self, engine: Engine, gateway: Hop, spec: ForwardSpec, first: bool) -> None:
-        self._ahead = [(gateway, "listen")]
-        forward = await engine.add(spec)
-        self._passed(gateway, "listen", f"{spec.name} can have {forward.listening_on}")
-        if spec.kind != "local" or spec.target is None:
-            return
-        self._ahead = [(gateway, "forwarding")]
-        failure = None
-        try:
-            await engine.probe(spec.target)
-        except TargetError as error:
-            if error.reason == "prohibited":
-                raise
-            failure = error
-        if first:
-            self._on_step(Step("forwarding", str(gateway), True, 0.0, "allowed"))
-        self._ahead = [(gateway, "target")]
-        if failure is not None:
-            raise failure
-        self._passed(gateway, "target", f"{spec.target} takes connections")
 
     def _traced(self, hop: Hop, step: str, detail: str) -> None:
         if (hop, step) in self._ahead:  # a hop is dialled again while its host key is being settled

@@ -17,7 +17,9 @@ from tunnelkit.model.status import Status
 from tunnelkit.runtime.limits import raise_descriptor_limit
 from tunnelkit.runtime.tasks import TaskScope
 from tunnelkit.service import logs, signals, systemd
+from tunnelkit.service.holders import with_holder
 from tunnelkit.service.session import wait_for_end
+from tunnelkit.service.state import Claim, NoStateFolder, StateFiles
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +41,7 @@ class Stopper:
         if drain and count:
             log.info("Draining %d open connection(s). Another signal ends them at once.", count)
         for engine in self._engines:
+            engine.lifecycle.why_closed = f"It was stopped by {signal.Signals(number).name}."
             self._closing.spawn(partial(engine.close, drain=drain))
 
 
@@ -82,7 +85,7 @@ async def serve(
             engine.fail(error)
             if stopper.signal is None and engine.lifecycle.failure is not None:  # Otherwise it was closed on purpose.
                 codes.append(error.exit_code)
-                log.error("%s", error, exc_info=log.isEnabledFor(logs.TRACE))
+                log.error("%s", await with_holder(error), exc_info=log.isEnabledFor(logs.TRACE))
         finally:
             settle(engine, is_running=False)
             await engine.close()
@@ -105,19 +108,27 @@ async def serve(
 
 
 async def _keep(engine: Engine, on_ready: Callable[[Status], None], is_service: bool) -> int:
-    if engine.plan.name is not None:
-        from tunnelkit.service.borrowing import claim_name
+    if engine.plan.name is not None or is_service:
         from tunnelkit.service.named import keep_named
-        from tunnelkit.service.state import NoStateFolder
 
-        try:
-            claim = await claim_name(engine.plan.name)
-        except NoStateFolder as error:
-            if not is_service:
-                raise
-            log.info("%s Until then, `ls` and `close` do not see this tunnel.", error)
-        else:
+        if (claim := await _claim(engine.plan, is_service)) is not None:
             return await keep_named(engine, claim, on_ready)
     await engine.start()
     on_ready(engine.status())
     return await wait_for_end(engine)
+
+
+async def _claim(plan: Plan, is_service: bool) -> Claim | None:
+    from tunnelkit.service.borrowing import claim_name
+    from tunnelkit.service.detach import derived_name
+
+    try:
+        if plan.name is None:  # The tunnel of the environment is listed under the name that `--detach` gives it.
+            return StateFiles(derived_name(plan)).claim()
+        return await claim_name(plan.name)
+    except NoStateFolder as error:
+        if not is_service:
+            raise
+        level = logging.INFO if plan.name else logging.DEBUG  # A container seldom has such a folder, or needs one.
+        log.log(level, "%s Until then, `ls` and `close` do not see this tunnel.", error)
+        return None

@@ -3,8 +3,9 @@
 import contextlib
 import logging
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
+from tunnelkit.control.commands import PortMemory
 from tunnelkit.control.server import ControlServer
 from tunnelkit.engine.engine import Engine
 from tunnelkit.errors import GatewayError, TunnelError
@@ -16,15 +17,29 @@ from tunnelkit.service.state import Claim
 log = logging.getLogger(__name__)
 
 
+class RecordedPorts(PortMemory):
+    """A tunnel's free ports, in its record."""
+
+    def __init__(self, engine: Engine, claim: Claim) -> None:
+        self._engine = engine
+        self._claim = claim
+
+    def recall(self) -> Mapping[str, int]:
+        return self._claim.files.read().ports
+
+    def note(self) -> None:
+        forwards = [each for each in self._engine.forwards if each.spec.kind != "reverse" and not each.is_lent]
+        free = {each.name: each.listening_on.port for each in forwards if not each.spec.listen.port}
+        with self._claim.changing() as record:
+            record.gateway = self._engine.plan.shown_gateway
+            record.ports |= {name: port for name, port in free.items() if port}
+
+
 async def start_remembering(engine: Engine, claim: Claim) -> None:
     """Start a tunnel on the free ports that it had last time, and note those that it has now."""
-    await engine.start(claim.files.read().ports)
-    specs = [forward.spec for forward in engine.forwards]
-    free = {spec.name for spec in specs if spec.kind != "reverse" and not spec.listen.port}
-    status = engine.status()
-    with claim.changing() as record:
-        record.gateway = status.gateway
-        record.ports |= {each.name: each.port for each in status.forwards if each.port and each.name in free}
+    ports = RecordedPorts(engine, claim)
+    await engine.start(ports.recall())
+    ports.note()
 
 
 async def keep_named(engine: Engine, claim: Claim, on_ready: Callable[[Status], None]) -> int:
@@ -33,10 +48,10 @@ async def keep_named(engine: Engine, claim: Claim, on_ready: Callable[[Status], 
     Raises the cause if it fails.
     """
     # The name is released before the clients are hung up on: that is how `close` knows that it is free.
-    with contextlib.closing(ControlServer(engine)) as server, claim:
+    with contextlib.closing(ControlServer(engine, RecordedPorts(engine, claim))) as server, claim:
         try:
             async with server.listening(claim.listen()):
-                with logs.to_file(claim), _recorded_as_running(claim):
+                with logs.to_file(claim), _recorded_as_running(engine, claim):
                     return await _keep(engine, claim, on_ready)
         finally:
             claim.remove_socket()
@@ -57,11 +72,14 @@ async def _keep(engine: Engine, claim: Claim, on_ready: Callable[[Status], None]
 
 
 @contextlib.contextmanager
-def _recorded_as_running(claim: Claim) -> Iterator[None]:
+def _recorded_as_running(engine: Engine, claim: Claim) -> Iterator[None]:
     with claim.changing() as record:
         record.pid = os.getpid()
+        record.gateway = engine.plan.shown_gateway
+    claim.note_ending(None)
     try:
         yield
     finally:
+        claim.note_ending(str(engine.lifecycle.failure or engine.lifecycle.why_closed))
         with contextlib.suppress(TunnelError), claim.changing() as record:
             record.pid = None

@@ -9,18 +9,27 @@ from tunnelkit.model.status import ForwardStatus, Status, listener_of, url_of
 
 log = logging.getLogger(__name__)
 
-_PLACEHOLDER = re.compile(r"\{([a-z][a-z0-9_]*)\.(host|port|address|url)\}")
+_PLACEHOLDER = re.compile(r"\{([a-z][a-z0-9_]*)\.(\w+)\}")
+_FIELDS = ("host", "port", "address", "url", "http_url")
 
 
-def fill_in(text: str, status: Status) -> str:
-    """Replace `{NAME.port}` and its kin for the tunnel's own forwards. All other braces stay."""
+def fill_in(text: str, status: Status, doubts_any: bool = False) -> str:
+    """Replace `{NAME.port}` and its kin for the tunnel's own forwards. All other braces stay.
+
+    It warns of a near miss or, if it `doubts_any`, of every field of a forward that is not there.
+    """
     forwards = {forward.name: forward for forward in status.forwards}
 
     def value(match: re.Match[str]) -> str:
         name, member = match.groups()
         if name not in forwards:
-            if hint := suggestion(name, forwards):
+            hint = suggestion(name, forwards)
+            if member in _FIELDS and (hint or doubts_any):
                 log.warning("%s is left as it is: no forward has that name.%s", match[0], hint)
+            return match[0]
+        if member not in _FIELDS:
+            hint = suggestion(member.lower(), _FIELDS) or f" It has {', '.join(_FIELDS)}."
+            log.warning("%s is left as it is: a forward has no such field.%s", match[0], hint)
             return match[0]
         members = _members(forwards[name])
         if member not in members:
@@ -43,4 +52,5 @@ def _members(forward: ForwardStatus) -> dict[str, str]:
     if forward.host is None:
         return {"address": forward.address}
     url = url_of(forward.kind, listener_of(forward))
-    return {"host": forward.host, "port": str(forward.port), "address": forward.address, "url": url}
+    place = {"host": forward.host, "port": str(forward.port), "address": forward.address}
+    return place | {"url": url, "http_url": f"http://{forward.address}"}

@@ -1,26 +1,20 @@
 """A command on the gateway, joined to this process's standard streams: `tunnelkit remote`."""
 
 import contextlib
-import os
-import select
 import signal
-import sys
 from collections.abc import Sequence
 
 import anyio
 
-from tunnelkit.engine.engine import Engine
-from tunnelkit.errors import TunnelError
+from tunnelkit.model.events import PromptHandler
 from tunnelkit.relay.remote import RemoteCommand
-from tunnelkit.relay.upstream import READ_SIZE
-from tunnelkit.runtime.threads import in_thread
-from tunnelkit.service import signals
-
-_SIGPIPE = 13
+from tunnelkit.service import signals, stdio
+from tunnelkit.service.link import Linked, linked
+from tunnelkit.service.wanted import TunnelChoice
 
 
-async def run_remote(engine: Engine, command: str | Sequence[str]) -> int:
-    """Start the tunnel, run the command, and close. Returns the command's exit status.
+async def run_remote(choice: TunnelChoice, command: str | Sequence[str], on_prompt: PromptHandler | None) -> int:
+    """Get the tunnel, run the command, and close. Returns the command's exit status.
 
     A signal is sent on to the command, and ends the wait with 128 + N.
     """
@@ -36,52 +30,27 @@ async def run_remote(engine: Engine, command: str | Sequence[str]) -> int:
         interruption.cancel()
 
     with signals.handling(signals.STOP_SIGNALS, on_signal):
-        try:
-            with interruption:
-                await engine.start()
-                remote = await engine.open_remote(command, RemoteCommand)
-                status = await join_standard_streams(engine, remote)
-        finally:
-            await engine.close()
+        async with contextlib.AsyncExitStack() as held:
+            with interruption:  # Closing is outside it, so that the signal is still sent.
+                tunnel = await held.enter_async_context(linked(choice, on_prompt))
+                remote = await tunnel.open_remote(command, RemoteCommand)
+                status = await join_standard_streams(tunnel, remote)
     return status
 
 
-async def join_standard_streams(engine: Engine, remote: RemoteCommand) -> int:
+async def join_standard_streams(tunnel: Linked, remote: RemoteCommand) -> int:
     """Feed a command and print its output until it ends. Returns its exit status."""
-    engine.tasks.spawn(_feed, remote)
+    tunnel.tasks.spawn(_feed, remote)
     try:
         async for descriptor, chunk in remote.output():
-            await in_thread(_write, descriptor, chunk)  # A stalled reader must not stall the keepalives.
+            await stdio.write(descriptor, chunk)
     except BrokenPipeError:
-        return signals.exit_code(_SIGPIPE)
+        return signals.exit_code(stdio.SIGPIPE)
     return await remote.wait()
 
 
 async def _feed(remote: RemoteCommand) -> None:
     with contextlib.suppress(anyio.BrokenResourceError, anyio.ClosedResourceError):  # It need not read it all.
-        while sys.stdin and (chunk := await in_thread(_read)):  # If stdin was closed, descriptor 0 is another file.
+        while chunk := await stdio.read_stdin():
             await remote.send(chunk)
         await remote.send_eof()
-
-
-def _read() -> bytes:
-    while True:
-        try:
-            return os.read(0, READ_SIZE)
-        except BlockingIOError:  # whoever shares the descriptor has made it non-blocking
-            select.select([0], [], [])
-        except OSError:
-            return b""
-
-
-def _write(descriptor: int, data: bytes) -> None:
-    rest = memoryview(data)
-    while rest:
-        try:
-            rest = rest[os.write(descriptor, rest) :]
-        except BlockingIOError:
-            select.select([], [descriptor], [])
-        except BrokenPipeError:
-            raise
-        except OSError as error:
-            raise TunnelError(f"Cannot write the command's output: {error.strerror}.") from None

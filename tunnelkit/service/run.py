@@ -2,36 +2,41 @@
 
 import contextlib
 import logging
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import anyio
 
 from tunnelkit.config.plan import Plan
+from tunnelkit.control.attachment import Attachment
 from tunnelkit.model.events import Event, Prompt, PromptHandler, ask
 from tunnelkit.model.secrets import public_environ
 from tunnelkit.model.status import Status
-from tunnelkit.service import signals
-from tunnelkit.service.borrowing import Wanted, borrow_or_claim
+from tunnelkit.service import signals, variables
+from tunnelkit.service.borrowing import borrow_or_claim, own_plan
+from tunnelkit.service.link import Linked
 from tunnelkit.service.local_command import PASSED_SIGNALS, LocalCommand
-from tunnelkit.service.placeholders import fill_in, variables
+from tunnelkit.service.placeholders import fill_in
 from tunnelkit.service.state import Claim, NoStateFolder
+from tunnelkit.service.wanted import NeedsOwnLogin, TunnelChoice
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class TunnelChoice:
-    """The running tunnel `name`, if there is one and it is as `wanted`; or else one that is opened for `plan`."""
+class Surroundings:
+    """What the command's environment is to hold, beside the addresses of the forwards."""
 
-    name: str | None
-    wanted: Wanted
-    plan: Callable[[], Plan]
-    """It is called only if a tunnel must be opened, as it may fail where borrowing does not."""
+    given: Mapping[str, str]
+    """These beat the entry's `env` table, which beats the proxy's variables."""
+    has_proxy: bool
+    entry: str | None
+    """The name in `file` that the command was asked for."""
+    file: str | None
 
 
 async def run_with_tunnel(
-    choice: TunnelChoice, words: Sequence[str], extra_variables: Mapping[str, str], on_prompt: PromptHandler | None
+    choice: TunnelChoice, words: Sequence[str], surroundings: Surroundings, on_prompt: PromptHandler | None
 ) -> int:
     """Run a command, and return its status. A signal before it has started ends the wait with 128 + N."""
     command = LocalCommand()
@@ -51,29 +56,55 @@ async def run_with_tunnel(
 
     with signals.handling(PASSED_SIGNALS, on_signal), interruption:
         async with contextlib.AsyncExitStack() as held:
-            status = await _tunnel(held, choice, ask_until_started)
-            given = {key: fill_in(value, status) for key, value in extra_variables.items()}
-            environment = public_environ() | variables(status) | given
+            tunnel = await _tunnel(held, choice, surroundings.has_proxy, ask_until_started)
+            status = await _status(tunnel, surroundings.has_proxy)
+            environment = public_environ() | _variables(tunnel, status, surroundings)
             exit_code = await command.run([fill_in(word, status) for word in words], environment)
     assert exit_code is not None
     return exit_code
 
 
-async def _tunnel(held: contextlib.AsyncExitStack, choice: TunnelChoice, on_prompt: PromptHandler) -> Status:
+async def _status(tunnel: Linked, needs_proxy: bool) -> Status:
+    """The tunnel as the command is to see it. A proxy that is added for the command is called `socks` there."""
+    status = variables.without_own_proxies(tunnel.status())
+    if not needs_proxy or variables.proxy_of(status):
+        return status
+    spec = variables.own_proxy()
+    await tunnel.add(spec)
+    (added,) = (each for each in tunnel.status().forwards if each.name == spec.name)
+    if all(each.name != "socks" for each in status.forwards):
+        added = replace(added, name="socks")
+    return replace(status, forwards=[*status.forwards, added])
+
+
+def _variables(tunnel: Linked, status: Status, surroundings: Surroundings) -> dict[str, str]:
+    description = tunnel.description if isinstance(tunnel, Attachment) else None
+    table = variables.entry_table(surroundings.entry, surroundings.file, description)
+    proxy = variables.proxy_of(status) if surroundings.has_proxy else None
+    result = variables.proxy_variables(proxy, status) if proxy else {}
+    result |= variables.tunnel_variables(status, table)
+    return result | {key: fill_in(value, status) for key, value in surroundings.given.items()}
+
+
+async def _tunnel(
+    held: contextlib.AsyncExitStack, choice: TunnelChoice, needs_link: bool, on_prompt: PromptHandler
+) -> Linked:
     found = None
     if choice.name is not None:
         try:
-            found = await borrow_or_claim(held, choice.name, choice.wanted)
+            found = await borrow_or_claim(held, choice.name, choice.wanted, needs_link)
         except NoStateFolder as error:
             log.warning("%s Until then, its ports are not remembered.", error)
-    if isinstance(found, Status):
+        except NeedsOwnLogin as why:
+            return await _open(held, own_plan(choice, why), None, on_prompt)
+    if isinstance(found, Attachment):
         return found
     # The name is held only while the ports are chosen. Nobody may borrow a tunnel that ends with our command.
     with found or contextlib.nullcontext():
         return await _open(held, choice.plan(), found, on_prompt)
 
 
-async def _open(held: contextlib.AsyncExitStack, plan: Plan, claim: Claim | None, on_prompt: PromptHandler) -> Status:
+async def _open(held: contextlib.AsyncExitStack, plan: Plan, claim: Claim | None, on_prompt: PromptHandler) -> Linked:
     from tunnelkit.engine.engine import Engine  # A borrower never needs it, nor asyncssh.
     from tunnelkit.service.named import start_remembering
 
@@ -88,4 +119,4 @@ async def _open(held: contextlib.AsyncExitStack, plan: Plan, claim: Claim | None
     held.enter_context(engine.borrow())
     await (engine.start() if claim is None else start_remembering(engine, claim))
     has_started = True
-    return engine.status()
+    return engine

@@ -23,6 +23,7 @@ async def wait_for_end(engine: Engine) -> int:
             raise
         await engine.wait()  # It was closed on purpose.
         return 0
+    engine.lifecycle.why_closed = f"Its remote command ended with status {status}."
     # Connections that are open outlast the command. `ssh -f … sleep 10` relies on that.
     while any(forward.relays for forward in engine.forwards):
         await anyio.sleep(_TICK)

@@ -3,6 +3,7 @@
 NAME.lock   locked for as long as the tunnel runs; the kernel unlocks it however the process ends
 NAME.sock   its control socket. A tunnel is running if this answers; no pid is ever signalled
 NAME.json   the record: {"version": 1, "gateway": …, "pid": … or null, "ports": {FORWARD: PORT}}
+NAME.end    why it last ended, as a line of text; the file's time says when
 NAME.log    its log, and NAME.log.1 before it
 """
 
@@ -106,6 +107,12 @@ class StateFiles:
             log.warning("%s cannot be read, so the ports that it remembered are forgotten.", path)
         return Record()
 
+    def ending(self) -> tuple[str, float] | None:
+        """Why the tunnel last ended and when, if that was noted."""
+        with contextlib.suppress(OSError), open(self.path("end"), encoding="utf-8", errors="replace") as file:
+            return file.read(MAX_RECORD).strip(), os.fstat(file.fileno()).st_mtime
+        return None
+
     def dial(self) -> socket.socket | None:
         """A connection to the control socket, or None if the tunnel is not running."""
         with contextlib.suppress(OSError), contextlib.ExitStack() as undo, self.socket_address() as address:
@@ -179,6 +186,15 @@ class Claim:
         stored = {"version": FORMAT_VERSION, "gateway": record.gateway, "pid": record.pid, "ports": record.ports}
         with self.files.writing():
             replace_file(self.files.path("json"), json.dumps(stored))
+
+    def note_ending(self, why: str | None) -> None:
+        """None forgets the last one. A failure to write is passed over, as it must not hide why the tunnel ended."""
+        if self.holds:
+            with contextlib.suppress(OSError, UnicodeError):
+                if why is None:
+                    os.unlink(self.files.path("end"))
+                else:
+                    replace_file(self.files.path("end"), why + "\n")
 
     def listen(self) -> socket.socket:
         """Bind the control socket."""

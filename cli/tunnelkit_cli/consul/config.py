@@ -11,12 +11,13 @@ from tunnelkit_cli import output
 from tunnelkit_cli.adapters import DryRun
 from tunnelkit_cli.consul.client import with_consul
 from tunnelkit_cli.consul.files import read_entries
+from tunnelkit_cli.help import App
 
 if TYPE_CHECKING:
     from tunnelkit.consul import Consul
     from tunnelkit.consul.documents import Document
 
-app = typer.Typer(help="Config entries, such as proxy-defaults and service-router.")
+app = App(help="Config entries, such as proxy-defaults and service-router.")
 
 Kind = Annotated[str, typer.Argument(metavar="KIND")]
 Name = Annotated[str, typer.Argument(metavar="NAME")]

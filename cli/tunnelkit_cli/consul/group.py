@@ -13,12 +13,13 @@ from tunnelkit_cli import output
 from tunnelkit_cli.adapters import OptionsAnywhere, Timeout
 from tunnelkit_cli.consul import config, kv
 from tunnelkit_cli.consul.client import Options, with_consul
+from tunnelkit_cli.help import App
 from tunnelkit_cli.options import LISTENER_SETTINGS, Flags, with_flags
 
 log = logging.getLogger("tunnelkit.cli")
 
-app = typer.Typer()
-group = typer.Typer(cls=OptionsAnywhere)
+app = App()
+group = App(cls=OptionsAnywhere)
 app.add_typer(group, name="consul")
 group.add_typer(kv.app, name="kv")
 group.add_typer(config.app, name="config")

@@ -17,6 +17,7 @@ from tunnelkit_cli import output
 from tunnelkit_cli.adapters import DryRun, read_bytes
 from tunnelkit_cli.consul.client import with_consul
 from tunnelkit_cli.consul.files import read_folder
+from tunnelkit_cli.help import App
 
 if TYPE_CHECKING:
     from tunnelkit.consul import Changes, Consul, Entry
@@ -26,7 +27,7 @@ log = logging.getLogger("tunnelkit.cli")
 _SHOWN_KEY = 10_000
 """This is above the length of the longest key that we accept, so that `watch` prints a key whole."""
 
-app = typer.Typer(help="Keys and values.")
+app = App(help="Keys and values.")
 
 Key = Annotated[str, typer.Argument(metavar="KEY")]
 Cas = Annotated[int | None, typer.Option(metavar="INDEX", help="Only if this is the key's modify_index; 0: if new.")]

@@ -12,6 +12,7 @@ from tunnelkit_cli import output
 from tunnelkit_cli.adapters import OptionsAnywhere, Timeout
 from tunnelkit_cli.fleet import units
 from tunnelkit_cli.fleet.settings import Options, with_fleet
+from tunnelkit_cli.help import App
 from tunnelkit_cli.options import LISTENER_SETTINGS, Flags, with_flags
 
 if TYPE_CHECKING:
@@ -36,8 +37,8 @@ class _Group(OptionsAnywhere):
         return super().parse_args(ctx, words)
 
 
-app = typer.Typer()
-group = typer.Typer(cls=_Group)
+app = App()
+group = App(cls=_Group)
 app.add_typer(group, name="fleet")
 group.add_typer(units.app)
 

@@ -57,19 +57,24 @@ def with_fleet(context: typer.Context, work: Callable[["Fleet"], Awaitable[T]]) 
     from tunnelkit.fleet import Fleet
 
     options: Options = context.obj
-    plan, translated = _plan(options)
+    gateway, flags = _gateway_and_flags(options)
+    translated = None
+
+    def own_plan() -> Plan:
+        nonlocal translated
+        plan, translated = _as_fleetctl(flags.plan(gateway), options.get("known_hosts_file"))
+        return plan
+
+    choice = replace(flags.choice(gateway), plan=own_plan)
     try:
-        return through_tunnel(plan, lambda tunnel: Fleet(tunnel, **options.arguments), work)
+        return through_tunnel(choice, lambda tunnel: Fleet(tunnel, **options.arguments), work)
     except HostKeyError as error:
         if translated:
             error.args = (f"{error}\nThe line that fleetctl wrote for this host is {translated}.",)
         raise
 
 
-def _plan(options: Options) -> tuple[Plan, str | None]:
-    """The plan, and where fleetctl has noted the gateway's key."""
-    from tunnelkit.ssh.route import plan_routes
-
+def _gateway_and_flags(options: Options) -> tuple[str, Flags]:
     gateway = options.get("tunnel") or variable("gateway")
     if not gateway:
         raise SettingsError("Which gateway? Name it with --tunnel, or in FLEETCTL_TUNNEL.")
@@ -83,7 +88,12 @@ def _plan(options: Options) -> tuple[Plan, str | None]:
         "known_hosts": file and [file],
     }
     chosen = {name: value for name, value in given.items() if value} | options.flags.settings
-    plan = replace(options.flags, settings=chosen).plan(gateway)
+    return gateway, replace(options.flags, settings=chosen)
+
+
+def _as_fleetctl(plan: Plan, file: str | None) -> tuple[Plan, str | None]:
+    """The plan with fleetctl's user and known hosts, and where fleetctl has noted the gateway's key."""
+    from tunnelkit.ssh.route import plan_routes
 
     settings = plan.settings
     hops = [route[-1] for route in plan_routes(plan)]

@@ -12,11 +12,12 @@ from tunnelkit_cli import output
 from tunnelkit_cli.adapters import DryRun
 from tunnelkit_cli.fleet.files import read_units, text_for_new_unit, warn_if_file_differs
 from tunnelkit_cli.fleet.settings import with_fleet
+from tunnelkit_cli.help import App
 
 if TYPE_CHECKING:
     from tunnelkit.fleet import Applied, Fleet, State
 
-app = typer.Typer()
+app = App()
 
 Names = Annotated[list[str], typer.Argument(metavar="UNIT...", help="With no suffix, .service is meant.")]
 Wait = Annotated[

@@ -1,0 +1,109 @@
+"""Bringing a running tunnel in line with a new plan from its file."""
+
+import contextlib
+import logging
+from collections.abc import AsyncIterator, Mapping, Sequence
+from dataclasses import replace
+
+from tunnelkit.config.layers import Source
+from tunnelkit.config.plan import Plan
+from tunnelkit.config.settings import LOGIN_SETTINGS, ROUTE_SETTINGS, SETTINGS, TRUST_SETTINGS
+from tunnelkit.engine.engine import Engine
+from tunnelkit.engine.lifecycle import Phase
+from tunnelkit.engine.rearranging import Rearrangement
+from tunnelkit.errors import TunnelError
+from tunnelkit.links.dialler import Dialler
+from tunnelkit.model.addresses import named
+from tunnelkit.model.events import Prompt, PromptHandler, ask
+from tunnelkit.model.status import Reloaded
+from tunnelkit.runtime.threads import in_thread
+from tunnelkit.ssh.configured import forwards_of
+from tunnelkit.ssh.dial import log_step
+from tunnelkit.ssh.link import Link
+from tunnelkit.ssh.route import Hop, plan_routes
+
+log = logging.getLogger(__name__)
+
+_OF_A_LINK = (*ROUTE_SETTINGS, *LOGIN_SETTINGS, *TRUST_SETTINGS, "keepalive", "connect_timeout", "login_timeout")
+"""The settings that a new link takes over."""
+_OF_FORWARDS = ("reverse", "socks")
+_LIVE = (*_OF_A_LINK, *_OF_FORWARDS, "drain", "connect_retries")
+"""Every other setting is built into the engine as it starts."""
+
+
+async def reload(
+    engine: Engine, wanted: Plan, remembered: Mapping[str, int], on_prompt: PromptHandler | None
+) -> Reloaded:
+    """If this raises, nothing has changed. `on_prompt` is asked about a new login, and about no later one."""
+    if engine.lifecycle.phase is not Phase.RUNNING:
+        raise TunnelError(f"The tunnel {engine.plan.name} is still starting, or is ending. See `tunnelkit ls`.")
+    async with engine.forwards.changing:
+        old = engine.plan
+        wanted = _keeping(_given_at_start(old, wanted), old, wanted)
+        changed = [name for name in SETTINGS if getattr(old.settings, name) != getattr(wanted.settings, name)]
+        fixed = [name for name in changed if name not in _LIVE]
+        plan = replace(_keeping(fixed, old, wanted), name=old.name)
+        needs_link = plan.gateways != old.gateways or any(name in _OF_A_LINK for name in changed)
+
+        routes = await in_thread(plan_routes, plan)
+        specs = forwards_of(plan, routes[0][-1].config)
+        named(specs, (each.name for each in engine.forwards if each.is_lent))  # This refuses a name that is lent.
+        running = [each for each in engine.forwards if not each.is_lent]
+        kept = [each.name for each in running if each.spec in specs]
+        leaving = [each for each in running if each.name not in kept]
+        change = Rearrangement(engine, leaving, [spec for spec in specs if spec.name not in kept], remembered)
+        if needs_link:
+            await change.try_ports()
+        moving = _moving(engine, plan, routes, on_prompt) if needs_link else contextlib.nullcontext()
+        async with moving as link:
+            await change.prepare(link)
+            engine.plan = plan
+        come = [each.name for each in await change.commit()]
+
+    gone = [each.name for each in leaving]
+    log.info("Reloaded from %s.", plan.file)
+    return Reloaded(
+        added=[name for name in come if name not in gone],
+        changed=[name for name in come if name in gone],
+        removed=[name for name in gone if name not in come],
+        kept=kept,
+        new_link=needs_link,
+        settings=[name for name in changed if name in _LIVE and name not in _OF_FORWARDS],
+        needs_restart=fixed,
+    )
+
+
+def _given_at_start(old: Plan, new: Plan) -> list[str]:
+    """The settings whose flag or variable still beats what the file has."""
+
+    def still_wins(name: str) -> bool:
+        is_from_variable = old.origins[name].source is Source.ENVIRONMENT
+        return not is_from_variable or name not in new.origins or new.origins[name].source is Source.DEFAULTS
+
+    return [name for name in old.overridden if still_wins(name)]
+
+
+def _keeping(names: Sequence[str], old: Plan, new: Plan) -> Plan:
+    """The new plan, with these settings as the old one has them."""
+    origins = {name: origin for name, origin in new.origins.items() if name not in names}
+    origins |= {name: origin for name, origin in old.origins.items() if name in names}
+    # The settings `reverse` and `socks` are named after the kind of forward that they give.
+    forwards = [spec for spec in new.forwards if spec.kind not in names]
+    forwards += [spec for spec in old.forwards if spec.kind in names]
+    plan = new.with_settings(**{name: getattr(old.settings, name) for name in names})
+    return replace(plan, origins=origins, forwards=tuple(named(forwards)))
+
+
+@contextlib.asynccontextmanager
+async def _moving(
+    engine: Engine, plan: Plan, routes: Sequence[Sequence[Hop]], on_prompt: PromptHandler | None
+) -> AsyncIterator[Link]:
+    async def ask_whoever_is_there(prompt: Prompt) -> str | None:
+        return await ask(on_prompt or engine.gateways.on_prompt, prompt)
+
+    gateways = await engine.gateways.prepare(plan, routes, log_step, on_prompt and ask_whoever_is_there)
+    try:
+        async with engine.pool.keeper.moving_to([Dialler(gateway, engine.pool) for gateway in gateways]) as link:
+            yield link
+    finally:
+        on_prompt = None

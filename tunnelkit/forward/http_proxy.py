@@ -1,0 +1,72 @@
+"""The head of a request to an HTTP proxy: CONNECT, or a plain request for an http:// URL. It does no I/O.
+
+It reads at most MAX_HEAD bytes, and nothing beyond the head.
+"""
+
+import re
+from functools import partial
+
+import h11
+
+from tunnelkit.errors import TargetError, TunnelError
+from tunnelkit.forward.handshake import BadRequest, ProxyRequest, Read
+from tunnelkit.forward.http_exchange import MAX_HEAD, Exchange, end_to_end, error_response
+from tunnelkit.model.addresses import Endpoint, is_host
+
+_ESTABLISHED = b"HTTP/1.1 200 Connection established\r\n\r\n"
+_HTTP_PORT = 80
+_URL = re.compile(rb"http://(?:[^/?#]*@)?([^/?#]*)([^#]*).*", re.IGNORECASE)
+_AUTHORITY = re.compile(r"(?:\[([^\]]+)\]|([^:]+))(?::([0-9]{0,5}))?")
+
+
+async def read_request(read: Read) -> ProxyRequest:
+    """Raises BadRequest."""
+    client = h11.Connection(h11.SERVER, max_incomplete_event_size=MAX_HEAD)
+    client.receive_data(await _read_head(read))
+    try:
+        request = client.next_event()
+    except h11.RemoteProtocolError as error:  # Its text quotes the request, which may hold a secret.
+        raise _bad("its HTTP request is malformed", error.error_status_hint) from None
+    assert isinstance(request, h11.Request)
+    if request.method == b"CONNECT":
+        return ProxyRequest(_target(request.target), _ESTABLISHED, _refusal)
+
+    url = _URL.fullmatch(request.target)
+    if url is None:
+        raise _bad("this is a proxy, which takes CONNECT or a whole http:// URL")
+    authority, path = url.groups()
+    target = _target(authority, _HTTP_PORT)
+    headers = [(b"Host", authority), *(line for line in end_to_end(request) if line[0].lower() != b"host")]
+    onward = h11.Request(method=request.method, target=path if path.startswith(b"/") else b"/" + path, headers=headers)
+    return ProxyRequest(target, b"", _refusal, partial(Exchange, client, onward, target))
+
+
+async def _read_head(read: Read) -> bytes:
+    head = bytearray(await read(1))
+    if not head.isalpha():
+        raise _bad("it speaks neither SOCKS nor HTTP (the proxy's own URL starts with http:// or socks5h://)")
+    while not head.endswith((b"\n\r\n", b"\n\n")):
+        if len(head) == MAX_HEAD:
+            raise _bad(f"the head of its request is longer than {MAX_HEAD} bytes", 431)
+        head += await read(1)
+    if b"\nhost:" in head.lower():
+        return bytes(head)
+    return bytes(head).replace(b"\n", b"\nHost: none\r\n", 1)  # h11 insists on one, but only the first line counts.
+
+
+def _target(authority: bytes, default_port: int = 0) -> Endpoint:
+    if match := _AUTHORITY.fullmatch(authority.decode("latin-1")):
+        host = match[1] or match[2]
+        port = int(match[3] or default_port)
+        if is_host(host) and 0 < port < 65536:
+            return Endpoint(host, port)
+    raise _bad("it asked for an invalid name or port")
+
+
+def _bad(why: str, status: int = 400) -> BadRequest:
+    return BadRequest(why, error_response(status, f"The client was turned away: {why}."))
+
+
+def _refusal(error: TunnelError) -> bytes:
+    has_timed_out = isinstance(error, TargetError) and error.reason == "timeout"
+    return error_response(504 if has_timed_out else 502, str(error))

@@ -1,0 +1,52 @@
+"""The variables that tell a command about a tunnel: for `run`, and for `env` to print."""
+
+import os
+import secrets
+from dataclasses import replace
+
+from tunnelkit.config.file import entry_names, read_env
+from tunnelkit.config.finding import find_file
+from tunnelkit.control.commands import Description
+from tunnelkit.model.addresses import Endpoint, ForwardSpec
+from tunnelkit.model.status import ForwardStatus, Status
+from tunnelkit.service.placeholders import fill_in, variables
+
+_OWN_PROXY = "run_proxy_"
+"""How the name of the proxy that `run --proxy` adds begins. It goes with that command, so no other may use it."""
+
+
+def entry_table(name: str | None, file: str | None, description: Description | None) -> dict[str, str]:
+    """The `env` table of this project's entry `name` or, without one, of the entry that the tunnel came from."""
+    if name is not None and (path := find_file(file)) and name in entry_names(path):
+        return read_env(path, name)
+    if description and (path := description["file"]) and (entry := description.get("entry")) and os.path.exists(path):
+        return read_env(path, entry)
+    return {}
+
+
+def tunnel_variables(status: Status, table: dict[str, str]) -> dict[str, str]:
+    """TUNNEL_<NAME>_PORT and its kin, and the table with its fields filled in."""
+    return variables(status) | {key: fill_in(value, status, doubts_any=True) for key, value in table.items()}
+
+
+def without_own_proxies(status: Status) -> Status:
+    return replace(status, forwards=[each for each in status.forwards if not each.name.startswith(_OWN_PROXY)])
+
+
+def proxy_of(status: Status) -> ForwardStatus | None:
+    return next((each for each in status.forwards if each.kind == "socks" and each.port), None)
+
+
+def own_proxy() -> ForwardSpec:
+    """It is on loopback whatever `bind` says, as it is for one command alone."""
+    return ForwardSpec("socks", Endpoint("127.0.0.1"), None, _OWN_PROXY + secrets.token_hex(3))
+
+
+def proxy_variables(proxy: ForwardStatus, status: Status) -> dict[str, str]:
+    """ALL_PROXY is the HTTP URL too, because several clients fail at the mere sight of a SOCKS one."""
+    values = dict.fromkeys(("http_proxy", "https_proxy", "all_proxy"), f"http://{proxy.address}")
+    # Through the proxy, the address of one of our own ports would lead to that port on the gateway.
+    if ours := [each.address for each in status.forwards if each.kind == "local" and each.port]:
+        inherited = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
+        values["no_proxy"] = ",".join([inherited, *ours] if inherited else ours)
+    return values | {name.upper(): value for name, value in values.items()}
