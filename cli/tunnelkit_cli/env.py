@@ -1,6 +1,7 @@
 """`tunnelkit env`."""
 
 import shlex
+import sys
 
 from tunnelkit_cli import output
 from tunnelkit_cli.help import App
@@ -25,8 +26,8 @@ def env(name: Name, file: File = None, as_json: output.Json = False) -> None:
     values = loops.run(_variables(name.removeprefix("@"), file))
     if as_json:
         return output.print_json(values)
-    for key, value in values.items():
-        print(f"export {key}={shlex.quote(value)}")
+    lines = "".join(f"export {key}={shlex.quote(value)}\n" for key, value in values.items())
+    sys.stdout.buffer.write(lines.encode(errors="surrogateescape"))  # No locale may alter a value.
 
 
 async def _variables(name: str, file: str | None) -> dict[str, str]:

@@ -34,7 +34,7 @@ def test_add_and_remove_change_all_or_nothing(echo, write_file, cli, ports, stac
     write_file(work={"targets": [f"db={echo.address}"]})
     cli("up", "--detach")
     first = stack.enter_context(dial(ports()["db"]))
-    for bad, code in (([f"{echo.port}:a:1"], 13), (["db=a:1"], 2), (["a"], 2), (["-R", "/nonexistent/a:a:1"], 13)):
+    for bad, code in (([f"{echo.port}:a:1"], 13), (["db=a:1"], 2), (["a"], 2), (["-R", f"{home}/missing/a:a:1"], 13)):
         assert (cli("add", "work", f"good={echo.address}", *bad).returncode, list(ports())) == (code, ["db"])
 
     (home / "below").mkdir()
@@ -164,6 +164,18 @@ def test_what_cannot_be_reloaded_is_named(echo, write_file, cli, ports):
     assert "work is no longer in the file" in cli("reload").stderr
 
 
+def test_what_was_typed_at_the_start_outlasts_a_reload(echo, write_file, cli, ports, home, monkeypatch):
+    write_file(work={"targets": [f"db={echo.address}"], "on_demand": True})
+    monkeypatch.setenv("TUNNELKIT_SOCKS", "0")
+    cli("open", "@work", f"typed={echo.address}", "--detach")
+    monkeypatch.delenv("TUNNELKIT_SOCKS")
+    write_file(work={"targets": [f"db={echo.address}"], "on_demand": True, "keepalive": 5})
+    assert cli("reload").stdout.splitlines()[1:] == ["work: applied keepalive", "work: kept db, typed, socks"]
+    assert exchange(ports()["typed"]) == b"ping"
+    (home / "tunnelkit.toml").write_text("[tunnels.work")  # With no env table, nothing is missed.
+    assert cli("run", "@work", "--", "true").returncode == 0
+
+
 def test_with_resume_a_connection_stays_with_the_old_gateway(make_sshd, echo, write_file, cli, ports, stack, link):
     new, entry = make_sshd(), {"targets": [f"db={echo.address}"], "resume": True, "links": 2}
     write_file(work=entry | {"gateway": link.address})
@@ -172,7 +184,7 @@ def test_with_resume_a_connection_stays_with_the_old_gateway(make_sshd, echo, wr
         assert is_alive(first)
         write_file(work=entry | {"gateway": new.address, **new.settings})
         assert cli("reload").returncode == 0
-        link.reset()
+        link.cut()
         assert (is_alive(first), exchange(ports()["db"])) == (True, b"ping")
         until(lambda: new.count("Accepted publickey") == 2)
     cli("close", "work")

@@ -228,6 +228,6 @@ def test_with_resume_connect_outlives_its_link(link, echo, write_file, cli, whos
     with subprocess.Popen(command, bufsize=0, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         process.stdin.write(b"x")
         assert (process.stdout.read(1), link.accepted) == (b"x", 2 if whose == "its own" else 1)
-        link.reset()
+        link.cut()
         assert (process.communicate(b"more", PATIENCE)[0], process.returncode) == (b"more", 0)
     cli("close", "db")

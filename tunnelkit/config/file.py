@@ -33,6 +33,7 @@ class TunnelTable:
     targets: tuple[ForwardSpec, ...]
     settings: Layer
     defaults: Layer
+    has_env: bool = False
 
 
 class _Unset(SettingsError):
@@ -84,7 +85,8 @@ def read_file(path: str | None, wanted: Collection[str] = (), needs_entries: boo
         except SettingsError as problem:
             raise SettingsError(f"In {where}: {problem}") from None
         if needed:
-            entries[name] = TunnelTable(gateways, tuple(specs), layer, defaults)
+            has_env = any("env" in _table(each, where) for each in (table, document.get("defaults", {})))
+            entries[name] = TunnelTable(gateways, tuple(specs), layer, defaults, has_env)
     return entries
 
 

@@ -56,6 +56,8 @@ class PlanJson(TypedDict):
     gateways: NotRequired[list[str]]
     file: NotRequired[str | None]
     entry: NotRequired[str | None]
+    typed: NotRequired[list[str]]
+    has_env: NotRequired[bool]
     origins: NotRequired[dict[str, tuple[str, str]]]
     as_ssh: NotRequired[dict[str, str | None]]
 
@@ -83,6 +85,10 @@ class Plan:
     as_ssh: AsSsh | None = None
     entry: str | None = None
     """Its name in that file. The tunnel may have been given another."""
+    typed: tuple[str, ...] = ()
+    """The names of the forwards that were typed after `@NAME`, and so are not the entry's."""
+    has_env: bool = False
+    """Whether the entry has an `env` table. Its values are read by whoever uses them."""
 
     @property
     def gateway(self) -> str:
@@ -133,6 +139,8 @@ class Plan:
             "name": self.name,
             "file": self.file,
             "entry": self.entry,
+            "typed": list(self.typed),
+            "has_env": self.has_env,
             "origins": {name: (origin.source, origin.text) for name, origin in self.origins.items()},
         }
         if len(self.gateways) > 1:
@@ -153,6 +161,8 @@ class Plan:
             name=data["name"],
             file=data.get("file"),
             entry=data.get("entry"),
+            typed=tuple(data.get("typed", ())),
+            has_env=data.get("has_env", False),
             as_ssh=AsSsh(data["as_ssh"]["command"]) if "as_ssh" in data else None,
         )
 

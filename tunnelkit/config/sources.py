@@ -85,15 +85,17 @@ def make_plan(
     }
     winners = cast(Layer, _Winners(**layers).model_extra)
     chosen = {setting: winners[setting] for setting in SETTINGS if setting in winners}
-    specs = [*table.targets, *map(parse_forward, targets), *extra_forwards(chosen)]
+    specs = named([*table.targets, *map(parse_forward, targets), *extra_forwards(chosen)])
     return Plan(
         gateways=table.gateways,
-        forwards=tuple(named(specs)),
+        forwards=tuple(specs),
         settings=TunnelSettings().model_copy(update={setting: choice.value for setting, choice in chosen.items()}),
         origins={setting: choice.origin for setting, choice in chosen.items()},
         name=name,
         file=None if name is None else real_path(file),
         entry=name,
+        typed=tuple(spec.name for spec in specs[len(table.targets) :][: len(targets)]),
+        has_env=table.has_env,
     )
 
 

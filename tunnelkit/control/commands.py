@@ -5,6 +5,7 @@ calls it, so a command that is `on_socket` keeps its name, arguments and result 
 """
 
 import contextlib
+import logging
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Concatenate, Generic, NotRequired, ParamSpec, Protocol, TypedDict, TypeVar
@@ -21,6 +22,8 @@ if TYPE_CHECKING:  # A caller needs only the table. It loads neither asyncssh no
     from tunnelkit.config.plan import ForwardJson, PlanJson
     from tunnelkit.engine.engine import Engine
 
+log = logging.getLogger(__name__)
+
 P = ParamSpec("P")
 T = TypeVar("T")
 
@@ -35,7 +38,7 @@ class PortMemory:
         return {}
 
     def note(self) -> None:
-        """Its forwards or its gateway have changed."""
+        """Its forwards or its gateway have changed. Raises TunnelError."""
 
 
 @dataclass
@@ -76,6 +79,7 @@ class Description(TypedDict):
     """The names of those that its release knows."""
     commands: NotRequired[list[str]]
     entry: NotRequired[str | None]
+    has_env: NotRequired[bool]
     overridden: NotRequired[list[str]]
     """The settings that it has from flags or variables."""
     planned: NotRequired[dict[str, str | None]]
@@ -113,6 +117,7 @@ async def describe(caller: Caller) -> Description:
         settings=[name for name, _ in plan.settings],
         commands=[name for name, command in COMMANDS.items() if command.on_socket],
         entry=plan.entry,
+        has_env=plan.has_env,
         overridden=plan.overridden,
         planned={spec.name: str(spec.target) if spec.target else None for spec in plan.forwards},
     )
@@ -137,7 +142,7 @@ async def add(caller: Caller, specs: "Sequence[ForwardJson]", is_lent: bool) -> 
             each.is_lent = True
             caller.held.callback(engine.tasks.spawn, engine.remove, each)
     else:
-        caller.memory.note()
+        _note_ports(caller)
     return [each.status() for each in added]
 
 
@@ -148,7 +153,7 @@ async def reload(caller: Caller, wanted: "PlanJson", can_ask: bool) -> Reloaded:
     engine = caller.engine
     on_prompt = caller.on_prompt if can_ask else None
     done = await reloading.reload(engine, engine.plan.from_json(wanted), caller.memory.recall(), on_prompt)
-    caller.memory.note()
+    _note_ports(caller)
     return done
 
 
@@ -276,6 +281,14 @@ async def exit_status(caller: Caller, number: int) -> int:
 @_command(on_socket=True)
 async def close_stream(caller: Caller, number: int) -> None:
     await caller.streams.close(number)
+
+
+def _note_ports(caller: Caller) -> None:
+    """The change has been made, so it must not be reported as failed."""
+    try:
+        caller.memory.note()
+    except TunnelError as error:
+        log.warning("%s Until then, new ports are not remembered.", error)
 
 
 def spec_of(target: str, kind: ForwardKind) -> ForwardSpec:

@@ -69,9 +69,10 @@ class Rearrangement:
         engine = self._engine
         made = sorted(self._made, key=lambda forward: self._specs.index(forward.spec))
         with anyio.CancelScope(shield=True):
-            async with anyio.create_task_group() as group:
-                for forward in self._leaving:
-                    group.start_soon(engine.remove, forward)
+            if self._leaving:
+                async with anyio.create_task_group() as group:
+                    for forward in self._leaving:
+                        group.start_soon(engine.remove, forward)
             if engine.lifecycle.is_ending:
                 await self._undo([])
                 raise tunnel_closed()

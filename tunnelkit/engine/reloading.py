@@ -4,6 +4,7 @@ import contextlib
 import logging
 from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import replace
+from typing import get_args
 
 from tunnelkit.config.layers import Source
 from tunnelkit.config.plan import Plan
@@ -13,7 +14,7 @@ from tunnelkit.engine.lifecycle import Phase
 from tunnelkit.engine.rearranging import Rearrangement
 from tunnelkit.errors import TunnelError
 from tunnelkit.links.dialler import Dialler
-from tunnelkit.model.addresses import named
+from tunnelkit.model.addresses import ForwardKind, named
 from tunnelkit.model.events import Prompt, PromptHandler, ask
 from tunnelkit.model.status import Reloaded
 from tunnelkit.runtime.threads import in_thread
@@ -39,7 +40,7 @@ async def reload(
         raise TunnelError(f"The tunnel {engine.plan.name} is still starting, or is ending. See `tunnelkit ls`.")
     async with engine.forwards.changing:
         old = engine.plan
-        wanted = _keeping(_given_at_start(old, wanted), old, wanted)
+        wanted = _keeping(_given_at_start(old, wanted), old, _with_typed_targets(old, wanted))
         changed = [name for name in SETTINGS if getattr(old.settings, name) != getattr(wanted.settings, name)]
         fixed = [name for name in changed if name not in _LIVE]
         plan = replace(_keeping(fixed, old, wanted), name=old.name)
@@ -83,6 +84,13 @@ def _given_at_start(old: Plan, new: Plan) -> list[str]:
     return [name for name in old.overridden if still_wins(name)]
 
 
+def _with_typed_targets(old: Plan, new: Plan) -> Plan:
+    """They stay, as flags do, until the file has a forward of the same name."""
+    in_file = [spec.name for spec in new.forwards]
+    typed = [spec for spec in old.forwards if spec.name in old.typed and spec.name not in in_file]
+    return replace(new, forwards=(*new.forwards, *typed), typed=tuple(spec.name for spec in typed))
+
+
 def _keeping(names: Sequence[str], old: Plan, new: Plan) -> Plan:
     """The new plan, with these settings as the old one has them."""
     origins = {name: origin for name, origin in new.origins.items() if name not in names}
@@ -90,6 +98,7 @@ def _keeping(names: Sequence[str], old: Plan, new: Plan) -> Plan:
     # The settings `reverse` and `socks` are named after the kind of forward that they give.
     forwards = [spec for spec in new.forwards if spec.kind not in names]
     forwards += [spec for spec in old.forwards if spec.kind in names]
+    forwards.sort(key=lambda spec: get_args(ForwardKind).index(spec.kind))  # Plans are compared in this order.
     plan = new.with_settings(**{name: getattr(old.settings, name) for name in names})
     return replace(plan, origins=origins, forwards=tuple(named(forwards)))
 

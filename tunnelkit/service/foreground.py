@@ -10,6 +10,7 @@ import anyio
 
 from tunnelkit.config.plan import Plan
 from tunnelkit.engine.engine import Engine
+from tunnelkit.engine.lifecycle import Phase
 from tunnelkit.errors import TunnelError
 from tunnelkit.model.addresses import Endpoint
 from tunnelkit.model.events import PromptHandler
@@ -112,7 +113,12 @@ async def _keep(engine: Engine, on_ready: Callable[[Status], None], is_service: 
         from tunnelkit.service.named import keep_named
 
         if (claim := await _claim(engine.plan, is_service)) is not None:
-            return await keep_named(engine, claim, on_ready)
+            try:
+                return await keep_named(engine, claim, on_ready)
+            except NoStateFolder as error:  # The folder is full, or can hold no socket.
+                if not is_service or engine.lifecycle.phase is not Phase.NEW:
+                    raise
+                log.info("%s Until then, `ls` and `close` do not see this tunnel.", error)
     await engine.start()
     on_ready(engine.status())
     return await wait_for_end(engine)

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Sequence
 
 from tunnelkit.control.attachment import Attachment
-from tunnelkit.errors import TargetError, TunnelError
+from tunnelkit.errors import ListenError, TargetError, TunnelError
 from tunnelkit.model.addresses import ForwardSpec, Target, parse_target
 from tunnelkit.model.status import ForwardStatus
 from tunnelkit.service.holders import holder_of, with_holder
@@ -22,7 +22,11 @@ async def examine_running(
     checks = ForwardChecks(tunnel, hop, on_step)
     for forward in status.forwards:
         await checks.examine_held(forward)
-    return await checks.examine(more)
+    failure = await checks.examine(more)
+    if failure is None and status.reason is not None:  # A reverse forward is still waiting for its port.
+        failure = ListenError(status.reason)
+        on_step(Step("listen", hop, False, 0.0, status.reason))
+    return failure
 
 
 class ForwardChecks:

@@ -18,7 +18,7 @@ from tunnelkit.service.link import Linked
 from tunnelkit.service.local_command import PASSED_SIGNALS, LocalCommand
 from tunnelkit.service.placeholders import fill_in
 from tunnelkit.service.state import Claim, NoStateFolder
-from tunnelkit.service.wanted import NeedsOwnLogin, TunnelChoice
+from tunnelkit.service.wanted import AnyTunnel, NeedsOwnLogin, TunnelChoice
 
 log = logging.getLogger(__name__)
 
@@ -57,6 +57,8 @@ async def run_with_tunnel(
     with signals.handling(PASSED_SIGNALS, on_signal), interruption:
         async with contextlib.AsyncExitStack() as held:
             tunnel = await _tunnel(held, choice, surroundings.has_proxy, ask_until_started)
+            if isinstance(tunnel, Attachment) and isinstance(choice.wanted, AnyTunnel):
+                surroundings = replace(surroundings, entry=None)  # Our entry of that name may have no bearing on it.
             status = await _status(tunnel, surroundings.has_proxy)
             environment = public_environ() | _variables(tunnel, status, surroundings)
             exit_code = await command.run([fill_in(word, status) for word in words], environment)

@@ -19,9 +19,10 @@ def entry_table(name: str | None, file: str | None, description: Description | N
     """The `env` table of this project's entry `name` or, without one, of the entry that the tunnel came from."""
     if name is not None and (path := find_file(file)) and name in entry_names(path):
         return read_env(path, name)
-    if description and (path := description["file"]) and (entry := description.get("entry")) and os.path.exists(path):
-        return read_env(path, entry)
-    return {}
+    if not description or not (path := description["file"]) or not (entry := description.get("entry")):
+        return {}
+    # A file that is broken or gone matters only if the command would go without its variables.
+    return read_env(path, entry) if description.get("has_env") or entry in entry_names(path) else {}
 
 
 def tunnel_variables(status: Status, table: dict[str, str]) -> dict[str, str]:
@@ -46,7 +47,9 @@ def proxy_variables(proxy: ForwardStatus, status: Status) -> dict[str, str]:
     """ALL_PROXY is the HTTP URL too, because several clients fail at the mere sight of a SOCKS one."""
     values = dict.fromkeys(("http_proxy", "https_proxy", "all_proxy"), f"http://{proxy.address}")
     # Through the proxy, the address of one of our own ports would lead to that port on the gateway.
-    if ours := [each.address for each in status.forwards if each.kind == "local" and each.port]:
+    # IPv6 addresses are left out, because some clients fail on brackets here.
+    ours = [each.address for each in status.forwards if each.kind == "local" and each.host and ":" not in each.host]
+    if ours:
         inherited = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
         values["no_proxy"] = ",".join([inherited, *ours] if inherited else ours)
     return values | {name.upper(): value for name, value in values.items()}
