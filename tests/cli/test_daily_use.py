@@ -65,6 +65,12 @@ def test_the_tunnel_of_the_environment_is_waited_for_and_listed(sshd, echo, cli)
         assert (cli("close", listed["name"]).returncode, process.wait()) == (0, 0)
 
 
+def test_a_sidecar_with_no_home_makes_none(sshd, echo, home):
+    environment = {"TUNNELKIT_GATEWAY": sshd.address, "TUNNELKIT_TARGETS": f"0:{echo.address}"}
+    with Running("up", *sshd.flags, "--json", env=environment | {"HOME": f"{home}/none"}) as process:
+        assert process.ready()["ready"] and not (home / "none").exists()
+
+
 @pytest.mark.parametrize("how", [["open"], ["open", "--name", "a"], ["run"]])
 def test_a_failure_at_the_start_is_said_once_and_last(sshd, echo, cli, how):
     closed = f"127.0.0.1:{free_port()}"

@@ -20,7 +20,7 @@ from tunnelkit.runtime.tasks import TaskScope
 from tunnelkit.service import logs, signals, systemd
 from tunnelkit.service.holders import with_holder
 from tunnelkit.service.session import wait_for_end
-from tunnelkit.service.state import Claim, NoStateFolder, StateFiles
+from tunnelkit.service.state import Claim, NoStateFolder, StateFiles, has_place
 
 log = logging.getLogger(__name__)
 
@@ -130,7 +130,7 @@ async def _claim(plan: Plan, is_service: bool) -> Claim | None:
 
     try:
         if plan.name is None:  # The tunnel of the environment is listed under the name that `--detach` gives it.
-            return StateFiles(derived_name(plan)).claim()
+            return StateFiles(derived_name(plan)).claim() if has_place() else None
         return await claim_name(plan.name)
     except NoStateFolder as error:
         if not is_service:

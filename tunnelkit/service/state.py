@@ -54,6 +54,11 @@ def state_folder() -> str:
     return os.path.join(base, "tunnelkit")
 
 
+def has_place() -> bool:
+    """Whether the state folder can be had without making up a home for an account that has none."""
+    return os.path.isabs(os.environ.get("XDG_STATE_HOME", "")) or os.path.isdir(home() or "")
+
+
 def known_names() -> list[str]:
     """Every name that has been used, running or not."""
     with contextlib.suppress(OSError):
