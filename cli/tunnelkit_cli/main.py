@@ -118,7 +118,7 @@ def main() -> NoReturn:
         if any(is_key_text(argument) for argument in arguments):  # the message may quote it
             message = "Bad usage. Key text does not belong among the arguments: put it in TUNNELKIT_KEY."
         if passes_status and words is None:
-            message += f"\nWrite the command after --, so that its options are not taken for those of `{command}`."
+            message += "\nWrite the command after --, so that its options are not taken for ours."
         place = getattr(getattr(error, "ctx", None), "command_path", None)
         place = place or (f"tunnelkit {command}" if command in _MODULES else "tunnelkit")
         log.error("%s\nSee `%s --help`.", message, place)

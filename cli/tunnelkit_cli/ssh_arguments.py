@@ -41,7 +41,7 @@ _REFUSED = {
     "I": "Load the token into ssh-agent with `ssh-add -s`",
     "O": "Use `tunnelkit status` and `tunnelkit close`",
     "Q": "It only lists what ssh itself supports",
-    "W": "A tunnel listens on a port; use -L",
+    "W": "Use `tunnelkit connect GATEWAY HOST:PORT`, or -L for a port",
     "X": "X11 is not forwarded",
     "Y": "X11 is not forwarded",
     "s": "A tunnel runs no subsystem",

@@ -2,11 +2,14 @@
 
 import datetime
 import ssl
+import subprocess
 from pathlib import Path
 
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
+
+from tests.lab.programs import need
 
 
 class Authority:
@@ -41,3 +44,11 @@ class Authority:
         paths[0].write_bytes(certificate.public_bytes(serialization.Encoding.PEM))
         paths[1].write_bytes(key.private_bytes(serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, lock))
         return tuple(map(str, paths))
+
+
+def certify(name):
+    """Write ./ca.pem and ./tls.key: a certificate for this name alone, which is its own authority."""
+    command = (
+        f"req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout tls.key -out ca.pem -subj /CN={name}"
+    )
+    subprocess.run([need("openssl"), *command.split(), "-addext", f"subjectAltName=DNS:{name}"], check=True)

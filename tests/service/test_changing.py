@@ -118,8 +118,11 @@ def test_a_reload_that_fails_changes_nothing(
     assert (status()["gateway"], status()["reconnects"], link.accepted) == (sshd.address, 0, 0)
 
 
-def test_a_new_gateway_gets_a_link_behind_the_same_ports(make_sshd, echo, write_file, cli, ports, status, stack, link):
-    new, remote = make_sshd(), free_port()
+def test_a_new_gateway_gets_a_link_behind_the_same_ports(
+    make_sshd, echo, write_file, cli, ports, status, stack, link, home
+):
+    (home / "banner").write_text("Approve this login.\n")
+    new, remote = make_sshd(f"Banner {home}/banner"), free_port()
     entry = {"targets": [f"db={echo.address}"], "reverse": [f"back={remote}:{echo.address}"]}
     write_file(work=entry | {"gateway": link.address})
     cli("up", "--detach")
@@ -130,6 +133,7 @@ def test_a_new_gateway_gets_a_link_behind_the_same_ports(make_sshd, echo, write_
     write_file(work=entry | {"gateway": new.address, **new.settings, "known_hosts": "new_hosts"})
     with Keyboard(TUNNELKIT, "reload") as terminal:  # The background tunnel asks whoever reloads it.
         terminal.answer("Trust it?", "yes\n")
+        terminal.expect("Approve this login.")
         assert terminal.wait() == 0 and f"new link through {new.address}" in terminal.screen
     until(lambda: status()["ready"])
     assert (ports(), exchange(before["db"]), exchange(remote), is_alive(first)) == (before, b"ping", b"ping", True)

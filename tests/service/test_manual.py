@@ -22,6 +22,7 @@ from tests.lab.command import TUNNELKIT
 from tests.lab.manual import blocks
 from tests.lab.programs import ROOT, need
 from tests.lab.target import exchange, web
+from tests.lab.tls import certify
 from tests.lab.waiting import PATIENCE, free_port, until
 from tunnelkit.testing import Gateway
 from tunnelkit_cli.main import build
@@ -56,14 +57,6 @@ def shell(script):
     )
     assert done.returncode == 0, done.stderr
     return done.stdout
-
-
-def certify(name):
-    """Write ./ca.pem and ./tls.key: a certificate for this name alone, which is its own authority."""
-    command = (
-        f"req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout tls.key -out ca.pem -subj /CN={name}"
-    )
-    subprocess.run([need("openssl"), *command.split(), "-addext", f"subjectAltName=DNS:{name}"], check=True)
 
 
 class Answer(http.server.BaseHTTPRequestHandler):

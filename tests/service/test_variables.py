@@ -10,7 +10,7 @@ import pytest
 
 from tests.lab.programs import need
 from tests.lab.target import web
-from tests.lab.tls import Authority
+from tests.lab.tls import certify
 from tests.lab.waiting import until
 from tests.lab.web import over_tls, read_request, reply
 from tunnelkit import SettingsError
@@ -108,14 +108,14 @@ def test_every_client_reaches_https_by_name_under_run_proxy(make_target, write_f
         _, path, _, _ = await read_request(reader)
         writer.write(reply({"/": b"hello", "/HEAD": b"ref: refs/heads/x\n"}.get(path, b"1" * 40 + b"\thello\n")))
 
-    authority = Authority(home / "tls")
+    certify("api.internal")
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.load_cert_chain(*authority.issue("api.internal"))
+    context.load_cert_chain("ca.pem", "tls.key")
     server = make_target(over_tls(serve, context))
     gateway = stack.enter_context(Gateway({"api.internal:443": server.address}))  # Only it knows that name.
     write_file(work={"gateway": gateway.address, **gateway.settings})
     cli("up", "--detach")
-    arguments = ["https://api.internal/", authority.file, *map(need, ("wget", "curl", "git"))]
+    arguments = ["https://api.internal/", home / "ca.pem", *map(need, ("wget", "curl", "git"))]
     done = cli("run", "--proxy", "@work", "--", sys.executable, "-c", CLIENTS, *arguments)
     assert done.stdout.split() == ["hello"] * 6, done.stderr
 

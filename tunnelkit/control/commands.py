@@ -15,7 +15,7 @@ import anyio
 from tunnelkit.control.lending import LentStreams
 from tunnelkit.errors import GatewayError, SettingsError, TunnelError
 from tunnelkit.model.addresses import ForwardKind, ForwardSpec, parse_forward, parse_target
-from tunnelkit.model.events import PromptHandler
+from tunnelkit.model.events import Audience
 from tunnelkit.model.status import ForwardStatus, Reloaded, RemoteResult, Status
 
 if TYPE_CHECKING:  # A caller needs only the table. It loads neither asyncssh nor pydantic.
@@ -47,8 +47,8 @@ class Caller:
 
     engine: "Engine"
     memory: PortMemory = field(default_factory=PortMemory)
-    on_prompt: PromptHandler | None = None
-    """Puts a question to the caller."""
+    audience: Audience = field(default_factory=lambda: Audience(None, lambda notice: None))
+    """The way back to the caller, for a login that it causes."""
     held: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
     streams: LentStreams = field(default_factory=LentStreams)
 
@@ -151,8 +151,8 @@ async def reload(caller: Caller, wanted: "PlanJson", can_ask: bool) -> Reloaded:
     from tunnelkit.engine import reloading
 
     engine = caller.engine
-    on_prompt = caller.on_prompt if can_ask else None
-    done = await reloading.reload(engine, engine.plan.from_json(wanted), caller.memory.recall(), on_prompt)
+    audience = caller.audience if can_ask else caller.audience._replace(on_prompt=None)
+    done = await reloading.reload(engine, engine.plan.from_json(wanted), caller.memory.recall(), audience)
     _note_ports(caller)
     return done
 

@@ -11,7 +11,7 @@ from tunnelkit.control.commands import COMMANDS, Caller, PortMemory
 from tunnelkit.control.peer import Peer, PeerLost
 from tunnelkit.engine.engine import Engine
 from tunnelkit.errors import TunnelError
-from tunnelkit.model.events import Prompt
+from tunnelkit.model.events import Audience, Prompt
 from tunnelkit.runtime.tasks import ClientSet
 
 MAX_CLIENTS = 512
@@ -39,7 +39,7 @@ class ControlServer:
                 return cast(str | None, await peer.ask("prompt", prompt))
             return None
 
-        caller = Caller(self._engine, self._memory, ask)
+        caller = Caller(self._engine, self._memory, Audience(ask, lambda notice: peer.notify("notice", *notice)))
         peer = Peer(reader, writer, partial(_answer, caller))
         with caller.held:
             try:

@@ -6,7 +6,7 @@ from functools import partial
 
 from tunnelkit.config.plan import Plan
 from tunnelkit.engine.reporter import Reporter
-from tunnelkit.model.events import PromptHandler
+from tunnelkit.model.events import Audience, PromptHandler
 from tunnelkit.ssh.agent_filter import AgentFilter
 from tunnelkit.ssh.carrier import Trace
 from tunnelkit.ssh.gateway import Gateway
@@ -19,20 +19,20 @@ class GatewaySet:
 
     def __init__(self, reporter: Reporter, on_prompt: PromptHandler | None) -> None:
         self._reporter = reporter
-        self.on_prompt = on_prompt
+        self.audience = Audience(on_prompt, reporter.notice)
         self._keyring = Keyring()
         self._agents: list[AgentFilter] = []
 
     async def prepare(
-        self, plan: Plan, routes: Sequence[Sequence[Hop]], trace: Trace, on_prompt: PromptHandler | None = None
+        self, plan: Plan, routes: Sequence[Sequence[Hop]], trace: Trace, audience: Audience | None = None
     ) -> list[Gateway]:
-        """Raises SettingsError. `on_prompt` takes the place of the tunnel's own."""
-        on_prompt = on_prompt or self.on_prompt
+        """Raises SettingsError. An `audience` takes the place of the tunnel's own."""
+        on_prompt, on_notice = audience or self.audience
         gateways = []
         for route in routes:
             agent = AgentFilter(route[-1], self._reporter.agent_signed)
             self._agents.append(agent)
-            gateway = Gateway(route, on_prompt, trace, await agent.start(), self._reporter.notice, self._keyring)
+            gateway = Gateway(route, on_prompt, trace, await agent.start(), on_notice, self._keyring)
             if plan.settings.on_demand:  # It may have started on another network, or on none.
                 gateway.replan = partial(plan_route, plan, route[-1].typed)
             gateways.append(gateway)

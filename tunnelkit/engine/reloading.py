@@ -15,7 +15,7 @@ from tunnelkit.engine.rearranging import Rearrangement
 from tunnelkit.errors import TunnelError
 from tunnelkit.links.dialler import Dialler
 from tunnelkit.model.addresses import ForwardKind, named
-from tunnelkit.model.events import Prompt, PromptHandler, ask
+from tunnelkit.model.events import Audience, Notice, Prompt, ask
 from tunnelkit.model.status import Reloaded
 from tunnelkit.runtime.threads import in_thread
 from tunnelkit.ssh.configured import forwards_of
@@ -32,10 +32,8 @@ _LIVE = (*_OF_A_LINK, *_OF_FORWARDS, "drain", "connect_retries")
 """Every other setting is built into the engine as it starts."""
 
 
-async def reload(
-    engine: Engine, wanted: Plan, remembered: Mapping[str, int], on_prompt: PromptHandler | None
-) -> Reloaded:
-    """If this raises, nothing has changed. `on_prompt` is asked about a new login, and about no later one."""
+async def reload(engine: Engine, wanted: Plan, remembered: Mapping[str, int], caller: Audience) -> Reloaded:
+    """If this raises, nothing has changed. The `caller` attends a new login, and no later one."""
     if engine.lifecycle.phase is not Phase.RUNNING:
         raise TunnelError(f"The tunnel {engine.plan.name} is still starting, or is ending. See `tunnelkit ls`.")
     async with engine.forwards.changing:
@@ -55,7 +53,7 @@ async def reload(
         change = Rearrangement(engine, leaving, [spec for spec in specs if spec.name not in kept], remembered)
         if needs_link:
             await change.try_ports()
-        moving = _moving(engine, plan, routes, on_prompt) if needs_link else contextlib.nullcontext()
+        moving = _moving(engine, plan, routes, caller) if needs_link else contextlib.nullcontext()
         async with moving as link:
             await change.prepare(link)
             engine.plan = plan
@@ -104,15 +102,22 @@ def _keeping(names: Sequence[str], old: Plan, new: Plan) -> Plan:
 
 
 @contextlib.asynccontextmanager
-async def _moving(
-    engine: Engine, plan: Plan, routes: Sequence[Sequence[Hop]], on_prompt: PromptHandler | None
-) -> AsyncIterator[Link]:
-    async def ask_whoever_is_there(prompt: Prompt) -> str | None:
-        return await ask(on_prompt or engine.gateways.on_prompt, prompt)
+async def _moving(engine: Engine, plan: Plan, routes: Sequence[Sequence[Hop]], caller: Audience) -> AsyncIterator[Link]:
+    own = engine.gateways.audience
+    is_there = True
 
-    gateways = await engine.gateways.prepare(plan, routes, log_step, on_prompt and ask_whoever_is_there)
+    async def on_prompt(prompt: Prompt) -> str | None:
+        return await ask(caller.on_prompt if is_there else own.on_prompt, prompt)
+
+    def on_notice(notice: Notice) -> None:
+        own.on_notice(notice)
+        if is_there:
+            caller.on_notice(notice)
+
+    audience = Audience(on_prompt if caller.on_prompt else own.on_prompt, on_notice)
+    gateways = await engine.gateways.prepare(plan, routes, log_step, audience)
     try:
         async with engine.pool.keeper.moving_to([Dialler(gateway, engine.pool) for gateway in gateways]) as link:
             yield link
     finally:
-        on_prompt = None
+        is_there = False

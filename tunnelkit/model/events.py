@@ -65,6 +65,13 @@ EventHandler = Callable[[Event], object]
 PromptHandler = Callable[[Prompt], str | Awaitable[str | None] | None]
 
 
+class Audience(NamedTuple):
+    """Whoever has caused a login: how to ask them, if they can be asked, and how to tell them."""
+
+    on_prompt: PromptHandler | None
+    on_notice: Callable[[Notice], None]
+
+
 async def ask(handler: PromptHandler | None, prompt: Prompt) -> str | None:
     """Put a question to `on_prompt`. A plain function may block, so it gets a thread."""
     if handler is None:

@@ -14,7 +14,7 @@ from tunnelkit.control.commands import Description
 from tunnelkit.control.peer import Handler, Peer, answer_nothing
 from tunnelkit.errors import SettingsError, TunnelError
 from tunnelkit.model.addresses import ForwardSpec
-from tunnelkit.model.events import Prompt, PromptHandler, ask
+from tunnelkit.model.events import Notice, Prompt, PromptHandler, ask, log_notice
 from tunnelkit.model.names import suggestion
 from tunnelkit.model.secrets import shown
 from tunnelkit.model.status import ForwardStatus, Reloaded, Status
@@ -68,6 +68,8 @@ async def reload(name: str, plan: Plan, on_prompt: PromptHandler | None) -> tupl
         match call, arguments:
             case "prompt", [Prompt() as prompt]:
                 return await ask(on_prompt, prompt)
+            case "notice", [str(speaker), str(text), bool(was_prompted), *_]:
+                log_notice(Notice(speaker, text, was_prompted))
         return None
 
     async with _changeable(name, answer) as (peer, _, _):
