@@ -47,9 +47,13 @@ async def main(gateway, target, settings):
     print(engine.status().forwards[0].port, flush=True)
     opener, pool = engine.opener, engine.pool
     while await in_thread(sys.stdin.readline):
+        alarm = asyncio.get_running_loop().call_later(60, lambda: print(json.dumps(repr(engine.status())), flush=True))
         while engine.admission.taken or opener.channels or not engine.status().ready:
             await asyncio.sleep(0.05)
         while not len(pool.all_links) == len(pool.links) == engine.plan.settings.links:
+            if pool.links and pool.gateway.needs_person:  # A freeze in mid-login looks like that, until the next.
+                for link in pool.links:
+                    link.close()
             await asyncio.sleep(0.05)
         await asyncio.sleep(1)  # Sessions that the last links started come to their end.
         tasks = [await asyncio.sleep(0.05, len(asyncio.all_tasks())) for _ in range(10)]  # A probe comes and goes.
@@ -60,6 +64,7 @@ async def main(gateway, target, settings):
             "tasks": min(tasks),
             "budget_used": opener.budget.charged + opener.budget.extra_credit + len(opener.budget.busy),
         }
+        alarm.cancel()
         print(json.dumps([counts, int(memory[0]), engine.status().reconnects]), flush=True)
 import logging; logging.basicConfig(level=logging.ERROR)
 (asyncio.run if sys.argv[4] == "asyncio" else loops.run)(main(*sys.argv[1:4]))
@@ -104,9 +109,9 @@ class Soak:
             await asyncio.gather(*(self.client(self.connections * quarter // 4, troubling) for _ in range(CLIENTS)))
             await troubling
             print(file=self.tunnel.stdin, flush=True)
-            counts, memory, reconnects = json.loads(
-                await asyncio.wait_for(in_thread(self.tunnel.stdout.readline), HANG)
-            )
+            sample = json.loads(await asyncio.wait_for(in_thread(self.tunnel.stdout.readline), HANG))
+            assert isinstance(sample, list), f"it does not come to rest: {sample}"
+            counts, memory, reconnects = sample
             far_memory = 0
             if self.resume:
                 (far_end,) = self.sshd.far_ends

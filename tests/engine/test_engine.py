@@ -17,7 +17,7 @@ from tunnelkit.forward.targets import FixedTarget
 from tunnelkit.runtime.tasks import TaskScope
 
 
-def broken(*arguments):
+def broken(*arguments, **keywords):
     raise ZeroDivisionError
 
 

@@ -130,8 +130,10 @@ def test_a_changed_key_takes_one_out_and_with_none_left_each_cause_is_given(pair
     with tunnelkit.open([first.address, second.address], **settings) as tunnel:
         assert tunnel.status().ready and "That gateway is not tried again" in caplog.text
     second.stop()
+    caplog.clear()
     with pytest.raises(tunnelkit.ChangedHostKeyError, match=r"(?s)does not match the pinned.*refused the connection"):
         tunnelkit.start([first.address, second.address], **settings)
+    assert "pinned" not in caplog.text
 
 
 def test_trust_and_doctor_cover_them_all(pair, cli, echo, home):  # noqa: F811

@@ -41,4 +41,4 @@ def test_there_is_only_one_where_a_login_needs_a_person(make_quiz, caplog):
     quiz = make_quiz("secret")
     with tunnelkit.open(quiz.address, links=4, on_prompt=lambda prompt: "secret", **quiz.settings) as tunnel:
         assert [tunnel.remote("true").stdout for _ in range(10)] == [b"in\n"] * 10
-        assert len(quiz.users) == 1 and "one link and not 4" in caplog.text
+        assert len(quiz.users) == 1 and "No more of the 4 links" in caplog.text

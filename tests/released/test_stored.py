@@ -2,6 +2,7 @@
 
 import json
 import socket
+from unittest.mock import ANY
 
 import pytest
 
@@ -67,6 +68,7 @@ def test_the_control_messages(sshd, echo, cli, state_folder):
     done = cli("open", sshd.address, f"db={echo.address}", *sshd.flags, "--detach", "--name", "db", "--json")
     status = json.loads(done.stdout)
     status |= {"$type": "Status", "forwards": [status["forwards"][0] | {"$type": "ForwardStatus"}]}
+    status["links"] = [link | {"round_trip_ms": ANY} for link in status["links"]]
     other = {"gateway": "other", "forwards": [], "settings": {"hold": 1.0, "origins": {}}, "name": "db"}
     with socket.socket(socket.AF_UNIX) as control, control.makefile("rb") as replies:
         control.settimeout(PATIENCE)

@@ -44,7 +44,7 @@ async def flush(
         for relay in relays:
             relay.wind_down()
         # On a slow link an upload spends its time in the kernel, and then in sshd, which tells as it drains.
-        unsent = sum(channel.unsent for channel in channels) + sum(link.unsent for link in links)
+        unsent = sum(channel.unsent for channel in channels) + sum(link.wire.unsent for link in links)
         progress = (unsent, [link.wire.received for link in links], [relay.undelivered for relay in relays])
         if progress != before:
             moved_at = time.monotonic()

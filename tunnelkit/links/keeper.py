@@ -187,6 +187,7 @@ class LinkKeeper:
         if self.is_idle or not self._demand.wants_link:
             await self._stay_idle()
         has_run_out = True
+        taken_out: list[TunnelError] = []
 
         async def insist(dialler: Dialler, turns: Turns, on_delay: Callable[[], None]) -> Link | None:
             nonlocal has_run_out
@@ -194,9 +195,12 @@ class LinkKeeper:
                 link = await dialler.insist(turns, on_delay, retries)
             except TunnelError as error:
                 if dialler.is_out and self._in_order:
-                    log.error("%s\nThat gateway is not tried again.", error)
+                    taken_out.append(error)
+                    if retries != 0:  # Otherwise the outcome is near, and a failure will give every cause.
+                        _log_taken_out(taken_out)
                 raise
             has_run_out = False
+            _log_taken_out(taken_out)
             return link
 
         await race(self._in_order, insist, self._adopt)
@@ -249,8 +253,8 @@ class LinkKeeper:
         self.failovers += is_failover
         if before is None:
             self._warn_of_those_passed_over(dialler)
-            if self._wanted > 1 and dialler.gateway.needs_person:
-                log.warning("There is one link and not %d, as logging in to %s needs a person.", self._wanted, link.hop)
+        if len(self.serving) < self._wanted and dialler.gateway.needs_person:
+            log.warning("No more of the %d links are dialled, as the login seemed to need a person.", self._wanted)
         message = f"Failed over from {before.gateway}" if before and is_failover else "Connected"
         count = f" (link {len(self.serving)} of {self._wanted})" if self._wanted > 1 else ""
         self.tell(
@@ -294,6 +298,11 @@ class LinkKeeper:
     def tell(self, change: LinkChange | None) -> None:
         self._changes.notify()
         self._on_change(change)
+
+
+def _log_taken_out(errors: list[TunnelError]) -> None:
+    while errors:
+        log.error("%s\nThat gateway is not tried again.", errors.pop(0))
 
 
 async def _unattended(dialler: Dialler, turns: Turns, on_delay: Callable[[], None]) -> Link:

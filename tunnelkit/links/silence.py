@@ -83,7 +83,7 @@ class SilenceWatch:
         progress = None
         while True:
             before = progress
-            progress = (link.wire.received, min(link.wire.sent - link.unsent, position))
+            progress = (link.wire.received, min(link.wire.sent - link.wire.unsent, position))
             silence = silence + TICK if progress == before else 0
             self._set(is_silent=round(silence, 1) >= round(patience, 1))
             await anyio.sleep(TICK)

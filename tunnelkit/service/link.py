@@ -16,7 +16,9 @@ Linked: TypeAlias = "Engine | Attachment"
 
 
 @contextlib.asynccontextmanager
-async def linked(choice: TunnelChoice, on_prompt: PromptHandler | None) -> AsyncIterator[Linked]:
+async def linked(
+    choice: TunnelChoice, on_prompt: PromptHandler | None, for_command: bool = False
+) -> AsyncIterator[Linked]:
     """The running tunnel if it will do, or else one that has logged in for this block alone."""
     found = await borrow_link_or_plan(choice)
     tunnel: Linked
@@ -25,6 +27,8 @@ async def linked(choice: TunnelChoice, on_prompt: PromptHandler | None) -> Async
     else:
         from tunnelkit.engine.engine import Engine  # A borrower never needs it, nor asyncssh.
 
+        if for_command:  # A command is on one link, and does not resume.
+            found = found.with_settings(resume=False, links=1)
         tunnel = Engine(found.without_forwards(), on_prompt=on_prompt)
         await tunnel.start()
     try:

@@ -32,7 +32,7 @@ async def run_remote(choice: TunnelChoice, command: str | Sequence[str], on_prom
     with signals.handling(signals.STOP_SIGNALS, on_signal):
         async with contextlib.AsyncExitStack() as held:
             with interruption:  # Closing is outside it, so that the signal is still sent.
-                tunnel = await held.enter_async_context(linked(choice, on_prompt))
+                tunnel = await held.enter_async_context(linked(choice, on_prompt, for_command=True))
                 remote = await tunnel.open_remote(command, RemoteCommand)
                 status = await join_standard_streams(tunnel, remote)
     return status

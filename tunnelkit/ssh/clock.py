@@ -38,6 +38,7 @@ class DialClock:
         self._is_running = False
         self._stops = 0
         self._long_wait = LONG_WAIT
+        self._is_undelivered: Callable[[], bool] = lambda: False
 
     @property
     def has_expired(self) -> bool:
@@ -57,9 +58,10 @@ class DialClock:
         if self._scope.cancelled_caught:
             raise TimeoutError
 
-    def allow_for_distance(self, handshake_seconds: float) -> None:
-        """A verdict takes fewer round trips than the handshake did, so that much of a wait is only the path's."""
+    def allow_for_path(self, handshake_seconds: float, is_undelivered: Callable[[], bool]) -> None:
+        """A verdict takes fewer round trips than the handshake did, and none is due while our request is on its way."""
         self._long_wait = LONG_WAIT + handshake_seconds
+        self._is_undelivered = is_undelivered
 
     def wait_for(self, what: Wait) -> None:
         """Begin a new wait. Once time is up, `waiting` stays as it was, to name the cause."""
@@ -110,6 +112,8 @@ class DialClock:
             self._timer = asyncio.get_running_loop().call_later(self._long_wait, self._has_waited_long)
 
     def _has_waited_long(self) -> None:
+        if self.waiting is Wait.VERDICT and self._is_undelivered():
+            return self.wait_for(Wait.VERDICT)
         self.long_waits.add(self.waiting)
         self._on_long_wait(self.waiting)
 

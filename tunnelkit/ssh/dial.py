@@ -187,7 +187,7 @@ class DialAttempt:
             self._carrier.proxy.take_terminal_back()
         self._keys.agent.bind_with(bind_agent)
         self._carrier.wire.note_end_of_handshake()
-        self.clock.allow_for_distance(self._carrier.wire.handshake_seconds)
+        self.clock.allow_for_path(self._carrier.wire.handshake_seconds, lambda: bool(self._carrier.wire.unsent))
         self.clock.wait_for(Wait.VERDICT)
         if not self._context.turns.try_to_take(self.person):
             self._carrier.wire.hold_output()

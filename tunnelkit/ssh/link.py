@@ -94,12 +94,6 @@ class Link:
             cause = said[:1].lower() + said[1:]
         return GatewayError(f"The link to {self.hop} was lost: {cause}.")
 
-    @property
-    def unsent(self) -> int:
-        """How many bytes wait to leave this machine, here and in the kernel."""
-        sock = None if self.is_dead else self.wire.get_extra_info("socket")
-        return self.wire.get_write_buffer_size() + sockets.unsent(sock) if sock else 0
-
     def status(self) -> LinkStatus:
         state: LinkState = "draining" if self.is_retired else "silent" if self.is_silent else "up"
         milliseconds = self._shortest and round(self._shortest * 1000, 2)

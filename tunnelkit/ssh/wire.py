@@ -10,6 +10,8 @@ from typing import Any, cast
 
 import asyncssh
 
+from tunnelkit.runtime import sockets
+
 _FEED = 66 * 1024
 """Two of the packets that sshd usually sends."""
 _READ = 512 * 1024
@@ -46,6 +48,12 @@ class Wire(asyncio.BufferedProtocol):
         self._first_byte_at = 0.0
         self._buffer = memoryview(bytearray(_READ))
         self._after_read: dict[Callable[[], None], None] | None = None
+
+    @property
+    def unsent(self) -> int:
+        """How many bytes the other machine has not got yet, here and in the kernel."""
+        sock = None if self.closed else self.get_extra_info("socket")
+        return self.get_write_buffer_size() + sockets.unsent(sock) if sock else 0
 
     def note_end_of_handshake(self) -> None:
         self.handshake_seconds = self._loop.time() - self._first_byte_at
