@@ -95,9 +95,12 @@ class Soak:
             self.tunnel = stack.enter_context(subprocess.Popen(command, text=True, env={"HOME": folder}, **pipes))
             stack.callback(self.tunnel.kill)
             self.port = int(self.tunnel.stdout.readline())
-            loops.run(self.drive())
+            try:
+                loops.run(self.drive())
+            except (TimeoutError, AssertionError) as error:
+                self.violations.append(f"it does not come to rest: {error}")
             errors.seek(0)
-            self.violations += [f"the tunnel logged: {text}" for text in [errors.read()] if text]
+            self.violations[:0] = [f"the tunnel logged: {text}" for text in [errors.read()] if text]
         if any(counts != self.samples[0][0] for counts, _, _ in self.samples):
             self.violations.append(f"something leaks: {self.samples}")
         return self
@@ -110,7 +113,7 @@ class Soak:
             await troubling
             print(file=self.tunnel.stdin, flush=True)
             sample = json.loads(await asyncio.wait_for(in_thread(self.tunnel.stdout.readline), HANG))
-            assert isinstance(sample, list), f"it does not come to rest: {sample}"
+            assert isinstance(sample, list), sample
             counts, memory, reconnects = sample
             far_memory = 0
             if self.resume:
@@ -218,6 +221,8 @@ def main():
     soak = Soak(arguments.seed, arguments.connections, arguments.faults, arguments.resume, arguments.links).run(
         arguments.loop
     )
+    if len(soak.samples) < 4:
+        sys.exit("\n".join(soak.violations[:5] + soak.violations[-1:]))
     memory = [sample[1] for sample in soak.samples]
     if any(last - first > MEMORY_GROWTH for first, last in zip(memory[0], memory[-1], strict=True)):
         soak.violations.append("memory grows")

@@ -93,6 +93,8 @@ class FleetError(APIError):
 
 def our_bug(error: BaseException) -> TunnelError:
     """What to raise for an exception that nothing expected. Its text is left out, as that may quote a secret."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
     failure = TunnelError(f"Unexpected {type(error).__name__}. This is a bug in tunnelkit: please report it.")
     failure.__cause__ = error
     return failure

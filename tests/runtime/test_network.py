@@ -10,8 +10,8 @@ import pytest
 import tunnelkit
 from tests.lab.programs import ROOT, need
 from tests.lab.target import dial
-from tests.lab.waiting import PATIENCE, free_port
-from tunnelkit.runtime import loops, network
+from tests.lab.waiting import PATIENCE, eventually, free_port
+from tunnelkit.runtime import loops, network, sockets
 
 LINK_LOCAL = """
 import asyncio, subprocess, sys, tempfile, tunnelkit
@@ -65,3 +65,16 @@ def test_a_link_local_address_works_on_both_loops():
     command = ["unshare", "-n", sys.executable, "-c", LINK_LOCAL]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=PATIENCE)
     assert done.stdout == "up\nup\n", done.stderr
+
+
+def test_no_socket_option_raises_once_the_loop_has_closed_the_socket(echo):
+    async def main():
+        transport, _ = await asyncio.get_running_loop().create_connection(asyncio.Protocol, sock=dial(echo.port))
+        sock = transport.get_extra_info("socket")
+        transport.abort()
+        await eventually(lambda: sock.fileno() < 0)
+        for set_option in (sockets.acknowledge_now, sockets.limit_unsent, sockets.reset_on_close):
+            set_option(sock)
+        return sockets.unsent(sock), sockets.was_reset(sock)
+
+    assert loops.run(main()) == (0, True)

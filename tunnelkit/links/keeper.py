@@ -108,17 +108,13 @@ class LinkKeeper:
 
         `retries` are for the first link; later ones have no limit.
         """
-        try:
-            while True:
-                need = self._need
-                async with anyio.create_task_group() as group:
-                    group.start_soon(self._cancel_when_no_longer, need, group.cancel_scope)
-                    failure = await self._meet(need, None if self.current else retries)
-                    group.cancel_scope.cancel()
-                    if failure is not None:
-                        break
-        except ExceptionGroup as bugs:
-            raise bugs.exceptions[0] from None
+        failure = None
+        while failure is None:
+            need = self._need
+            async with anyio.create_task_group() as group:
+                group.start_soon(self._cancel_when_no_longer, need, group.cancel_scope)
+                failure = await self._meet(need, None if self.current else retries)
+                group.cancel_scope.cancel()
         raise failure
 
     def retire_all(self) -> list[Link]:

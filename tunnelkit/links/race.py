@@ -33,14 +33,11 @@ async def race(diallers: Sequence[Dialler], run: Run, on_link: Callable[[Dialler
             group.cancel_scope.cancel()
             on_link(dialler, link)
 
-    try:
-        async with anyio.create_task_group() as group:
-            for dialler in diallers:
-                with anyio.CancelScope() as head_start:
-                    group.start_soon(run_one, dialler, head_start)
-                    await turns.free_for(STAGGER)
-    except ExceptionGroup as bugs:
-        raise bugs.exceptions[0] from None
+    async with anyio.create_task_group() as group:
+        for dialler in diallers:
+            with anyio.CancelScope() as head_start:
+                group.start_soon(run_one, dialler, head_start)
+                await turns.free_for(STAGGER)
     return has_winner
 
 

@@ -8,6 +8,7 @@ import sys
 MAX_UNSENT = 256 * 1024
 """What the kernel may hold for a client that is not reading. It is enough to keep a local one busy."""
 
+_GONE = (OSError, ValueError)  # uvloop raises the second for a socket that it has closed
 _TCP_NOTSENT_LOWAT = 25  # Linux's; a Python that was built against old headers lacks the name
 _LINGER = "HH" if sys.platform == "win32" else "ii"
 _RESET = struct.pack(_LINGER, 1, 0)
@@ -16,21 +17,21 @@ _GRACEFUL = struct.pack(_LINGER, 0, 0)
 
 def reset_on_close(sock: socket.socket, reset: bool = True) -> None:
     """Set from accept until a clean end, so that even `kill -9` cannot make a cut reply look whole."""
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(*_GONE):
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET if reset else _GRACEFUL)
 
 
 def limit_unsent(sock: socket.socket) -> None:
     """Cap what the kernel holds unsent. Its default is megabytes, and many stalled readers would starve all TCP."""
     if sys.platform == "linux":
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(*_GONE):
             sock.setsockopt(socket.IPPROTO_TCP, _TCP_NOTSENT_LOWAT, MAX_UNSENT)
 
 
 def acknowledge_now(sock: socket.socket) -> None:
     """Send the ACK that the kernel is holding back for 40 ms, in the hope of data to send it with."""
     if sys.platform == "linux":
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(*_GONE):
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 1)
 
 
@@ -38,7 +39,7 @@ def was_reset(sock: socket.socket) -> bool:
     """Notices a reset without reading. It tells only once."""
     try:
         return sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR) != 0
-    except OSError:
+    except _GONE:
         return True
 
 
@@ -48,6 +49,6 @@ def unsent(sock: socket.socket) -> int:
         import fcntl
         import termios
 
-        with contextlib.suppress(OSError, ValueError):
+        with contextlib.suppress(*_GONE):
             return int.from_bytes(fcntl.ioctl(sock, termios.TIOCOUTQ, bytes(4)), sys.byteorder)
     return 0
