@@ -8,6 +8,7 @@ import threading
 
 import pytest
 
+from tests import demo_picture
 from tests.lab.command import Running, tunnelkit
 from tests.lab.sshd import make_key
 from tests.lab.target import dial, endless, exchange, read_all
@@ -106,6 +107,8 @@ def test_the_demo_needs_no_set_up():
     first, second = re.findall(r"GET (\S+)  ->  200", done.stdout)
     assert "carried on: 128 of 128 MiB intact, after 1 reconnect" in done.stdout
     assert first == second and "after 1 reconnect" in done.stdout
+    drawn, in_readme = demo_picture.draw(done.stdout), demo_picture.PATH.read_text()
+    assert re.sub(r":\d+", "", drawn) == re.sub(r":\d+", "", in_readme), "run `python -m tests.demo_picture`"
 
 
 def test_version_help_and_completion():
