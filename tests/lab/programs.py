@@ -20,6 +20,7 @@ _PACKAGES = {
     "dropbear": "Debian's dropbear-bin",
     "dropbearkey": "Debian's dropbear-bin",
     "consul": "conda-forge's consul",
+    "redis-server": "conda-forge's redis-server",
     "terraform": "conda-forge's terraform",
 }
 
