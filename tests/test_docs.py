@@ -28,7 +28,7 @@ def localised(sshd, make_target, home):
     target = make_target(web).address
 
     def localise(text):
-        text = text.replace('forward("consul:8500")', f'forward("{target}")').replace("jumpbox:22", "jumpbox")
+        text = text.replace("jumpbox:22", "jumpbox").replace('"db:5432"', f'"{target}"')
         text = text.replace('connect("consul:8500")', f'connect("{target}")').replace("10.0.0.5:5432", target)
         return text.replace("consul:8500", f"consul={target}")
 
@@ -37,7 +37,12 @@ def localised(sshd, make_target, home):
 
 @pytest.mark.parametrize(
     ("page", "number", "expected"),
-    [("../README.md", 0, "b'hello'"), ("library.md", 1, " up\n"), ("library.md", 2, "0 b'Linux")],
+    [
+        ("../README.md", 0, "b'hello'"),
+        ("library.md", 1, " up\n"),
+        ("library.md", 2, "200 OK"),
+        ("library.md", 3, "127.0.0.1:"),
+    ],
 )
 def test_python_examples(localised, page, number, expected):
     code = localised(blocks(page, "python")[number])
@@ -48,7 +53,7 @@ def test_python_examples(localised, page, number, expected):
 def test_the_readmes_commands(localised):
     need("curl")
     _, run, doctor, _ = (
-        shlex.split(line, comments=True)[1:] for line in localised(blocks("../README.md", "sh")[2]).splitlines()
+        shlex.split(line, comments=True)[1:] for line in localised(blocks("../README.md", "sh")[1]).splitlines()
     )
     assert tunnelkit(*run).stdout == "hello"
     assert tunnelkit(*doctor).returncode == 0
@@ -58,7 +63,7 @@ def test_the_tables_of_targets_and_settings():
     targets, settings = (ROOT / "docs/settings.md").read_text().split("\n## Settings")
     rows = re.findall(r"^\| `(.+?)` \| `(\w+)` \|", targets, re.MULTILINE)
     assert len(rows) > 5 and all(named([parse_forward(typed)])[0].name == name for typed, name in rows)
-    documented = dict(re.findall(r"^\| `(\w+)` \| (?:`(-\w)` )?", settings, re.MULTILINE))
+    documented = dict(re.findall(r"^\| `(\w+)`(?:, `(-\w)`)? \|", settings, re.MULTILINE))
     assert documented == {name: setting.short for name, setting in SETTINGS.items()}
 
 

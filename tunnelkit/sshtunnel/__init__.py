@@ -3,7 +3,7 @@
     from tunnelkit.sshtunnel import SSHTunnelForwarder, open_tunnel
 
 Two defaults are safer. A listener is on loopback unless an address is given. A host key is recorded at first use and
-must not change. docs/recipes.md lists the other differences.
+must not change. docs/migrating.md lists the other differences.
 
 Programs assign to the settings below, so the modules of this package look them up here each time they need one.
 """
