@@ -27,6 +27,10 @@ _MAX_STEP = 512 * 1024
 _STEPS_ALONE = 4
 _STEPS_IN_COMPANY = 32
 """Refills in each window. Each comes back as a burst, which is a queue of its own, so in company they are small."""
+_FIRST_GROWTH = 4
+_LATER_GROWTH = 2
+"""Once the path has been the limit, growth is careful. sshd reads ahead as far as the window lets it, into a buffer
+that it copies whole as it grows. With 10 MiB there, a download runs at half its speed."""
 _SHARED_FOR = 0.25
 """How long after another channel's last write the link still counts as shared."""
 _SHARED_RATE = 25e6
@@ -61,6 +65,7 @@ class Window:
         """Lets the gateway send so many more bytes. Until it is set, and after `release`, nothing is refilled."""
         self._wanted = self.size
         self._step = self.size // _STEPS_ALONE
+        self._growth = _FIRST_GROWTH
         self._drained = 0
         self._active_at = time.monotonic()
         self._other_writes = path.writes
@@ -126,9 +131,10 @@ class Window:
         """The size that the sample calls for, or None if it is too soon to tell."""
         trip = max(self._path.round_trip, _SHORTEST_TRIP)
         if elapsed > trip:  # Twice what the path holds keeps it full. Bursts make one sample a poor guide downwards.
+            self._growth = _LATER_GROWTH if self._since else _FIRST_GROWTH
             return max(int(2 * self._moved * trip / elapsed), self._wanted * 7 // 8, RESTING)
-        if self._moved >= self.size * 5 // 8:  # Most of the window went within one trip, so the window is the limit.
-            return max(self.size * 4, START)
+        if self._moved >= self.size * 3 // 4:  # Most of the window went within one trip, so the window is the limit.
+            return max(self.size * self._growth, START)
         return None
 
     def _wanted_in_company(self, elapsed: float) -> int | None:
