@@ -186,3 +186,9 @@ def test_the_adapters_token_and_tls_settings_apply_also_in_the_background(sshd, 
         assert (done.returncode, exchange(home / "db", b"")) == (0, b"a")
         shown = command.tunnelkit("status", "db").stdout
         assert "Instances of db: 127.0.0.1:" in shown and token not in shown + command.tunnelkit("logs", "db").stdout
+
+
+def test_closing_does_not_wait_for_the_watch(sshd, consul):
+    tunnel = tunnelkit.start(sshd.address, "consul://db", consul_addr=consul.address, drain="1h", **sshd.settings)
+    tunnel.close(drain=True)
+    assert tunnel.status().state == "closed"

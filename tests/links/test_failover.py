@@ -248,3 +248,17 @@ def test_no_link_is_dialled_beside_one_that_an_upload_saturates(sshd, make_link,
             until(lambda: sum(taken) > 800_000)
             assert link.accepted == 1 and tunnel.status().links[0].state == "up"
             link.take_down()
+
+
+async def test_a_gateway_whose_login_was_cut_short_by_a_recovery_is_not_tried_unattended_again(sshd, link, make_quiz):
+    async def push(say):
+        link.thaw_oldest()
+        await asyncio.Event().wait()
+
+    quiz = make_quiz(approve=push)
+    settings = sshd.settings | {"host_key": [fingerprint(sshd.host_key), quiz.host_key.get_fingerprint()]}
+    async with started([link.address, quiz.address], **settings) as engine:
+        link.freeze()
+        await engine.pool.links[0].ping()
+        await eventually(lambda: not engine.pool.keeper.diallers[1].takes_unattended)
+        assert len(quiz.users) == 1

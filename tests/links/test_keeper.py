@@ -91,9 +91,10 @@ def keep(gateways, seconds, retries=0, client_at=None, silent_at=None, on_demand
     """Keep a link for so long. A client that comes at `client_at` is held for `hold`, or to the end."""
 
     async def client(pool):
-        await asyncio.sleep(client_at)
-        with contextlib.suppress(GatewayError):
-            await pool.acquire(seconds + 1 if hold is None else client_at + hold)
+        for time in client_at if isinstance(client_at, list) else [client_at]:
+            await asyncio.sleep(time - now())
+            with contextlib.suppress(GatewayError):
+                await pool.acquire(seconds + 1 if hold is None else time + hold)
 
     def silence(pool):
         pool.links[0].is_silent = True
@@ -227,3 +228,8 @@ def test_on_demand_it_dials_only_while_a_client_waits(hold):
     dials = keep(Gateway(DOWN), 1000, client_at=10, hold=hold, on_demand=True).dials
     assert dials[0] == 10 and dials[-1] <= 10 + hold and len(dials) > hold
     assert keep(Gateway(5), 100, client_at=10, hold=hold, on_demand=True).dials == [10]
+
+
+def test_on_demand_a_later_client_gets_every_gateway_back_into_the_race():
+    first, _ = keep([Gateway(DOWN), Gateway(DOWN, distance=100)], 50, client_at=[1, 20], hold=2, on_demand=True)
+    assert any(20 <= time <= 22 for time in first.dials) and not any(5 < time < 20 for time in first.dials)

@@ -53,7 +53,7 @@ def download(clock):
 
 def test_a_long_fast_path_is_filled(download):
     _, seconds = download(Budget(64 * MIB), 256 * MIB, trip=0.05, rate=400e6)
-    assert seconds < 1.3 * 256 * MIB / 400e6
+    assert seconds < 1.4 * 256 * MIB / 400e6
 
 
 def test_a_slow_path_is_filled_with_less_queue_than_ssh_builds(download):

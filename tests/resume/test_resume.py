@@ -18,7 +18,7 @@ import pytest
 import tunnelkit
 from tests.lab.keys import fingerprint
 from tests.lab.target import dial, endless, exchange, is_reset, read_all, reset
-from tests.lab.waiting import eventually, free_port, until
+from tests.lab.waiting import PATIENCE, eventually, free_port, until
 from tunnelkit.resume.protocol.frames import HEADER, OPEN
 
 MIB = 1 << 20
@@ -297,3 +297,44 @@ def test_a_tunnel_that_fails_resets_its_connections_at_once(resuming, server, ec
         with pytest.raises(ConnectionResetError):
             sock.recv(1)
     assert tunnel.status().state == "failed" and is_reset(tunnel.port)
+
+
+def test_a_client_that_is_stuck_sending_hears_of_the_targets_reset(resuming, echo):
+    tunnel = resuming(echo.address)
+    with dial(tunnel.port) as sock:
+        sock.settimeout(0.5)
+        with pytest.raises(TimeoutError):
+            while True:
+                sock.send(bytes(MIB))
+        echo.run(echo.stop())
+        sock.settimeout(PATIENCE)
+        with pytest.raises((ConnectionResetError, BrokenPipeError)):
+            sock.sendall(bytes(64 * MIB))
+            read_all(sock)
+
+
+def test_closing_during_an_outage_warns_of_what_was_not_delivered(resuming, link, echo, caplog):
+    tunnel = resuming(echo.address, drain=0)
+    with dial(tunnel.port) as sock:
+        assert echoes(sock)
+        link.take_down()
+        sock.sendall(b"last words")
+        until(lambda: tunnel.status().bytes_sent > 1)
+    tunnel.close()
+    assert "may not have arrived" in caplog.text
+
+
+def test_a_gateway_that_is_out_is_not_dialled_for_its_connections(server, make_sshd, echo, caplog):
+    second = make_sshd()
+    second.authorized_keys.write_text(server.authorized_keys.read_text())
+    settings = server.settings | {"host_key": [fingerprint(each.host_key) for each in (server, second)]}
+    settings |= {"resume": True, "resume_timeout": 2}
+    with tunnelkit.open([server.address, second.address], echo.address, **settings) as tunnel, dial(tunnel.port) as old:
+        assert echoes(old)
+        server.host_key = server.key
+        server.restart()
+        until(lambda: tunnel.status().failovers and "cannot be resumed" in caplog.text)
+        dials = server.count("Connection from")
+        with pytest.raises(ConnectionResetError):
+            old.recv(1)
+        assert server.count("Connection from") == dials and exchange(tunnel.port) == b"ping"

@@ -134,3 +134,10 @@ def test_the_oldest_and_the_newest_python_as_an_ordinary_user_through_a_jump_hos
         assert exchange(tunnel.port, bytes(1 << 20)) == bytes(1 << 20)
         until(lambda: tunnel.status().ready)
     until(lambda: not socket_folder.exists())
+
+
+def test_a_python_that_hangs_up_at_once_is_no_bug_of_ours(make_sshd, home):
+    script(home / "python3", "echo :tunnelkit python:3:12")
+    server = reconfigured(make_sshd(), PATH=f"{home}:/usr/bin:/bin")
+    with pytest.raises(tunnelkit.TargetError, match="did not start"):
+        tunnelkit.start(server.address, resume=True, **server.settings)

@@ -44,7 +44,9 @@ class Watch:
     async def connect(self, target: str) -> Stream:
         """For the transport."""
         agent = parse_endpoint(target)
-        return Stream(await self._opener.open_on(self._link, agent, self._streams.counters), self._streams)
+        channel = await self._opener.open_on(self._link, agent, self._streams.counters)
+        self._opener.channels.discard(channel)  # A tunnel that is closing would wait for it to end.
+        return Stream(channel, self._streams)
 
     async def run(self) -> None:
         try:

@@ -3,7 +3,7 @@
 import logging
 import random
 from collections.abc import Callable
-from typing import Protocol
+from typing import Protocol, Self
 
 import anyio
 
@@ -49,14 +49,22 @@ class Dialler:
         self._delays = backoff()
         next(self._delays)
         self._pause_first = 0.0
-        self._keys_rest_until: float | None = None
+        self.keys_rest_until: float | None = None
         self._has_refused_unattended = False
 
     @property
     def takes_unattended(self) -> bool:
         """Whether a dial that nobody has asked for is sure to disturb no person, and to earn no ban."""
-        is_barred = self.is_out or self._keys_rest_until is not None or self._has_refused_unattended
+        is_barred = self.is_out or self.keys_rest_until is not None or self._has_refused_unattended
         return not is_barred and not self.gateway.needs_person
+
+    def for_demand(self, demand: Demand) -> Self:
+        """Another with the same standing, so that what this one may not try is not tried by that one either."""
+        other = type(self)(self.gateway, demand)
+        other.error = self.error
+        other.is_out = self.is_out
+        other.keys_rest_until = self.keys_rest_until
+        return other
 
     def link_died(self, age: float) -> None:
         if age > STEADY:
@@ -69,7 +77,7 @@ class Dialler:
         `retries` are for a tunnel's first link; with None there is no limit. `on_delay` is told before each wait.
         """
         while True:
-            if self._keys_rest_until is not None or self._pause_first:
+            if self.keys_rest_until is not None or self._pause_first:
                 on_delay()
                 await self._wait_to_retry(is_counted=retries is not None)
                 if not self._demand.wants_link:
@@ -102,15 +110,15 @@ class Dialler:
         rule = retry_rule(error)
         self.is_out = rule is Retry.NEVER
         if rule is Retry.WHEN_KEYS_CHANGE:
-            self._keys_rest_until = anyio.current_time() + REJECTED_KEY_DELAY
+            self.keys_rest_until = anyio.current_time() + REJECTED_KEY_DELAY
         if self.is_out or (retries is not None and not (rule is Retry.SOON and retries > 0)):
             raise error
         log.log(logging.DEBUG if is_repeat else logging.WARNING, "%s Trying again %s.", error, rule.value)
         self._pause_first = max(next(self._delays), 0.0 if retries is None else MIN_COUNTED_DELAY)
 
     async def _wait_to_retry(self, is_counted: bool) -> None:
-        if self._keys_rest_until is not None:
-            await self._wait_for_new_keys(self._keys_rest_until)
+        if self.keys_rest_until is not None:
+            await self._wait_for_new_keys(self.keys_rest_until)
         elif is_counted:
             await anyio.sleep(self._pause_first)
         else:
@@ -129,4 +137,4 @@ class Dialler:
                 if not self._demand.wants_link:
                     return
                 await anyio.sleep(KEY_POLL)
-        self._keys_rest_until = None
+        self.keys_rest_until = None

@@ -12,6 +12,7 @@ from tunnelkit.errors import TunnelError
 from tunnelkit.links.dialler import STEADY, Demand, Dialler
 from tunnelkit.links.race import combined_error, race
 from tunnelkit.links.retry import Allowance, backoff
+from tunnelkit.links.search import Search
 from tunnelkit.links.silence import SilenceWatch
 from tunnelkit.runtime.tasks import Changes, TaskScope
 from tunnelkit.ssh.gateway import Gateway
@@ -182,24 +183,7 @@ class LinkKeeper:
         await self._changes.until(lambda: all(link.is_retired for link in self._links))  # Its loss is told first.
         if self.is_idle or not self._demand.wants_link:
             await self._stay_idle()
-        has_run_out = True
-        taken_out: list[TunnelError] = []
-
-        async def insist(dialler: Dialler, turns: Turns, on_delay: Callable[[], None]) -> Link | None:
-            nonlocal has_run_out
-            try:
-                link = await dialler.insist(turns, on_delay, retries)
-            except TunnelError as error:
-                if dialler.is_out and self._in_order:
-                    taken_out.append(error)
-                    if retries != 0:  # Otherwise the outcome is near, and a failure will give every cause.
-                        _log_taken_out(taken_out)
-                raise
-            has_run_out = False
-            _log_taken_out(taken_out)
-            return link
-
-        await race(self._in_order, insist, self._adopt)
+        has_run_out = await Search(self._in_order, self._demand, retries).run(self._adopt)
         return self.error if has_run_out else None
 
     async def _stay_idle(self) -> None:
@@ -294,11 +278,6 @@ class LinkKeeper:
     def tell(self, change: LinkChange | None) -> None:
         self._changes.notify()
         self._on_change(change)
-
-
-def _log_taken_out(errors: list[TunnelError]) -> None:
-    while errors:
-        log.error("%s\nThat gateway is not tried again.", errors.pop(0))
 
 
 async def _unattended(dialler: Dialler, turns: Turns, on_delay: Callable[[], None]) -> Link:

@@ -115,11 +115,11 @@ class LinkPool:
         """Until cancelled, want a link to this gateway as a held client does, also after a failover to another."""
         with contextlib.suppress(TunnelError):
             while True:
-                if self.gateway is gateway:
-                    await self.acquire(math.inf)
-                    await self.changes.wait()
-                else:
+                await self.acquire(math.inf)
+                if self.gateway is not gateway and self._has_lost(gateway):
                     await self._keep_beside(gateway)
+                else:
+                    await self.changes.wait()
 
     @contextlib.contextmanager
     def unless_overtaken(self, link: Link) -> Iterator[anyio.CancelScope]:
@@ -144,16 +144,23 @@ class LinkPool:
             self._keeping.cancel()
         self.keeper.retire_all()
 
+    def _has_lost(self, gateway: Gateway) -> bool:
+        """As ever, nobody is asked to log in beside a link that is only silent."""
+        return all(link.is_silent and not gateway.needs_person for link in self.links_to(gateway))
+
     async def _keep_beside(self, gateway: Gateway) -> None:
         """Keep a link that no new client gets, until the gateway is again the one in use."""
-        keeper = LinkKeeper(
-            [Dialler(gateway, _Insistent())], _Insistent(), self._tasks, lambda _: self.changes.notify()
-        )
+        standing = next((each for each in self.keeper.diallers if each.gateway is gateway), Dialler(gateway, self))
+        demand = _Insistent()
+        dialler = standing.for_demand(demand)
+        keeper = LinkKeeper([dialler], demand, self._tasks, lambda _: self.changes.notify())
 
         async def keep() -> None:
             try:
                 await keeper.run(None)
             except TunnelError as error:
+                standing.is_out = True
+                standing.error = error
                 log.error("%s\nThe connections that wait for that gateway cannot be resumed.", error)
 
         self._side_keepers.append(keeper)

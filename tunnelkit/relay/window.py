@@ -17,6 +17,11 @@ from tunnelkit.relay.budget import FLOOR, START, Budget
 RESTING = 1280 * 1024
 """A window does not shrink below this by itself, so that a reply of 1 MiB still takes one round trip."""
 MAX = 1024 * 1024 * 1024
+CHANNEL_GROWTH = 2
+"""A channel's window must not overshoot. sshd reads ahead as far as it may, into a buffer that it copies whole as it
+grows: with 10 MiB there, a download runs at half its speed."""
+STREAM_GROWTH = 4
+"""With `resume`, sshd holds no more than a lane's window, whatever a stream's is."""
 
 _QUIET = 0.25
 """A channel that holds nothing is idle once nothing has come for this long, and two round trips."""
@@ -27,10 +32,6 @@ _MAX_STEP = 512 * 1024
 _STEPS_ALONE = 4
 _STEPS_IN_COMPANY = 32
 """Refills in each window. Each comes back as a burst, which is a queue of its own, so in company they are small."""
-_FIRST_GROWTH = 4
-_LATER_GROWTH = 2
-"""Once the path has been the limit, growth is careful. sshd reads ahead as far as the window lets it, into a buffer
-that it copies whole as it grows. With 10 MiB there, a download runs at half its speed."""
 _SHARED_FOR = 0.25
 """How long after another channel's last write the link still counts as shared."""
 _SHARED_RATE = 25e6
@@ -53,7 +54,7 @@ class Path(Protocol):
 class Window:
     """Owns one channel's share of the budget, and decides when to grant the gateway more."""
 
-    def __init__(self, budget: Budget, path: Path) -> None:
+    def __init__(self, budget: Budget, path: Path, growth: int = CHANNEL_GROWTH) -> None:
         self._budget = budget
         self._path = path
         self.size = budget.opening_size()
@@ -65,7 +66,7 @@ class Window:
         """Lets the gateway send so many more bytes. Until it is set, and after `release`, nothing is refilled."""
         self._wanted = self.size
         self._step = self.size // _STEPS_ALONE
-        self._growth = _FIRST_GROWTH
+        self._growth = growth
         self._drained = 0
         self._active_at = time.monotonic()
         self._other_writes = path.writes
@@ -131,7 +132,6 @@ class Window:
         """The size that the sample calls for, or None if it is too soon to tell."""
         trip = max(self._path.round_trip, _SHORTEST_TRIP)
         if elapsed > trip:  # Twice what the path holds keeps it full. Bursts make one sample a poor guide downwards.
-            self._growth = _LATER_GROWTH if self._since else _FIRST_GROWTH
             return max(int(2 * self._moved * trip / elapsed), self._wanted * 7 // 8, RESTING)
         if self._moved >= self.size * 3 // 4:  # Most of the window went within one trip, so the window is the limit.
             return max(self.size * self._growth, START)

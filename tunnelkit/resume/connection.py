@@ -14,7 +14,7 @@ from tunnelkit.relay import refusals
 from tunnelkit.relay.budget import Budget
 from tunnelkit.relay.counters import Counters
 from tunnelkit.relay.opener import count_failure
-from tunnelkit.relay.window import Window
+from tunnelkit.relay.window import STREAM_GROWTH, Window
 from tunnelkit.resume.protocol.frames import CLOSE, EOF, RESET
 from tunnelkit.resume.protocol.streams import FIRST_CREDIT, Streams
 from tunnelkit.ssh.route import Hop
@@ -69,7 +69,7 @@ class Connection:
         self._stream = home.streams.open(json.dumps([target.host, target.port, target.path]).encode())
         self._stream.on_change = self._sync
         self.backlog = self._stream.backlog
-        self._window = Window(home.budget, home)
+        self._window = Window(home.budget, home, STREAM_GROWTH)
         self._window.grant = self._stream.grant
         self._stream.grant(self._window.size - FIRST_CREDIT)
         home.add(self)

@@ -69,7 +69,8 @@ async def launched(sessions: Sessions, link: Link, settings: dict[str, object], 
         hello = await session.expect(_HELLO)
         if (int(hello[1]), int(hello[2])) < OLDEST_PYTHON:
             raise cannot_resume(link, f"Its python3 is {int(hello[1])}.{int(hello[2])}, and 3.8 or later is needed.")
-        channel.write(program + json.dumps(settings).encode() + b"\n")
+        if channel.accepts_data:  # If not, what is expected next does not come, and that says why.
+            channel.write(program + json.dumps(settings).encode() + b"\n")
         yield json.loads((await session.expect(_ANSWER))[1])
     except TargetError:
         await session.see_off()

@@ -122,6 +122,10 @@ class NearEnd:
                 self._is_leaving = True
                 self._cut_all(error)
                 self.streams.dismiss()
+            elif any(each.unsent for each in self._connections) or (
+                self._connections and self.streams.delivery.owes_data
+            ):
+                log.warning("Closing while the far end is out of reach. What clients sent last may not have arrived.")
             with anyio.move_on_after(_PARTING):
                 await self._means.pool.changes.until(lambda: not (self._is_leaving and self.is_attached))
         finally:

@@ -54,7 +54,8 @@ class Resumer:
         self._on_change = on_change
         self._means = Means(settings, pool, opener, sessions, self._changed, self._count_resumed, on_crash)
         self._ends: dict[Gateway, NearEnd] = {}
-        self._problem: TargetError | None = None
+        self._failure: tuple[Link, TargetError] | None = None
+        """The latest start that failed, and the link that it was tried on."""
 
     @property
     def why_not_ready(self) -> str | None:
@@ -78,7 +79,7 @@ class Resumer:
                     raise
                 if str(error) != str(self._problem):
                     log.error("%s Trying again.", error)
-                self._problem = error
+                self._failure = (link, error)
                 self._changed()
                 with anyio.move_on_after(RETRY):
                     await link.wire.ended.wait()
@@ -106,6 +107,10 @@ class Resumer:
                 group.start_soon(end.wait_until_ended)
 
     @property
+    def _problem(self) -> TargetError | None:
+        return self._failure[1] if self._failure and self._failure[0] in self._pool.links else None
+
+    @property
     def _current(self) -> NearEnd | None:
         end = self._ends.get(self._pool.gateway) if self._pool.gateway else None
         return None if end is None or end.has_ended else end
@@ -126,7 +131,7 @@ class Resumer:
         }
         async with launched(means.sessions, link, told, settings.target_timeout) as path:
             end = self._ends[gateway] = NearEnd(Whereabouts(gateway, path, token), link, means)
-            self._problem = None
+            self._failure = None
             with anyio.move_on_after(settings.target_timeout):
                 await self._pool.changes.until(lambda: end.has_attached or end.has_ended or link.is_dead)
             if not end.has_attached and not link.is_dead and not link.is_silent:

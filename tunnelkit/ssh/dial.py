@@ -141,6 +141,8 @@ class DialAttempt:
             await self.settle()
             return connection
         except BaseException as error:
+            if not isinstance(error, Exception) and self._may_have_asked():  # It has lost a race.
+                self._memory.needs_person = True
             self._context.turns.give_back(self.person, wholly=True)
             await self._carrier.abort()
             if isinstance(error, (HostKeyError, *NETWORK_ERRORS)):
@@ -206,6 +208,11 @@ class DialAttempt:
                     await self.check.settle()
                 self._is_settled = True
                 self._context.trace(self._hop, "host key", f"{describe(self.check.shown.key)}, {self.check.verdict}")
+
+    def _may_have_asked(self) -> bool:
+        """Of a login that did not end. One that has never succeeded may have set off a push with no sign at all."""
+        has_begun = self.clock.waiting in (Wait.VERDICT, Wait.AGENT) and not self._carrier.wire.is_held
+        return self.notices.proxy_gave_link or (has_begun and not self._memory.login.succeeded)
 
     async def _finish_check(self) -> None:
         """After a failure, a key that was proved is still recorded, and one that is revoked is the error to raise."""

@@ -44,7 +44,7 @@ class Wire(asyncio.BufferedProtocol):
         self._loop = asyncio.get_running_loop()
         self._batch: list[bytes] = []
         self._batched = 0
-        self._is_held = False
+        self.is_held = False
         self._first_byte_at = 0.0
         self._buffer = memoryview(bytearray(_READ))
         self._after_read: dict[Callable[[], None], None] | None = None
@@ -60,10 +60,10 @@ class Wire(asyncio.BufferedProtocol):
 
     def hold_output(self) -> None:
         """Send nothing until `release_output`."""
-        self._is_held = True
+        self.is_held = True
 
     def release_output(self) -> None:
-        self._is_held = False
+        self.is_held = False
         self.flush()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -130,7 +130,7 @@ class Wire(asyncio.BufferedProtocol):
             self.flush()
 
     def flush(self) -> None:
-        if self._batch and not self._is_held:
+        if self._batch and not self.is_held:
             data = b"".join(self._batch)
             self.sent += len(data)
             self.spoke_last = True

@@ -7,16 +7,19 @@ import socket
 from typing import NamedTuple
 
 from tunnelkit.relay.budget import Budget
-from tunnelkit.relay.window import Window
+from tunnelkit.relay.window import STREAM_GROWTH, Window
 from tunnelkit.resume.far.reaching import Reacher
 from tunnelkit.resume.protocol.frames import CLOSE, EOF, OPENED, RESET
 from tunnelkit.resume.protocol.streams import FIRST_CREDIT, Stream, Streams
 from tunnelkit.runtime import sockets
+from tunnelkit.runtime.limits import descriptor_limit
 
 READ_SIZE = 256 * 1024
 _BATCH = 16
 """Chunks in one write to a target."""
 _CLOSE_POLL = 0.02
+_RESERVE = 80
+"""Descriptors that targets leave free, for new lanes beside the old ones of a frozen link."""
 
 
 class Limits(NamedTuple):
@@ -35,7 +38,7 @@ class Targets:
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
         self.budget = Budget(limits.window_budget)
-        self.slots = asyncio.Semaphore(limits.max_connections)
+        self.slots = asyncio.Semaphore(min(limits.max_connections, max(descriptor_limit() - _RESERVE, 1)))
         self.reacher = Reacher()
         self.read_buffer = memoryview(bytearray(READ_SIZE))
         self.round_trip = 0.0
@@ -53,7 +56,7 @@ class Target:
         self._streams = streams
         self._stream = stream
         self._loop = asyncio.get_running_loop()
-        self._window = Window(targets.budget, targets)
+        self._window = Window(targets.budget, targets, STREAM_GROWTH)
         self._counted = 0
         self._connecting: asyncio.Task[None] | None = None
         self._sock: socket.socket | None = None
@@ -116,7 +119,8 @@ class Target:
                 sock.shutdown(socket.SHUT_WR)
             except OSError:
                 self._is_broken = True
-        if self._is_broken and (self._target_eof or stream.closed):
+        is_stalled = not stream.room and not stream.has_queue  # Its client may be stuck sending, and never read on.
+        if self._is_broken and (self._target_eof or stream.closed or is_stalled):
             stream.say(RESET)
             self._end()
         elif self._eof_passed and (self._target_eof or (stream.closed and not sockets.unsent(sock))):

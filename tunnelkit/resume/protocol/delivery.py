@@ -7,8 +7,9 @@ over the others. Only the near end decides that: sshd keeps its side of a frozen
 import struct
 from collections import deque
 from collections.abc import Callable
+from itertools import chain
 
-from tunnelkit.resume.protocol.frames import HEADER, HEARTBEAT, LANES, RECEIPT, Decoder, Frame, ProtocolError
+from tunnelkit.resume.protocol.frames import DATA, HEADER, HEARTBEAT, LANES, RECEIPT, Decoder, Frame, ProtocolError
 
 LANE_WINDOW = 4 * 1024 * 1024
 """What one lane may carry without a receipt."""
@@ -49,6 +50,11 @@ class Delivery:
         self._has_output = False
         self._generation = 0
         self._in_use: set[int] = set()
+
+    @property
+    def owes_data(self) -> bool:
+        """Whether any data may not have arrived."""
+        return any(frame.kind == DATA for frame in chain(self._waiting, *(lane.owed for lane in self.lanes.values())))
 
     def attach(self, lane: Lane) -> None:
         if self._is_stale(lane) or lane.number in self.lanes:
