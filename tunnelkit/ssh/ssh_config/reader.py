@@ -212,7 +212,7 @@ class Reader:
         except OSError as error:
             raise Invalid(f"Match localnetwork cannot list the interfaces: {error.strerror}. Try again.") from None
         # In ssh an address with a zone is on no network, so `fe80::/10` does not match every machine.
-        unzoned = [address for address in addresses if address.version == 4 or not address.scope_id]
+        unzoned = [address for address in addresses if not getattr(address, "scope_id", None)]
         return any(address in listed for address in unzoned for listed in networks)
 
 
