@@ -5,6 +5,7 @@ import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import anyio
 import asyncssh
 import pytest
 
@@ -15,6 +16,7 @@ from tests.lab.target import dial, exchange, is_reset
 from tests.lab.waiting import free_port, until
 from tunnelkit.config.sources import make_plan
 from tunnelkit.links import dialler
+from tunnelkit.runtime import loops, network
 from tunnelkit.ssh.gateway import Gateway
 from tunnelkit.ssh.route import plan_route
 
@@ -118,6 +120,27 @@ async def test_dials_to_one_gateway_may_overlap(sshd, home):
         assert not link.is_dead
         await link.aclose()
     assert len((home / "hosts").read_text().splitlines()) == 1
+
+
+@pytest.mark.parametrize("run", [loops.run, asyncio.run])
+def test_a_dial_may_be_cancelled_just_as_its_socket_is_taken_up(sshd, monkeypatch, run):
+    gateway = Gateway(plan_route(make_plan(sshd.address, (), sshd.settings), sshd.address))
+    connect, socks = network.connect, []
+
+    async def cancelled_dial():
+        async def connect_then_cancel(*arguments):
+            socks.append(await connect(*arguments))
+            asyncio.get_running_loop().call_soon(scope.cancel)
+            return socks[0]
+
+        monkeypatch.setattr(network, "connect", connect_then_cancel)
+        with anyio.CancelScope() as scope:
+            await gateway.dial()
+        await asyncio.sleep(0)  # A transport closes its socket in the next turn.
+        return scope.cancelled_caught
+
+    assert run(cancelled_dial())
+    assert [sock.fileno() for sock in socks] == [-1]
 
 
 class SlowLookups(Quiz):

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from enum import Enum, auto
 from typing import cast
 
+import anyio
 import asyncssh
 
 from tunnelkit.errors import GatewayError
@@ -83,7 +84,9 @@ class Carrier:
         else:
             sock = await self._socket()
             detail = "through ProxyCommand" if self.proxy else f"connected from port {sock.getsockname()[1]}"
-            await asyncio.get_running_loop().create_connection(lambda: self.wire, sock=sock)
+            # It takes one turn of the loop. Cancelled here, uvloop would close the socket without telling the wire.
+            with anyio.CancelScope(shield=True):
+                await asyncio.get_running_loop().create_connection(lambda: self.wire, sock=sock)
         self.stage = Stage.SSH
         self._trace(self._hop, "tcp", detail)
         return self.wire, self.wire.ssh
