@@ -22,7 +22,8 @@ _FIRST_RELEASE_SETTINGS = """
     bind allow reverse socks max_connections window_budget check
 """.split()  # noqa: SIM905
 _TUNING = """
-    connect_timeout login_timeout connect_retries target_timeout keepalive hold drain idle_timeout window_budget
+    connect_timeout login_timeout connect_retries target_timeout keepalive hold drain idle_timeout resume_timeout
+    window_budget
 """.split()  # noqa: SIM905
 """Flags that are not worth a login. The running tunnel's own values apply."""
 
