@@ -56,7 +56,8 @@ def first_byte(contender):
 
 NEW = ("links", "resume", "resume-links")
 TUNNELS = ("ssh", "ssh-session", "command", *NEW)
-LIBRARY = ("command", "with", "async-with", "resume")
+INTERFACES = ("command", "with", "async-with")
+NEARBY = (*INTERFACES, "resume")
 BESIDE_DOWNLOAD, BESIDE_UPLOAD = (partial(work.latency_under, letter=letter) for letter in (b"D", b"U"))
 HUNDRED, THOUSAND = (partial(work.stalled_readers, count=count) for count in (100, 1000))
 TABLES = [
@@ -71,7 +72,7 @@ TABLES = [
         Row("far-start", "start to first byte (ms)", first_byte, TUNNELS),
         Row("far-stall", "100 stalled readers (+MiB)", HUNDRED, TUNNELS, memory=True),
     ]),
-    Table("loopback", "Loopback", ("ssh", "ssh-gcm", "asyncssh", "sshtunnel", *LIBRARY), [
+    Table("loopback", "Loopback", ("ssh", "ssh-gcm", "asyncssh", "sshtunnel", *NEARBY), [
         Row("down", "download (MB/s)", partial(work.download, size=256 * MIB)),
         Row("up", "upload (MB/s)", partial(work.upload, size=256 * MIB)),
         Row("trips", "64-byte round trips (/s)", work.round_trips),
@@ -79,8 +80,8 @@ TABLES = [
         Row("lag", "round trip beside a download (ms)", BESIDE_DOWNLOAD),
         Row("start", "start to first byte (ms)", first_byte),
         Row("stall", "100 stalled readers (+MiB)", HUNDRED, memory=True),
-        Row("stall-1000", "1,000 stalled readers (+MiB)", THOUSAND, LIBRARY, memory=True),
-        Row("idle", "10,000 idle connections (KiB each / % of a core)", work.idle_connections, LIBRARY, memory=True),
+        Row("stall-1000", "1,000 stalled readers (+MiB)", THOUSAND, INTERFACES, memory=True),
+        Row("idle", "10,000 idle connections (KiB each / % of a core)", work.idle_connections, NEARBY, memory=True),
     ]),
     Table("relay", "50 ms, and the link freezes", ("command", "resume", "resume-links"), [
         Row("freeze-new", "a new client is served (s)", work.new_client_at_freeze),
