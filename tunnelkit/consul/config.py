@@ -15,7 +15,8 @@ from tunnelkit.consul.kinds import KINDS, kind_called
 from tunnelkit.consul.origins import FromFile, at_field
 from tunnelkit.discovery.consul_api import API
 from tunnelkit.errors import ConsulError, SettingsError, TunnelError, reworded
-from tunnelkit.http.service import UncheckedJSON, diff
+from tunnelkit.http.diffs import diff
+from tunnelkit.http.service import UncheckedJSON
 from tunnelkit.model.secrets import printable, shown
 
 log = logging.getLogger("tunnelkit.consul")

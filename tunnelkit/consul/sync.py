@@ -16,7 +16,7 @@ from tunnelkit.consul.exclusions import Exclusions
 from tunnelkit.consul.keys import Entry
 from tunnelkit.discovery.consul_api import API
 from tunnelkit.errors import ConsulError, SettingsError, TunnelError, reworded
-from tunnelkit.http.service import diff
+from tunnelkit.http.diffs import diff
 from tunnelkit.http.transport import is_outcome_unknown
 from tunnelkit.model.secrets import printable
 

@@ -16,7 +16,7 @@ from tunnelkit.fleet import records, rules
 from tunnelkit.fleet.records import Applied, Machine, State, Unit, UnitState
 from tunnelkit.fleet.socket_route import SocketRoute
 from tunnelkit.fleet.unit_file import Option, parse_unit, unit_text
-from tunnelkit.http import Transport, service
+from tunnelkit.http import Transport, diffs, service
 from tunnelkit.http.service import Client, Params, Service, UncheckedJSON, variable
 from tunnelkit.model.secrets import printable
 
@@ -138,7 +138,7 @@ class Fleet(Client):
             state = _default_state(name, live)
             rules.check_state(name, state)
         live_text = live.text if live else None
-        diff = service.diff(name, live_text, unit_text(options))
+        diff = diffs.diff(name, live_text, unit_text(options))
 
         if live and not diff:
             if live.desired_state == state:

@@ -16,7 +16,6 @@ import httpx2
 
 from tunnelkit.config import values
 from tunnelkit.errors import APIError, SettingsError, TunnelError, reworded
-from tunnelkit.http.diffs import diff as diff
 from tunnelkit.http.transport import READ_TRIES, READS, is_cut
 from tunnelkit.model.addresses import parse_target
 from tunnelkit.model.secrets import printable, shown

@@ -85,7 +85,7 @@ def delete(
 ) -> None:
     """Delete an entry. A missing one is no error."""
     from tunnelkit.consul.comparison import Comparison
-    from tunnelkit.http.service import diff
+    from tunnelkit.http.diffs import diff
 
     async def work(consul: "Consul") -> "Document | bool | None":
         if dry_run:
