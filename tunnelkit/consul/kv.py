@@ -12,8 +12,9 @@ import httpx2
 from tunnelkit.consul import doubts, keys, sync
 from tunnelkit.consul.exclusions import Exclusions
 from tunnelkit.consul.keys import Entry
+from tunnelkit.consul.watch_slots import WatchSlots
 from tunnelkit.discovery.consul_api import API
-from tunnelkit.discovery.pacing import Pacer, Turns, next_index
+from tunnelkit.discovery.pacing import Pacer, next_index
 from tunnelkit.errors import ConsulError, GatewayError, SettingsError, TargetError
 from tunnelkit.http.service import Params
 
@@ -43,7 +44,7 @@ class KV:
     def __init__(self, api: API, tunnel: "Tunnel | None" = None) -> None:
         self._tunnel = tunnel
         self._api = api
-        self._turns = Turns()
+        self._slots = WatchSlots()
 
     async def get(self, key: str) -> Entry | None:
         """The key's entry, or None if there is no such key."""
@@ -134,7 +135,7 @@ class KV:
         while True:
             await pacer.wait()
             try:
-                async with self._turns.take(index) as may_block:
+                async with self._slots.take(index) as may_block:
                     if may_block:
                         reply = await self._read(key, {**params, "index": index, "wait": f"{_WAIT}s"}, _LONGEST_WAIT)
                     else:

@@ -1,20 +1,7 @@
-"""When a watch may send its next query, and whether that query may hold a connection."""
+"""When a watch may send its next query."""
 
 import asyncio
-import contextlib
 import time
-from collections.abc import AsyncIterator
-
-from tunnelkit.discovery.consul_api import MAX_CONNECTIONS
-
-MAX_HELD = MAX_CONNECTIONS * 2 // 3
-"""Watches of one client that wait in a blocking query at once. The other connections stay free for other calls."""
-
-_MAX_POLLING = 10
-"""Queries of the other watches that are under way at once, so that a call never queues behind all of them."""
-
-_POLL = 1.0
-"""Seconds between the queries of a watch that has no connection to hold."""
 
 _PACE = 0.1
 """Seconds between a watch's queries in the long run, so that a key that never rests does not flood the agent."""
@@ -24,26 +11,6 @@ _BURST = 5
 
 _MAX_BACKOFF = 5.0
 """The longest pause after a failed query, in seconds, and so how late a watch can be in noticing a recovery."""
-
-
-class Turns:
-    """Owns the share of a client's connections that its watches may use."""
-
-    def __init__(self) -> None:
-        self._held = asyncio.Semaphore(MAX_HELD)
-        self._polling = asyncio.Semaphore(_MAX_POLLING)
-
-    @contextlib.asynccontextmanager
-    async def take(self, index: int) -> AsyncIterator[bool]:
-        """A turn for one query, which tells whether it may block. With the index 0 there is nothing to wait for."""
-        if index and not self._held.locked():
-            async with self._held:
-                yield True
-            return
-        if index:
-            await asyncio.sleep(_POLL)
-        async with self._polling:
-            yield False
 
 
 class Pacer:
