@@ -15,11 +15,12 @@ from pathlib import Path
 import atheris
 
 with atheris.instrument_imports(include=["tunnelkit", "asyncssh.public_key", "asyncssh.packet", "asyncssh.asn1"]):
+    from tests.lab.ssh_config import resolve_text
     from tunnelkit.config.values import fingerprint
     from tunnelkit.errors import SettingsError
     from tunnelkit.ssh import agent_filter as agent
     from tunnelkit.ssh.login import keyring, keytext
-    from tunnelkit.ssh.ssh_config import keywords, resolve_text
+    from tunnelkit.ssh.ssh_config import keywords
     from tunnelkit.ssh.trust import known_hosts
 
 import asyncssh

@@ -6,9 +6,10 @@ from contextlib import suppress
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from tests.lab.ssh_config import resolve_text
 from tunnelkit.errors import SettingsError
 from tunnelkit.model.patterns import matches
-from tunnelkit.ssh.ssh_config import keywords, resolve_text, syntax
+from tunnelkit.ssh.ssh_config import keywords, syntax
 
 steady = settings(
     derandomize=True, database=None, deadline=None, max_examples=200, suppress_health_check=list(HealthCheck)

@@ -7,7 +7,6 @@ Match and Include, and gathers what applies in `host_options`. `host_config` exp
 
 from collections.abc import Sequence
 
-from tunnelkit.errors import GatewayError, SettingsError
 from tunnelkit.model.account import home
 from tunnelkit.ssh.ssh_config import network, system
 from tunnelkit.ssh.ssh_config.algorithms import select_algorithms
@@ -23,7 +22,6 @@ __all__ = [
     "interface_addresses",
     "permits_remote_open",
     "resolve",
-    "resolve_text",
     "select_algorithms",
 ]
 
@@ -52,23 +50,6 @@ def resolve(
     reader = Reader(host, machine, command)
     reader.read_flags(user=user, port=port, jump=jump, options=options)
     reader.read_files(_sources(file))
-    return build(reader.options)
-
-
-def resolve_text(host: str, data: bytes) -> HostConfig:
-    """As `resolve`, for the content of one file and with no side effect.
-
-    Include finds nothing, `Match exec` and `Match localnetwork` are false, and every name resolves to itself.
-    """
-    machine = Machine(
-        include=lambda pattern: (), run=lambda command: False, look_up=lambda name, family: name, local_addresses=list
-    )
-    reader = Reader(host, machine)
-    try:
-        reader.read_files([Source("<text>", data)])
-    except GatewayError as error:
-        # With every name found, only `CanonicalizeFallbackLocal no` without a domain can fail, which is a bad setting.
-        raise SettingsError(str(error)) from None
     return build(reader.options)
 
 
