@@ -11,8 +11,8 @@ from tunnelkit.errors import SettingsError
 from tunnelkit.model.names import check_tunnel_name, suggestion
 from tunnelkit.model.secrets import is_key_text, shown
 from tunnelkit_cli import output
-from tunnelkit_cli.adapters import parse_json, read_text
 from tunnelkit_cli.help import App
+from tunnelkit_cli.inputs import parse_json, read_text
 
 IDLE_TIMEOUT = 3600.0
 

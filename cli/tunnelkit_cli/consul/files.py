@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from tunnelkit.errors import SettingsError
 from tunnelkit.model.secrets import shown
-from tunnelkit_cli.adapters import about, parse_json, read_bytes, read_text
+from tunnelkit_cli.inputs import about, parse_json, read_bytes, read_text
 
 if TYPE_CHECKING:
     from tunnelkit.consul.exclusions import Exclusions

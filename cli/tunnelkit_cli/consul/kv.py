@@ -14,10 +14,11 @@ import typer
 from tunnelkit.errors import ConsulError, SettingsError
 from tunnelkit.model.secrets import printable, shown
 from tunnelkit_cli import output
-from tunnelkit_cli.adapters import DryRun, read_bytes
+from tunnelkit_cli.adapters import DryRun
 from tunnelkit_cli.consul.client import with_consul
 from tunnelkit_cli.consul.files import read_folder
 from tunnelkit_cli.help import App
+from tunnelkit_cli.inputs import read_bytes
 
 if TYPE_CHECKING:
     from tunnelkit.consul import Changes, Consul, Entry

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from tunnelkit.errors import SettingsError
 from tunnelkit.model.secrets import shown
-from tunnelkit_cli.adapters import about, read_text
+from tunnelkit_cli.inputs import about, read_text
 
 if TYPE_CHECKING:
     from tunnelkit.fleet import Fleet, Unit

@@ -20,7 +20,8 @@ from tunnelkit.errors import HostKeyError, SettingsError
 from tunnelkit.model.addresses import is_ip_address, local_path, parse_gateway, parse_gateways
 from tunnelkit.model.patterns import matches
 from tunnelkit.model.secrets import shown
-from tunnelkit_cli.adapters import read_bytes, through_tunnel
+from tunnelkit_cli.adapters import through_tunnel
+from tunnelkit_cli.inputs import read_bytes
 from tunnelkit_cli.options import Flags
 
 if TYPE_CHECKING:
