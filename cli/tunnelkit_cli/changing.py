@@ -9,7 +9,7 @@ import typer
 from tunnelkit.errors import SettingsError, TunnelError
 from tunnelkit.model.addresses import ForwardKind, parse_forward
 from tunnelkit.model.status import Reloaded, Status
-from tunnelkit_cli import output
+from tunnelkit_cli import hints, output
 from tunnelkit_cli.help import App
 from tunnelkit_cli.manage import Name, complete_name
 from tunnelkit_cli.options import File, Local, Targets
@@ -93,7 +93,6 @@ def reload(
     """
     from tunnelkit.runtime import loops
     from tunnelkit.service import changing
-    from tunnelkit.service.holders import with_holder
     from tunnelkit_cli.terminal import prompter
 
     wanted = [name.removeprefix("@") for name in names or ()]
@@ -102,7 +101,7 @@ def reload(
         try:
             done, status = loops.run(changing.reload(name, plan, prompter()))
         except TunnelError as error:
-            output.report(error, f"{loops.run(with_holder(error))}\nThe tunnel {name} is unchanged.")
+            output.report(error, f"{hints.with_holder(error)}\nThe tunnel {name} is unchanged.")
             code = code or error.exit_code
             continue
         if as_json:

@@ -13,10 +13,10 @@ import anyio
 
 from tunnelkit.config.plan import Plan
 from tunnelkit.control.commands import COMMANDS, Caller
-from tunnelkit.control.peer import Peer, PeerLost
+from tunnelkit.control.peer import Peer
 from tunnelkit.control.worker import Configuration
 from tunnelkit.engine.engine import Engine
-from tunnelkit.model.events import Event, Prompt
+from tunnelkit.model.events import Event
 from tunnelkit.runtime import loops
 from tunnelkit.runtime.limits import raise_descriptor_limit
 
@@ -68,16 +68,11 @@ class Child(logging.Handler):
         logger = logging.getLogger("tunnelkit")
         logger.setLevel(min(self._parent_level, logging.INFO) or logging.DEBUG)
         logger.addHandler(self)
-        on_prompt = self._ask if configuration["can_ask"] else None
+        on_prompt = self._parent.prompt if configuration["can_ask"] else None
         self.engine = Engine(Plan.from_json(configuration["plan"]), self._tell, on_prompt)
 
     def _tell(self, event: Event) -> None:
         self._parent.notify("event", event)
-
-    async def _ask(self, prompt: Prompt) -> str | None:
-        with contextlib.suppress(PeerLost):
-            return cast(str | None, await self._parent.ask("prompt", prompt))
-        return None
 
 
 async def _main() -> None:

@@ -17,6 +17,7 @@ from tunnelkit.control import messages
 from tunnelkit.control.commands import Command
 from tunnelkit.control.messages import Message
 from tunnelkit.errors import TunnelError, our_bug
+from tunnelkit.model.events import Prompt
 from tunnelkit.runtime.fork import keep_from_forks
 from tunnelkit.runtime.tasks import Changes, Job, TaskScope
 
@@ -85,6 +86,12 @@ class Peer:
         if "error" in reply:
             raise reply["error"]
         return reply["result"]
+
+    async def prompt(self, prompt: Prompt) -> str | None:
+        """An `on_prompt` that puts the question to the other side. Once that has gone, nobody can answer."""
+        with contextlib.suppress(PeerLost):
+            return cast(str | None, await self.ask("prompt", prompt))
+        return None
 
     def notify(self, name: str, *arguments: object) -> None:
         """Send without waiting. It is dropped if the other side is far behind, as that may be blocked on us."""

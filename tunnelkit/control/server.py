@@ -5,10 +5,9 @@ import contextlib
 import socket
 from collections.abc import AsyncIterator, Sequence
 from functools import partial
-from typing import cast
 
 from tunnelkit.control.commands import COMMANDS, Caller, PortMemory
-from tunnelkit.control.peer import Peer, PeerLost
+from tunnelkit.control.peer import Peer
 from tunnelkit.engine.engine import Engine
 from tunnelkit.errors import TunnelError
 from tunnelkit.model.events import Audience, Prompt
@@ -35,9 +34,7 @@ class ControlServer:
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         async def ask(prompt: Prompt) -> str | None:
-            with contextlib.suppress(PeerLost):
-                return cast(str | None, await peer.ask("prompt", prompt))
-            return None
+            return await peer.prompt(prompt)
 
         caller = Caller(self._engine, self._memory, Audience(ask, lambda notice: peer.notify("notice", *notice)))
         peer = Peer(reader, writer, partial(_answer, caller))

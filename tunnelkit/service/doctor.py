@@ -1,6 +1,5 @@
 """Walking the way to a gateway and its targets step by step, to find those that fail."""
 
-import time
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -13,7 +12,7 @@ from tunnelkit.errors import AuthError, HostKeyError, SettingsError, TunnelError
 from tunnelkit.model.events import PromptHandler
 from tunnelkit.runtime.threads import in_thread
 from tunnelkit.service.forward_checks import ForwardChecks
-from tunnelkit.service.steps import Choice, Step
+from tunnelkit.service.steps import Choice, Step, Stopwatch
 from tunnelkit.ssh.configured import forwards_of
 from tunnelkit.ssh.route import Hop, plan_routes
 from tunnelkit.ssh.ssh_config import HostConfig
@@ -47,7 +46,7 @@ class Doctor:
         self._plan = plan
         self._on_step = on_step
         self._on_prompt = on_prompt
-        self._since = time.monotonic()
+        self._stopwatch = Stopwatch()
         self._ahead: list[tuple[Hop | None, str]] = [(None, "config")]
 
     async def examine(self) -> TunnelError | None:
@@ -89,7 +88,7 @@ class Doctor:
         # A key is loaded before dialling, and a host key is judged before its step is reported.
         wanted = next((step for kind, step in _STEP_OF.items() if isinstance(error, kind)), None)
         where, step = next((p for p in self._ahead if wanted in (None, p[1])), (None, wanted or "login"))
-        self._on_step(Step(step, str(where) if where else None, False, self._lap(), str(error)))
+        self._on_step(Step(step, str(where) if where else None, False, self._stopwatch.lap(), str(error)))
         return error
 
     def _traced(self, hop: Hop, step: str, detail: str) -> None:
@@ -98,12 +97,7 @@ class Doctor:
             self._passed(hop, step, detail)
 
     def _passed(self, hop: Hop, step: str, detail: str, settings: tuple[Choice, ...] = ()) -> None:
-        self._on_step(Step(step, str(hop), True, self._lap(), detail, settings))
-
-    def _lap(self) -> float:
-        before = self._since
-        self._since = time.monotonic()
-        return round(self._since - before, 4)
+        self._on_step(Step(step, str(hop), True, self._stopwatch.lap(), detail, settings))
 
 
 def _steps(hop: Hop, is_first: bool) -> list[str]:

@@ -1,6 +1,5 @@
 """The steps of `doctor` that come after the login: each forward's listener, and its target."""
 
-import time
 from collections.abc import Callable, Sequence
 
 from tunnelkit.control.attachment import Attachment
@@ -9,7 +8,7 @@ from tunnelkit.model.addresses import ForwardSpec, Target, parse_target
 from tunnelkit.model.status import ForwardStatus
 from tunnelkit.service.holders import holder_of, with_holder
 from tunnelkit.service.link import Linked
-from tunnelkit.service.steps import Step
+from tunnelkit.service.steps import Step, Stopwatch
 
 
 async def examine_running(
@@ -38,7 +37,7 @@ class ForwardChecks:
         self._on_step = on_step
         self._failure: TunnelError | None = None
         self._has_told_of_forwarding = False
-        self._since = time.monotonic()
+        self._stopwatch = Stopwatch()
 
     async def examine(self, specs: Sequence[ForwardSpec]) -> TunnelError | None:
         """Returns the first failure so far."""
@@ -84,13 +83,8 @@ class ForwardChecks:
             self._failed("target", failure)
 
     def _passed(self, step: str, detail: str) -> None:
-        self._on_step(Step(step, self._hop, True, self._lap(), detail))
+        self._on_step(Step(step, self._hop, True, self._stopwatch.lap(), detail))
 
     def _failed(self, step: str, error: TunnelError) -> None:
         self._failure = self._failure or error
-        self._on_step(Step(step, self._hop, False, self._lap(), str(error)))
-
-    def _lap(self) -> float:
-        before = self._since
-        self._since = time.monotonic()
-        return round(self._since - before, 4)
+        self._on_step(Step(step, self._hop, False, self._stopwatch.lap(), str(error)))

@@ -1,5 +1,6 @@
-"""What `doctor` reports. The fields are the keys of its JSON."""
+"""What `doctor` reports, and how it times a step. The fields are the keys of its JSON."""
 
+import time
 from dataclasses import dataclass
 
 
@@ -24,3 +25,16 @@ class Step:
     detail: str
     """What was found; for a failure, its cause and its fix."""
     settings: tuple[Choice, ...] = ()
+
+
+class Stopwatch:
+    """Owns the time at which the last step ended."""
+
+    def __init__(self) -> None:
+        self._since = time.monotonic()
+
+    def lap(self) -> float:
+        """The seconds since the last lap, or since it was made."""
+        before = self._since
+        self._since = time.monotonic()
+        return round(self._since - before, 4)

@@ -17,9 +17,9 @@ from tunnelkit.ssh.link import Link
 from tunnelkit.ssh.proxy import Proxy
 from tunnelkit.ssh.route import Hop
 from tunnelkit.ssh.ssh_config import interface_addresses
+from tunnelkit.ssh.ssh_config.network import FAMILIES
 from tunnelkit.ssh.wire import Wire
 
-_FAMILIES = {"any": socket.AF_UNSPEC, "inet": socket.AF_INET, "inet6": socket.AF_INET6}
 _JUMP_WINDOW = 256 * 1024 * 1024
 """Nothing is buffered against a jump host's window, as the wire takes each byte at once. It must not be the limit."""
 
@@ -61,7 +61,7 @@ class Carrier:
         config = self._hop.config
         if self._via is None and config.proxy_command is None:
             try:
-                self._addresses = await network.look_up(config.hostname, config.port, _FAMILIES[config.address_family])
+                self._addresses = await network.look_up(config.hostname, config.port, FAMILIES[config.address_family])
             except OSError as error:
                 if error.errno in files.OUT_OF_DESCRIPTORS:
                     raise

@@ -22,7 +22,7 @@ from tunnelkit.model.patterns import matches
 from tunnelkit.model.secrets import shown
 from tunnelkit_cli.adapters import through_tunnel
 from tunnelkit_cli.inputs import read_bytes
-from tunnelkit_cli.options import Flags
+from tunnelkit_cli.options import Flags, flag_of
 
 if TYPE_CHECKING:
     from tunnelkit.fleet import Fleet
@@ -50,7 +50,7 @@ class Options:
         try:
             return parse(given) if given else None
         except ValueError as problem:
-            origin = "--" + name.replace("_", "-") if flag else full_name
+            origin = flag_of(name) if flag else full_name
             raise SettingsError(f"Bad value {shown(given)} for {origin}: {problem}.") from None
 
 

@@ -11,7 +11,7 @@ from tunnelkit.ssh.ssh_config.values import AddressFamily
 
 Address = IPv4Address | IPv6Address
 
-_FAMILIES = {"any": socket.AF_UNSPEC, "inet": socket.AF_INET, "inet6": socket.AF_INET6}
+FAMILIES = {"any": socket.AF_UNSPEC, "inet": socket.AF_INET, "inet6": socket.AF_INET6}
 
 # These come from <net/if.h> and <sys/ioctl.h>. A `struct ifreq` is a name, then a union that starts with the flags.
 _SIOCGIFFLAGS = 0x8913 if sys.platform == "linux" else 0xC0206911
@@ -28,7 +28,7 @@ def look_up(name: str, family: AddressFamily) -> str | None:
     try:
         # The name goes as bytes, because Python would put text through IDNA and ssh does not.
         found = socket.getaddrinfo(
-            os.fsencode(name), None, _FAMILIES[family], socket.SOCK_STREAM, 0, socket.AI_CANONNAME
+            os.fsencode(name), None, FAMILIES[family], socket.SOCK_STREAM, 0, socket.AI_CANONNAME
         )
     except (socket.gaierror, UnicodeError):
         return None
