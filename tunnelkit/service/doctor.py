@@ -12,7 +12,7 @@ from tunnelkit.errors import AuthError, HostKeyError, SettingsError, TunnelError
 from tunnelkit.model.events import PromptHandler
 from tunnelkit.runtime.threads import in_thread
 from tunnelkit.service.forward_checks import ForwardChecks
-from tunnelkit.service.steps import Choice, Step, Stopwatch
+from tunnelkit.service.steps import SettingInForce, Step, Stopwatch
 from tunnelkit.ssh.configured import forwards_of
 from tunnelkit.ssh.route import Hop, plan_routes
 from tunnelkit.ssh.ssh_config import HostConfig
@@ -96,7 +96,7 @@ class Doctor:
             self._ahead.remove((hop, step))
             self._passed(hop, step, detail)
 
-    def _passed(self, hop: Hop, step: str, detail: str, settings: tuple[Choice, ...] = ()) -> None:
+    def _passed(self, hop: Hop, step: str, detail: str, settings: tuple[SettingInForce, ...] = ()) -> None:
         self._on_step(Step(step, str(hop), True, self._stopwatch.lap(), detail, settings))
 
 
@@ -105,23 +105,25 @@ def _steps(hop: Hop, is_first: bool) -> list[str]:
     return ["dns", "tcp", "host key", "login"] if is_direct else ["tcp", "host key", "login"]
 
 
-def _choices(hop: Hop, plan: Plan) -> list[Choice]:
+def _choices(hop: Hop, plan: Plan) -> list[SettingInForce]:
     config = hop.config
     given = {name: origin.text for name, origin in plan.origins.items()} if hop.is_gateway else {}
     typed = {"hostname": True, "user": "@" in hop.typed, "port": hop.typed.endswith(f":{config.port}")}
     choices = []
     for name, was_typed in typed.items():
         origin = given.get(name) or config.origins.get(name) or ("as typed" if was_typed else "the default")
-        choices.append(Choice(name, str(getattr(config, name)), origin))
-    choices += [Choice(name, _shown_setting(plan, name), origin) for name, origin in given.items() if name not in typed]
+        choices.append(SettingInForce(name, str(getattr(config, name)), origin))
+    choices += [
+        SettingInForce(name, _shown_setting(plan, name), origin) for name, origin in given.items() if name not in typed
+    ]
     return choices + [
-        Choice(keyword, _text(getattr(config, member)), config.origins[keyword])
+        SettingInForce(keyword, _text(getattr(config, member)), config.origins[keyword])
         for keyword, member in _SHOWN_KEYWORDS.items()
         if keyword in config.origins
     ]
 
 
-def _masked(choices: list[Choice], route: list[Hop]) -> list[Choice]:
+def _masked(choices: list[SettingInForce], route: list[Hop]) -> list[SettingInForce]:
     for hop in route:
         choices = [replace(choice, value=hop.masked(choice.value)) for choice in choices]
     return choices

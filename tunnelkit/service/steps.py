@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Choice:
+class SettingInForce:
     """A setting in force, and where it came from."""
 
     name: str
@@ -24,7 +24,7 @@ class Step:
     seconds: float
     detail: str
     """What was found; for a failure, its cause and its fix."""
-    settings: tuple[Choice, ...] = ()
+    settings: tuple[SettingInForce, ...] = ()
 
 
 class Stopwatch:

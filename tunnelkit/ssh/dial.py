@@ -227,7 +227,7 @@ class DialAttempt:
             self.clock.long_waits.discard(Wait.PROXY)
             self.clock.wait_for(Wait.PROXY)
         self.notices.from_proxy(text)
-        if self.clock.waiting is Wait.PROXY and (self.notices.proxy_gave_link or not text):
+        if self.clock.waiting is Wait.PROXY and (self.notices.proxy_gave_url or not text):
             self._context.turns.try_to_take(self.person)  # No further dial is started while the person signs in.
 
     def _failure(self, error: Exception) -> TunnelError:

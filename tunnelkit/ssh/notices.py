@@ -8,7 +8,7 @@ from tunnelkit.ssh.clock import Wait
 from tunnelkit.ssh.route import Hop
 
 MAX_LINE = 4096
-"""A sign-in link can be long."""
+"""A sign-in URL can be long."""
 MAX_LINES = 200
 """Of one try. The rest are dropped."""
 _MAX_REMEMBERED = 1000
@@ -43,7 +43,7 @@ class Notices:
         """The last that the server said, on one line."""
         self.has_news = False
         """Whether the server has said anything that it had not said before."""
-        self.proxy_gave_link = False
+        self.proxy_gave_url = False
 
     def from_server(self, text: str, was_prompted: bool = False) -> None:
         if lines := self._accept(text):
@@ -52,7 +52,7 @@ class Notices:
 
     def from_proxy(self, text: str) -> None:
         for line in self._accept(text):  # How its output is cut into pieces differs from run to run.
-            self.proxy_gave_link |= "://" in line
+            self.proxy_gave_url |= "://" in line
             self._tell("ProxyCommand: ", [line])
 
     def waiting(self, what: Wait) -> None:

@@ -17,7 +17,7 @@ from tunnelkit.sshtunnel.listeners import Listeners
 from tunnelkit.sshtunnel.login import USUAL_CONFIG, Login
 from tunnelkit.sshtunnel.logs import create_logger
 from tunnelkit.sshtunnel.proxy import Proxy, check_proxy
-from tunnelkit.sshtunnel.session import Plan, Session
+from tunnelkit.sshtunnel.session import Session, SessionPlan
 
 
 class SSHTunnelForwarder(Listeners):
@@ -198,7 +198,7 @@ class SSHTunnelForwarder(Listeners):
         return key if key_type is None or key.is_of(key_type) else None
 
     def _log_in(self) -> Session:
-        plan = Plan(
+        plan = SessionPlan(
             host=self.ssh_host,
             port=self._given_port,
             user=self._given_user,

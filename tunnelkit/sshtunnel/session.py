@@ -50,7 +50,7 @@ _EVENT_LEVELS = {"target_error": logging.ERROR, "failed": logging.ERROR, "reconn
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan:
+class SessionPlan:
     """A forwarder's attributes as they are at `start()`. None leaves the choice to ssh_config."""
 
     host: str
@@ -73,7 +73,7 @@ class Plan:
 class Session:
     """Owns a tunnel, its listeners, and the helpers that its login and its proxy need."""
 
-    def __init__(self, plan: Plan, logger: logging.Logger) -> None:
+    def __init__(self, plan: SessionPlan, logger: logging.Logger) -> None:
         """Connect and log in, with no listener yet. Raises TunnelError or OSError, having released everything."""
         self.bindings: list[Binding] = []
         """The tunnels that are listening, with their real addresses."""

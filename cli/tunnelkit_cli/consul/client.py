@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Options:
+class ConsulOptions:
     """The shared flags, the gateway, and the arguments for Consul."""
 
     flags: Flags
@@ -29,7 +29,7 @@ class Options:
 def with_consul(context: typer.Context, work: Callable[["Consul"], Awaitable[T]]) -> T:
     from tunnelkit.consul import Consul
 
-    options: Options = context.obj
+    options: ConsulOptions = context.obj
     gateway = options.gateway or variable("gateway")
     if not gateway:
         raise SettingsError("Which gateway? Name it with --via, or in TUNNELKIT_GATEWAY.")

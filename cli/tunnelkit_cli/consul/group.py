@@ -12,7 +12,7 @@ from tunnelkit.model.secrets import printable
 from tunnelkit_cli import output
 from tunnelkit_cli.adapters import OptionsAnywhere, Timeout
 from tunnelkit_cli.consul import config, kv
-from tunnelkit_cli.consul.client import Options, with_consul
+from tunnelkit_cli.consul.client import ConsulOptions, with_consul
 from tunnelkit_cli.help import App
 from tunnelkit_cli.options import LISTENER_SETTINGS, Flags, with_flags
 
@@ -77,7 +77,7 @@ def consul(
         "server_name": tls_server_name,
         "timeout": timeout,
     }
-    context.obj = Options(flags, via, arguments)
+    context.obj = ConsulOptions(flags, via, arguments)
 
 
 @group.command()

@@ -11,7 +11,7 @@ import typer
 from tunnelkit_cli import output
 from tunnelkit_cli.adapters import OptionsAnywhere, Timeout
 from tunnelkit_cli.fleet import units
-from tunnelkit_cli.fleet.settings import Options, with_fleet
+from tunnelkit_cli.fleet.settings import FleetOptions, with_fleet
 from tunnelkit_cli.help import App
 from tunnelkit_cli.options import LISTENER_SETTINGS, Flags, with_flags
 
@@ -89,7 +89,7 @@ def fleet(
         "key_file": key_file,
         "timeout": timeout,
     }
-    context.obj = Options(flags, ssh, arguments)
+    context.obj = FleetOptions(flags, ssh, arguments)
 
 
 @group.command()

@@ -35,7 +35,7 @@ DEFAULT_KNOWN_HOSTS = "~/.fleetctl/known_hosts"
 
 
 @dataclass(frozen=True)
-class Options:
+class FleetOptions:
     """The options of `tunnelkit fleet` itself, which its subcommands go by."""
 
     flags: Flags
@@ -57,7 +57,7 @@ class Options:
 def with_fleet(context: typer.Context, work: Callable[["Fleet"], Awaitable[T]]) -> T:
     from tunnelkit.fleet import Fleet
 
-    options: Options = context.obj
+    options: FleetOptions = context.obj
     gateway, flags = _gateway_and_flags(options)
     translated = None
 
@@ -75,7 +75,7 @@ def with_fleet(context: typer.Context, work: Callable[["Fleet"], Awaitable[T]]) 
         raise
 
 
-def _gateway_and_flags(options: Options) -> tuple[str, Flags]:
+def _gateway_and_flags(options: FleetOptions) -> tuple[str, Flags]:
     gateway = options.get("tunnel") or variable("gateway")
     if not gateway:
         raise SettingsError("Which gateway? Name it with --tunnel, or in FLEETCTL_TUNNEL.")

@@ -44,7 +44,7 @@ class Approval:
     @property
     def was_sought(self) -> bool:
         """Whether a login that has succeeded showed any sign of it."""
-        return self._has_waited or self._notices.proxy_gave_link
+        return self._has_waited or self._notices.proxy_gave_url
 
     def succeeded(self) -> None:
         self._memory.was_needed = self._has_waited
@@ -60,8 +60,8 @@ class Approval:
         if not isinstance(error, GatewayError) or clock.waiting is Wait.NETWORK:
             return error
         if clock.waiting is Wait.PROXY:
-            # Errors hold links too, but a command that fails for want of a network does not wait after one.
-            may_have_asked = self._notices.proxy_gave_link and (clock.has_expired or Wait.PROXY in clock.long_waits)
+            # An error may hold a URL too, but a command that fails for want of a network does not wait after one.
+            may_have_asked = self._notices.proxy_gave_url and (clock.has_expired or Wait.PROXY in clock.long_waits)
             was_ignored = may_have_asked and clock.has_expired
         else:
             has_waited = clock.has_expired or self._has_waited

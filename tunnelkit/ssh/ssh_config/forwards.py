@@ -17,7 +17,7 @@ _NONE = "none"
 _WILDCARD = "*"
 
 
-class Forward(NamedTuple):
+class ForwardEnds(NamedTuple):
     """Both ends of a forward, each in the command line's spelling. A SOCKS proxy has no target."""
 
     listen: str
@@ -52,7 +52,7 @@ def dynamic_line(line: Line) -> ForwardText:
     return ForwardText(values.word(line), needs_target=False)
 
 
-def parse(written: ForwardText, expand_path: Callable[[str], str]) -> Forward:
+def parse(written: ForwardText, expand_path: Callable[[str], str]) -> ForwardEnds:
     """Read a forward as ssh does: by the number of its fields, and by which of them hold a `/` and so are paths."""
     needs_target = written.needs_target
 
@@ -70,17 +70,17 @@ def parse(written: ForwardText, expand_path: Callable[[str], str]) -> Forward:
 
     match split_fields(expand_variables(written.text)):
         case [first] if not needs_target:
-            return Forward(listen(first), None)
+            return ForwardEnds(listen(first), None)
         case [first, socket] if "/" in socket:
-            return Forward(listen(first), path(socket))
+            return ForwardEnds(listen(first), path(socket))
         case [host, port] if not needs_target:
-            return Forward(listen_on(host, port), None)
+            return ForwardEnds(listen_on(host, port), None)
         case [host, port, socket] if needs_target and "/" in socket and "/" not in host:
-            return Forward(listen_on(host, port), path(socket))
+            return ForwardEnds(listen_on(host, port), path(socket))
         case [first, to_host, to_port] if needs_target:
-            return Forward(listen(first), target(to_host, to_port))
+            return ForwardEnds(listen(first), target(to_host, to_port))
         case [host, port, to_host, to_port] if needs_target:
-            return Forward(listen_on(host, port), target(to_host, to_port))
+            return ForwardEnds(listen_on(host, port), target(to_host, to_port))
     example = "8080 web:80" if needs_target else "1080 or 127.0.0.1:1080"
     raise Invalid(f"needs a value like {example}, with IPv6 in brackets.")
 

@@ -256,7 +256,7 @@ def _remote_command(options: HostOptions, text: str) -> str | None:
     return None if text.lower() in ("", "none") else options.expand_command(text)
 
 
-def _forwards(options: HostOptions, keyword: Keyword[forwards.ForwardText]) -> list[forwards.Forward]:
+def _forwards(options: HostOptions, keyword: Keyword[forwards.ForwardText]) -> list[forwards.ForwardEnds]:
     def expand_path(path: str) -> str:
         return options.expand(path, variables=False)
 
