@@ -8,18 +8,16 @@ import shutil
 import sys
 import textwrap
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Annotated, TextIO
+from typing import Annotated, TextIO
 
 import typer
 
 import tunnelkit
 from tunnelkit.model.names import NOTICE_LOGGER
 from tunnelkit.model.secrets import printable
+from tunnelkit.model.status import Status
 from tunnelkit.service import logs
 from tunnelkit_cli.help import FILE_AND_LOG
-
-if TYPE_CHECKING:  # it loads asyncio, which `wait` on a URL does without
-    from tunnelkit.model.status import Status
 
 log = logging.getLogger("tunnelkit.cli")
 
@@ -158,7 +156,7 @@ def duration(seconds: float) -> str:
     return f"{minutes}m{seconds}s" if minutes else f"{seconds}s"
 
 
-def print_ready(status: "Status", as_json: bool, prefix: str = "") -> None:
+def print_ready(status: Status, as_json: bool, prefix: str = "") -> None:
     """One line for each forward, or one line of JSON."""
     if not status.forwards:
         log.warning("The tunnel leads nowhere: give a target such as consul:8500, or LocalForward in ssh_config.")
@@ -168,7 +166,7 @@ def print_ready(status: "Status", as_json: bool, prefix: str = "") -> None:
         print(forward_table(status, prefix), flush=True)
 
 
-def forward_table(status: "Status", prefix: str = "") -> str:
+def forward_table(status: Status, prefix: str = "") -> str:
     rows = [
         (prefix + f.name, f.address + (" (on the gateway)" if f.kind == "reverse" else ""), "->", f.target or "SOCKS")
         for f in status.forwards

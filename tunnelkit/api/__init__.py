@@ -1,1 +1,1 @@
-"""The public faces of a tunnel. They hold no state of their own, and call an engine."""
+"""The public faces of a tunnel. They pass the work to an engine, in this process or another."""

@@ -47,7 +47,7 @@ class Tunnel(HasForwards[Forward]):
         return forward
 
     async def connect(self, target: str) -> Stream:
-        """A stream to `host:port` or a socket on the gateway, with no listener. The caller closes it.
+        """A stream to `host:port`, `consul://SERVICE` or a socket, with no listener. The caller closes it.
 
         During an outage it waits like any client. Raises TargetError, or the link's error if none comes in time.
         """

@@ -24,7 +24,7 @@ ONE_ATTEMPT = "ConnectionAttempts=1"
 
 _IN_THE_FILE = (Source.ENTRY, Source.DEFAULTS)
 _BELOW_AN_ADDRESS = (Source.ENVIRONMENT, Source.DEFAULTS)
-# Secrets only open a login, which has already happened; the other two are compared as forwards.
+# Secrets only open a login, which has already happened; `reverse` and `socks` are compared as forwards.
 _NOT_COMPARED = ("password", "key_passphrase", "reverse", "socks")
 
 
@@ -105,7 +105,7 @@ class Plan:
         return [name for name, origin in self.origins.items() if origin.source not in _IN_THE_FILE]
 
     def through(self, gateway: str) -> Self:
-        """The plan with only that one of its gateways. As ever, an address beats the environment and `[defaults]`."""
+        """The plan with only this gateway. A user or port in its address beats the environment and `[defaults]`."""
         address = parse_gateway(gateway)
         typed = {
             name: value

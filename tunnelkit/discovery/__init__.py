@@ -1,1 +1,1 @@
-"""Consul's API, and the health watch behind `consul://` targets. A tunnel loads this only if it has one."""
+"""Consul's API, and the health watch behind `consul://` targets. A tunnel loads it only for such a target."""

@@ -1,4 +1,4 @@
-"""What a tunnel tells and asks the program that opened it."""
+"""What a tunnel tells and asks the program that opened it, and how a question is put."""
 
 import inspect
 import logging

@@ -110,7 +110,7 @@ class Status:
 
 
 class Reloaded(TypedDict):
-    """What a reload did. The first four are names of forwards, and the last two are names of settings."""
+    """What a reload did. `settings` and `needs_restart` name settings, and the other lists name forwards."""
 
     added: list[str]
     changed: list[str]

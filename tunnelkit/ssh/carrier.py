@@ -41,7 +41,7 @@ class Carrier:
     def __init__(
         self, hop: Hop, via: Link | None, trace: Trace, on_speech: Callable[[str], None], may_use_terminal: bool
     ) -> None:
-        """The last two arguments are a ProxyCommand's."""
+        """`on_speech` and `may_use_terminal` are passed to the Proxy, if there is a ProxyCommand."""
         self._on_speech = on_speech
         self._may_use_terminal = may_use_terminal
         self._hop = hop
