@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+import tunnelkit
+from tests.lab.agent import Agent
 from tests.lab.link import FaultyLink
 from tests.lab.quiz import Quiz
 from tests.lab.sshd import Sshd
@@ -71,6 +73,13 @@ def link(sshd, make_link):
 
 
 @pytest.fixture
+async def tunnel(sshd, link):
+    """One with no forward, through `link`. pytest-asyncio enters and leaves it in different tasks."""
+    async with tunnelkit.open(link.address, **sshd.settings) as tunnel:
+        yield tunnel
+
+
+@pytest.fixture
 def make_target(stack):
     return lambda *args, **options: stack.enter_context(Target(*args, **options))
 
@@ -83,3 +92,15 @@ def echo(make_target):
 @pytest.fixture
 def make_quiz(stack):
     return lambda *args, **options: stack.enter_context(Quiz(*args, **options))
+
+
+@pytest.fixture
+def make_agent(stack, monkeypatch):
+    """Start an agent with these keys, and make it the one in SSH_AUTH_SOCK."""
+
+    def make(*keys):
+        agent = stack.enter_context(Agent(*keys))
+        monkeypatch.setenv("SSH_AUTH_SOCK", agent.path)
+        return agent
+
+    return make

@@ -16,7 +16,7 @@ from tests.lab.named import cli, own_folder  # noqa: F401
 from tests.lab.processes import started_with
 from tests.lab.programs import need
 from tests.lab.ssh import ssh, write_config
-from tests.lab.target import dial, exchange, read_all
+from tests.lab.target import dial, exchange, has_ipv6, read_all
 from tests.lab.waiting import PATIENCE, free_port, until
 from tunnelkit.errors import SettingsError
 from tunnelkit.ssh.ssh_config import resolve
@@ -35,12 +35,6 @@ LINES = [
     "ssh -N -o 'LocalForward {a} localhost:{echo}' -D {socks} -- box  loopback",
     "autossh -M 0 -f -N -o 'ServerAliveInterval 30' -o ExitOnForwardFailure=yes -R {a}:localhost:{echo} box  gateway",
 ]
-
-
-def has_ipv6():
-    with contextlib.suppress(OSError), socket.create_server(("::1", 0), family=socket.AF_INET6):
-        return True
-    return False
 
 
 def answers(address, socks_target=None):

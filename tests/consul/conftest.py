@@ -1,6 +1,5 @@
 import pytest
 
-import tunnelkit
 from tests.lab.consul import Agent
 from tunnelkit.consul import Consul
 
@@ -15,12 +14,6 @@ def shared_agent(tmp_path_factory):
 def agent(shared_agent):
     shared_agent.clear()
     return shared_agent
-
-
-@pytest.fixture
-async def tunnel(sshd, link):
-    async with tunnelkit.open(link.address, **sshd.settings) as tunnel:
-        yield tunnel
 
 
 @pytest.fixture

@@ -9,15 +9,9 @@ import pytest
 
 import tunnelkit
 from tests.lab.command import Running
-from tests.lab.target import dial, exchange, is_reset
+from tests.lab.target import dial, exchange, has_ipv6, is_reset
 from tests.lab.waiting import free_port, until
 from tunnelkit.forward import binding
-
-
-def has_ipv6():
-    with contextlib.suppress(OSError), socket.create_server(("::1", 0), family=socket.AF_INET6):
-        return True
-    return False
 
 
 def test_several_forwards_are_bound_all_or_none(sshd, echo, home):

@@ -1,12 +1,11 @@
 import asyncio
-import contextlib
 import socket
 
 import pytest
 
 import tunnelkit
 from tests.lab.engine import started
-from tests.lab.target import dial, exchange
+from tests.lab.target import dial, exchange, is_listening
 from tests.lab.waiting import eventually, free_port, until
 from tunnelkit.model.addresses import parse_forward
 
@@ -81,12 +80,6 @@ async def test_its_port_is_free_again_however_late_an_add_is_cancelled(sshd, lin
         assert engine.status().forwards == []
         await eventually(lambda: not is_listening(port))
         await engine.remove(await engine.add(spec))
-
-
-def is_listening(port):
-    with contextlib.suppress(ConnectionError), dial(port):
-        return True
-    return False
 
 
 def test_the_limit_holds_for_clients_that_come_at_once_and_each_that_is_dropped_is_counted(sshd, link, echo, stack):

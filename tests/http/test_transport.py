@@ -11,12 +11,6 @@ from tests.lab.web import over_tls, read_request, reply
 from tunnelkit.http import Transport
 
 
-@pytest.fixture
-async def tunnel(sshd, link):
-    async with tunnelkit.open(link.address, **sshd.settings) as tunnel:
-        yield tunnel
-
-
 def client_for(tunnel, *target, **options):
     return httpx2.AsyncClient(transport=Transport(tunnel, *target, **options), timeout=PATIENCE)
 

@@ -97,6 +97,18 @@ def exchange(address, data=b"ping"):
         return read_all(sock)
 
 
+def has_ipv6():
+    with contextlib.suppress(OSError), socket.create_server(("::1", 0), family=socket.AF_INET6):
+        return True
+    return False
+
+
+def is_listening(port):
+    with contextlib.suppress(ConnectionError), dial(port):
+        return True
+    return False
+
+
 def is_reset(address):
     """Whether a new client is reset. That can come at any call, even at `connect`."""
     try:

@@ -10,12 +10,6 @@ from tests.lab.waiting import eventually
 from tunnelkit import GatewayError, SettingsError, TargetError
 
 
-@pytest.fixture
-async def tunnel(sshd, link):
-    async with tunnelkit.open(link.address, **sshd.settings) as tunnel:
-        yield tunnel
-
-
 async def test_status_and_both_outputs_come_back(tunnel):
     done = await tunnel.remote("cat; echo err >&2; exit 3", input=b"\xff\0in")
     assert (done.exit_status, done.stdout, done.stderr) == (3, b"\xff\0in", b"err\n")

@@ -11,13 +11,6 @@ from tests.lab.waiting import eventually, free_port
 from tunnelkit.model.addresses import parse_target
 
 
-@pytest.fixture
-async def tunnel(sshd, link):
-    """Entered and left in different tasks, as pytest-asyncio does with fixtures."""
-    async with tunnelkit.open(link.address, **sshd.settings) as tunnel:
-        yield tunnel
-
-
 async def test_a_stream_half_closes_and_ends_cleanly(tunnel, echo):
     async with await tunnel.connect(echo.address) as stream:
         assert isinstance(stream, anyio.abc.ByteStream) and not stream.readable

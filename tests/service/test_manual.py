@@ -28,7 +28,7 @@ from tests.lab.manual import blocks, run_python
 from tests.lab.postgres import Postgres
 from tests.lab.probe import get
 from tests.lab.programs import ROOT, need
-from tests.lab.target import exchange, web
+from tests.lab.target import exchange, is_listening, web
 from tests.lab.tls import certify
 from tests.lab.waiting import PATIENCE, free_port, until
 from tunnelkit.testing import Gateway
@@ -321,11 +321,6 @@ def test_redis_cluster_with_translated_addresses(jumpbox, stack):
     jumpbox({f"127.0.0.{number}:{advertised}": f"127.0.0.1:{port}" for number in (11, 12, 13)})
     [example] = blocks("clusters.md", "python", {"10.0.0.": "127.0.0.", "6379": str(advertised)})
     assert run_python(example) == ["b'hello'"]
-
-
-def is_listening(port):
-    with socket.socket() as client:
-        return client.connect_ex(("127.0.0.1", port)) == 0
 
 
 def test_members_on_loopback_addresses_of_their_own(jumpbox, make_target, home, cli):

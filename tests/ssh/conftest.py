@@ -1,7 +1,6 @@
 import pytest
 
 import tunnelkit
-from tests.lab.agent import Agent
 
 
 @pytest.fixture
@@ -13,15 +12,3 @@ def connect():
             return tunnel.status().state == "up"
 
     return connect
-
-
-@pytest.fixture
-def make_agent(stack, monkeypatch):
-    """Start an agent with these keys, and make it the one in SSH_AUTH_SOCK."""
-
-    def make(*keys):
-        agent = stack.enter_context(Agent(*keys))
-        monkeypatch.setenv("SSH_AUTH_SOCK", agent.path)
-        return agent
-
-    return make

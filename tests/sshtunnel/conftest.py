@@ -9,7 +9,6 @@ import pytest
 import sshtunnel
 
 import tunnelkit.sshtunnel
-from tests.lab.agent import Agent
 from tests.lab.quiz import Quiz
 
 PACKAGES = {"real": sshtunnel, "ours": tunnelkit.sshtunnel}
@@ -58,16 +57,6 @@ def make(package, arguments, stack):
         forwarder = package.SSHTunnelForwarder(**arguments | changes)
         stack.callback(stop_if_connected, forwarder)
         return forwarder
-
-    return make
-
-
-@pytest.fixture
-def make_agent(stack, monkeypatch):
-    """Start an agent with these keys, and make it the one in SSH_AUTH_SOCK."""
-
-    def make(*keys):
-        monkeypatch.setenv("SSH_AUTH_SOCK", stack.enter_context(Agent(*keys)).path)
 
     return make
 
