@@ -212,7 +212,7 @@ class DialAttempt:
     def _may_have_asked(self) -> bool:
         """Of a login that did not end. One that has never succeeded may have set off a push with no sign at all."""
         has_begun = self.clock.waiting in (Wait.VERDICT, Wait.AGENT) and not self._carrier.wire.is_held
-        return self.notices.proxy_gave_link or (has_begun and not self._memory.login.succeeded)
+        return self.notices.proxy_gave_url or (has_begun and not self._memory.login.succeeded)
 
     async def _finish_check(self) -> None:
         """After a failure, a key that was proved is still recorded, and one that is revoked is the error to raise."""
