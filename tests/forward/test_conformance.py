@@ -13,7 +13,8 @@ import pytest
 import tunnelkit
 from tests.lab.target import deaf, dial, echo, endless, exchange, read_all, reset
 from tests.lab.waiting import free_port, until
-from tunnelkit.runtime import loops
+from tunnelkit.relay.relay import Relay
+from tunnelkit.runtime import loops, sockets
 
 MIB = 1 << 20
 OWN_LISTENER = ["tcp", "tcp-asyncio", "unix-listener", "unix-target", "socks"]
@@ -86,6 +87,26 @@ def test_the_reply_goes_on_after_the_clients_eof(through):
         writer.write((await reader.read()) * 100_000)
 
     assert through(reply_after_eof).exchange(b"0123456789") == b"0123456789" * 100_000
+
+
+@kinds(["tcp", "tcp-asyncio", "resume"])
+def test_a_poll_just_as_the_last_write_drains_does_not_reset_the_client(through, monkeypatch):
+    async def reply_after_eof(reader, writer):
+        writer.write((await reader.read()) * MIB)
+
+    def resume_and_poll(relay, resume=Relay.resume_writing):
+        resume(relay)
+        relay.poll()
+
+    monkeypatch.setattr(Relay, "resume_writing", resume_and_poll)
+    monkeypatch.setattr(sockets, "unsent", lambda sock: 0)  # as when the client is quick to take it all
+    path = through(reply_after_eof)
+    with path.dial() as sock:
+        sock.sendall(b"x")
+        sock.shutdown(socket.SHUT_WR)
+        until(lambda: path.tunnel.status().bytes_received == MIB and not path.target.open)
+        path.exchange(b"")  # By the end of this, word of the first one's end has come too.
+        assert read_all(sock) == b"x" * MIB
 
 
 @kinds(EVERY)

@@ -89,6 +89,7 @@ class Relay(asyncio.BufferedProtocol):
         self._stalled = False
         """The client is not taking what we write."""
         self._unflushed = 0
+        """The size of a write that stalled, until `_sync` has seen it through. That is a turn after the stall ends."""
         self._recent = _CHATTER
         sockets.reset_on_close(sock)
         keep_from_forks(sock)
@@ -127,7 +128,7 @@ class Relay(asyncio.BufferedProtocol):
             return
         if sockets.was_reset(self.sock):
             self._transport.abort()
-        elif upstream.closed and not (self._stalled or upstream.backlog or sockets.unsent(self.sock)):
+        elif upstream.closed and not (self._unflushed or upstream.backlog or sockets.unsent(self.sock)):
             # It waits until now because closing on a client that is still sending destroys the reply on its way.
             if upstream.was_reset:
                 self._transport.abort()
