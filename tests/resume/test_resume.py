@@ -318,8 +318,10 @@ def test_closing_during_an_outage_warns_of_what_was_not_delivered(resuming, link
     with dial(tunnel.port) as sock:
         assert echoes(sock)
         link.take_down()
+        until(lambda: not tunnel.status().ready)
+        before = tunnel.status().bytes_sent
         sock.sendall(b"last words")
-        until(lambda: tunnel.status().bytes_sent > 1)
+        until(lambda: tunnel.status().bytes_sent > before)
     tunnel.close()
     assert "may not have arrived" in caplog.text
 

@@ -334,6 +334,8 @@ class Engine:
         if not self.lifecycle.is_ending:
             self.lifecycle.enter(Phase.CLOSING)
         self.forwards.stop_listening()
+        if self._resumer is not None:
+            self._resumer.warn_of_undelivered()
         for forward in self.forwards:
             forward.reset_clients()
         self._streams.close()

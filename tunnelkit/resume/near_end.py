@@ -106,6 +106,13 @@ class NearEnd:
         """Whether it is attached over a link that is not silent."""
         return not self._is_leaving and any(each.is_attached and _is_well(each.link) for each in self._channels)
 
+    @property
+    def has_undelivered(self) -> bool:
+        """Whether something that an open connection sent may not have reached the far end."""
+        return bool(self._connections) and (
+            self.streams.delivery.owes_data or any(each.unsent for each in self._connections)
+        )
+
     def add(self, connection: Connection) -> None:
         self._connections.add(connection)
         self._means.opener.channels.add(connection)
@@ -122,10 +129,6 @@ class NearEnd:
                 self._is_leaving = True
                 self._cut_all(error)
                 self.streams.dismiss()
-            elif any(each.unsent for each in self._connections) or (
-                self._connections and self.streams.delivery.owes_data
-            ):
-                log.warning("Closing while the far end is out of reach. What clients sent last may not have arrived.")
             with anyio.move_on_after(_PARTING):
                 await self._means.pool.changes.until(lambda: not (self._is_leaving and self.is_attached))
         finally:

@@ -99,6 +99,11 @@ class Resumer:
             if eager or await self._is_reached(connection, end):
                 return connection
 
+    def warn_of_undelivered(self) -> None:
+        """Call it at closing, before the clients are reset."""
+        if any(end.has_undelivered and not end.is_answering for end in self._ends.values()):
+            log.warning("Closing while the far end is out of reach. What clients sent last may not have arrived.")
+
     async def dismiss(self, error: GatewayError) -> None:
         """Reset every connection, and end every far end that can be reached."""
         async with anyio.create_task_group() as group:
