@@ -28,7 +28,8 @@ def in_child(tunnel):
     except tunnelkit.GatewayError as error:
         print("forked" in str(error))
     gc.collect()
-    sys.exit(0)
+    # From Python 3.14, asyncio itself hangs if a child raises SystemExit in the coroutine that forked it.
+    os._exit(0) if WORKER == "async" and sys.version_info >= (3, 14) else sys.exit(0)
 def in_parent(pid):
     print(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
     input()

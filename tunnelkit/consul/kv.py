@@ -12,6 +12,7 @@ import httpx2
 from tunnelkit.consul import doubts, keys, sync
 from tunnelkit.consul.exclusions import Exclusions
 from tunnelkit.consul.keys import Entry
+from tunnelkit.consul.sync import Changes
 from tunnelkit.consul.watch_slots import WatchSlots
 from tunnelkit.discovery.consul_api import API
 from tunnelkit.discovery.pacing import Pacer, next_index
@@ -85,7 +86,7 @@ class KV:
         allow_empty: bool = False,
         dry_run: bool = False,
         progress: Callable[[int, int], object] | None = None,
-    ) -> sync.Changes:
+    ) -> Changes:
         """Make the keys under `prefix` exactly those of `mapping`, whose keys are relative to it.
 
         A change that fits in one transaction is atomic. A larger one writes before it deletes, and if it fails, the
