@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import termios
+from pathlib import Path
 
 from tests.lab.processes import in_session
 from tests.lab.waiting import PATIENCE
@@ -64,6 +65,12 @@ class Keyboard:
     @property
     def echoes(self):
         return bool(termios.tcgetattr(self._theirs)[3] & termios.ECHO)
+
+    @property
+    def is_at_rest(self):
+        """Whether every process on the terminal is asleep."""
+        stats = [Path(f"/proc/{pid}/stat").read_text() for pid in in_session(self.process.pid)]
+        return all(stat.rpartition(")")[2].split()[0] == "S" for stat in stats)
 
     def _read(self, patience):
         if ready := self._poll.poll(patience * 1000):

@@ -221,7 +221,8 @@ def test_a_far_end_that_is_killed_resets_both_sides_and_is_replaced(
         with pytest.raises(ConnectionResetError):
             sock.recv(1)
     assert exchange(tunnel.port) == b"ping" and witness.endings[0] == "reset"
-    assert folder.exists() == bool(heard) == impostor and all(len(said) == 40 for said in heard)  # only a hello
+    assert folder.exists() == bool(heard) == impostor
+    assert {len(said) for said in heard} <= {0, 40}  # only a hello, unless it was given up even before that
     shutil.rmtree(folder, ignore_errors=True)
 
 

@@ -12,7 +12,7 @@ from tests.lab.programs import need
 from tests.lab.ssh import both_get_in, script, write_config
 from tests.lab.sshd import make_key, public
 from tests.lab.target import exchange
-from tests.lab.waiting import eventually
+from tests.lab.waiting import eventually, until
 from tunnelkit import GatewayError
 from tunnelkit.ssh import route
 
@@ -123,7 +123,9 @@ def test_it_may_ask_before_the_tunnel_detaches(asking, echo, home):
 
 def test_ctrl_c_at_its_question_ends_the_command_and_restores_the_terminal(asking):
     with Keyboard(command.TUNNELKIT, "open", "-F", asking, "box", "db:1") as terminal:
-        terminal.answer("passphrase", CTRL_C)
+        terminal.expect("passphrase")
+        until(lambda: terminal.is_at_rest)  # ssh loses a Ctrl-C that comes between its question and its read.
+        terminal.type(CTRL_C)
         assert terminal.wait() == 130 and terminal.echoes
 
 
