@@ -203,7 +203,8 @@ def test_getting_started_from_an_empty_folder(real_jumpbox, link, make_target, h
     (home / "project").mkdir()
     monkeypatch.chdir(home / "project")
     target, port = make_target(web).address, free_port()
-    places = {"8080": str(port), "web.internal:80": target, "127.0.0.1:22": f"127.0.0.1:{link.port}"}
+    # They are put in one after another, and `port` may begin with 22.
+    places = {"127.0.0.1:22": f"127.0.0.1:{link.port}", "8080": str(port), "web.internal:80": target}
     _, doctor, run, run_entry, env, finish = blocks("getting-started.md", "sh", places)
     opening, up, reload = (block.splitlines() for block in blocks("getting-started.md", "console", places))
     entry, new_targets = blocks("getting-started.md", "toml", places)
