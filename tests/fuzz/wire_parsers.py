@@ -27,15 +27,22 @@ def check_health(data):
     assert health.respond(data + b"more\r\n\r\n", list) == response
 
 
-def check_socks(data):
-    from tunnelkit.forward import socks
-
+def exact_reader(data):
+    """A stream of `data`, and a `read` of it that gives all that is asked for or raises EOFError."""
     stream = io.BytesIO(data)
 
     async def read(size):
         if len(chunk := stream.read(size)) < size:
             raise EOFError
         return chunk
+
+    return stream, read
+
+
+def check_socks(data):
+    from tunnelkit.forward import socks
+
+    stream, read = exact_reader(data)
 
     async def write(reply):
         assert reply == b"\x05\x00"
@@ -58,12 +65,7 @@ def parse_proxy_request(data):
     """The request, and what was left unread. Raises BadRequest or EOFError."""
     from tunnelkit.forward import http_proxy
 
-    stream = io.BytesIO(data)
-
-    async def read(size):
-        if len(chunk := stream.read(size)) < size:
-            raise EOFError
-        return chunk
+    stream, read = exact_reader(data)
 
     try:
         http_proxy.read_request(read).send(None)
