@@ -72,7 +72,9 @@ import logging; logging.basicConfig(level=logging.ERROR)
 
 
 class Soak:
-    def __init__(self, seed, connections, faults, resume=False, links=1):
+    def __init__(self, seed, connections, faults, resume=False, links=1, pair=False):
+        self.pair = pair
+        """Whether there are two gateways, which take turns at being lost."""
         self.resume, self.links = resume, links
         self.seed, self.connections, self.faults = seed, connections, faults
         self.outcomes, self.injected, self.violations = Counter(), Counter(), []
@@ -88,6 +90,10 @@ class Soak:
             self.link = stack.enter_context(FaultyLink(self.sshd.port))
             self.target = stack.enter_context(Target(self.serve, port=free_port()))
             gateway = f"{self.sshd.user}@127.0.0.1:{self.link.port}"
+            if self.pair:
+                self.spare = stack.enter_context(FaultyLink(self.sshd.port))
+                self.spare.take_down()
+                gateway += f",{self.sshd.user}@127.0.0.1:{self.spare.port}"
             settings = json.dumps(self.sshd.settings | {"resume": self.resume, "links": self.links})
             errors = stack.enter_context(tempfile.TemporaryFile("w+"))
             command = [sys.executable, "-c", TUNNEL, gateway, self.target.address, settings, loop]
@@ -136,11 +142,17 @@ class Soak:
                 "sshd restart": 2,
                 "target restart": 2,
             }
+            if self.pair:
+                kinds["gateway loss"] = 8
             fault, pause = rng.choices(list(kinds), list(kinds.values()))[0], rng.uniform(0.02, 0.3)
             self.injected[fault] += 1
             self.link_faults += fault not in ("delay", "target restart")
             if fault == "cut":
                 self.link.cut_oldest() if self.links > 1 and rng.random() < 0.5 else self.link.cut()
+            elif fault == "gateway loss":
+                self.spare.restore()
+                self.link.take_down()
+                self.link, self.spare = self.spare, self.link
             elif fault == "delay":
                 self.link.delay = rng.choice([0, 0, 0.002, 0.01])
             elif fault == "sshd restart":
@@ -217,10 +229,10 @@ def main():
     parser.add_argument("--loop", choices=["uvloop", "asyncio"], default="uvloop")
     parser.add_argument("--resume", action="store_true")
     parser.add_argument("--links", type=int, default=1)
-    arguments = parser.parse_args()
-    soak = Soak(arguments.seed, arguments.connections, arguments.faults, arguments.resume, arguments.links).run(
-        arguments.loop
-    )
+    parser.add_argument("--pair", action="store_true", help="two gateways that are lost in turn; not with --resume")
+    arguments = vars(parser.parse_args())
+    loop = arguments.pop("loop")
+    soak = Soak(**arguments).run(loop)
     if len(soak.samples) < 4:
         sys.exit("\n".join(soak.violations[:5] + soak.violations[-1:]))
     memory = [sample[1] for sample in soak.samples]

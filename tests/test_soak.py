@@ -10,6 +10,11 @@ def test_a_short_soak(loop, seed):
     assert soak.outcomes["complete"] > 300 and soak.outcomes["told by a reset"] > 0
 
 
+def test_a_short_soak_in_which_gateways_are_lost():
+    soak = Soak(2, connections=1500, faults=12, pair=True).run()
+    assert soak.violations == [] and soak.injected["gateway loss"] and soak.outcomes["complete"] > 300
+
+
 @pytest.mark.parametrize("links", [1, 4])
 def test_with_resume_no_link_fault_breaks_a_connection(links):
     soak = Soak(links, 1500, 8, resume=True, links=links).run()
