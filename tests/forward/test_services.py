@@ -111,6 +111,7 @@ def test_the_port_follows_a_service_that_moves_and_outlives_consul(sshd, link, i
                 until(lambda: instances(tunnel) == [new.address])
                 staying.sendall(b"!")
                 assert staying.recv(1) == b"!" and exchange(tunnel.port, b"") == b"new"
+            until(lambda: tunnel.status().connections == 0)
             consul.stop()
             link.cut()
             assert [exchange(tunnel.port, b"") for _ in range(3)] == [b"new"] * 3
