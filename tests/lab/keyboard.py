@@ -7,9 +7,8 @@ import signal
 import subprocess
 import sys
 import termios
-from pathlib import Path
 
-from tests.lab.processes import in_session
+from tests.lab.processes import in_session, state
 from tests.lab.waiting import PATIENCE
 
 CTRL_C, CTRL_Z = "\x03", "\x1a"
@@ -69,8 +68,7 @@ class Keyboard:
     @property
     def is_at_rest(self):
         """Whether every process on the terminal is asleep."""
-        stats = [Path(f"/proc/{pid}/stat").read_text() for pid in in_session(self.process.pid)]
-        return all(stat.rpartition(")")[2].split()[0] == "S" for stat in stats)
+        return all(state(pid) == "S" for pid in in_session(self.process.pid))
 
     def _read(self, patience):
         if ready := self._poll.poll(patience * 1000):

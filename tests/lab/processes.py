@@ -16,6 +16,13 @@ def state(pid):
     return None
 
 
+def working_folder(pid):
+    """Its working folder, or None if it has ended."""
+    with contextlib.suppress(OSError):
+        return os.readlink(f"/proc/{pid}/cwd")
+    return None
+
+
 def _matching(condition):
     found = []
     for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
@@ -35,6 +42,15 @@ def started_with(home, word=""):
     return _matching(
         lambda pid: wanted in Path(f"/proc/{pid}/environ").read_bytes().split(b"\0") and word in command_line(pid)
     )
+
+
+def open_files(pid):
+    """What its descriptors lead to."""
+    found = []
+    for path in Path(f"/proc/{pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):  # It was closed meanwhile.
+            found.append(os.readlink(path))
+    return found
 
 
 def command_line(pid):

@@ -8,7 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tests.lab.processes import started_with, state
+from tests.lab.processes import started_with, state, working_folder
 from tests.lab.programs import need
 from tests.lab.waiting import free_port, until
 
@@ -64,9 +64,7 @@ class Sshd:
     @property
     def far_ends(self):
         """The ids of those that its sessions have started, and that have left them."""
-        return [
-            pid for pid in started_with(self.folder, "tunnelkit python") if os.path.realpath(f"/proc/{pid}/cwd") == "/"
-        ]
+        return [pid for pid in started_with(self.folder, "tunnelkit python") if working_folder(pid) == "/"]
 
     @property
     def address(self):

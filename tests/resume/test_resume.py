@@ -17,6 +17,7 @@ import pytest
 
 import tunnelkit
 from tests.lab.keys import fingerprint
+from tests.lab.processes import open_files
 from tests.lab.target import dial, endless, exchange, is_reset, read_all, reset
 from tests.lab.waiting import PATIENCE, eventually, free_port, until
 from tunnelkit.resume.protocol.frames import HEADER, OPEN
@@ -68,7 +69,7 @@ def echoes(sock, byte=b"a"):
 
 
 def folder_of(far_end):
-    inodes = {os.readlink(path)[8:-1] for path in Path(f"/proc/{far_end}/fd").iterdir()}
+    inodes = {name.removeprefix("socket:[").removesuffix("]") for name in open_files(far_end)}
     rows = [line.split() for line in Path("/proc/net/unix").read_text().splitlines()]
     return next(Path(row[7]).parent for row in rows if row[6] in inodes and len(row) > 7)
 

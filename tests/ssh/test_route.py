@@ -3,7 +3,6 @@
 import os
 import shlex
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -11,6 +10,7 @@ import tunnelkit
 from tests.lab.command import Running
 from tests.lab.engine import started
 from tests.lab.keys import fingerprint
+from tests.lab.processes import state
 from tests.lab.sshd import make_key, public
 from tests.lab.target import deaf, exchange
 from tests.lab.waiting import free_port, until
@@ -46,13 +46,6 @@ def chain(make_sshd, home):
 def relay(home):
     (home / "relay.py").write_text(RELAY)
     return f"{shlex.quote(sys.executable)} -S {home}/relay.py %h %p"
-
-
-def is_running(pid):
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
-    except OSError:
-        return False
 
 
 def test_two_jumps_forward_and_reconnect_after_any_hop_restarts(chain, home, echo):
@@ -146,7 +139,7 @@ def test_a_proxy_command_has_a_shell_may_chatter_and_is_reaped(sshd, link, echo,
         assert exchange(tunnel.port) == b"ping"
     pids = (home / "pids").read_text().split()
     assert len(pids) == 4 and not any(os.path.exists(f"/proc/{shell}") for shell in pids[::2])
-    until(lambda: not any(map(is_running, pids)))
+    until(lambda: not any(map(state, pids)))
 
 
 async def test_a_proxy_command_may_lead_to_a_jump_host(sshd, connect, relay, home):
