@@ -78,6 +78,7 @@ async def test_its_port_is_free_again_however_late_an_add_is_cancelled(sshd, lin
         if not adding.cancelled():
             await engine.remove(adding.result())
         assert engine.status().forwards == []
+        await ssh.ping()  # Requests are answered in order, so the gateway has listened by now.
         await eventually(lambda: not is_listening(port))
         await engine.remove(await engine.add(spec))
 

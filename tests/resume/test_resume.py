@@ -78,17 +78,18 @@ def folder_of(far_end):
 def test_a_transfer_both_ways_comes_through_cuts_a_freeze_and_a_restart(resuming, server, link, echo, links):
     tunnel = resuming(echo.address, links=links, keepalive=1000)
     faults = [link.cut, lambda: link.freeze(only_open=True), link.abandon, server.restart, link.cut]
-    data, received = random.Random(1).randbytes(8 * MIB * (len(faults) + 1)), hashlib.sha256()
+    data = random.Random(1).randbytes(8 * MIB * (len(faults) + 1))
+    first, *later = (data[start : start + 8 * MIB] for start in range(0, len(data), 8 * MIB))
+    received = hashlib.sha256()
 
-    def upload():
-        sock.sendall(data)
-        sock.shutdown(socket.SHUT_WR)
-
-    with dial(tunnel.port) as sock, ThreadPoolExecutor() as threads, sock.makefile("rb") as reader:
-        threads.submit(upload)
-        for fault in faults:
-            received.update(reader.read(8 * MIB))
+    with dial(tunnel.port) as sock, ThreadPoolExecutor(1) as uploader, sock.makefile("rb") as reader:
+        uploader.submit(sock.sendall, first)
+        received.update(reader.read(MIB))
+        for fault, piece in zip(faults, later, strict=True):  # Each comes while one piece is on its way.
             fault()
+            uploader.submit(sock.sendall, piece)
+            received.update(reader.read(len(piece)))
+        uploader.submit(sock.shutdown, socket.SHUT_WR)
         received.update(reader.read())
     assert received.digest() == hashlib.sha256(data).digest()
     status = tunnel.status()
