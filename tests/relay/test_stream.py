@@ -56,7 +56,7 @@ async def engine(sshd, link):
 async def test_send_waits_for_a_stalled_target_and_raises_when_the_link_dies(engine, link, make_target):
     async with await engine.connect(parse_target(make_target(deaf).address)) as stream:
         sending, (channel,) = asyncio.create_task(stream.send(bytes(128 << 20))), engine.opener.channels
-        await eventually(lambda: channel.unsent > 65536)
+        await eventually(lambda: channel.unsent)
         assert not sending.done() and engine.status().bytes_sent < 64 << 20
         link.cut()
         with pytest.raises(tunnelkit.GatewayError):

@@ -102,8 +102,8 @@ def test_one_stream_is_spread_over_all_links_and_a_stalled_one_costs_only_a_rese
         until(lambda: reader.read(MIB) and sum(end.carried > 4 * MIB for end in list(link.ends)) == 4)
         link.freeze_oldest()
         assert len(reader.read(64 * MIB)) == 64 * MIB
+        assert until(lambda: tunnel.status().resumed) == 1
         until(lambda: [each.state for each in tunnel.status().links].count("up") == 4)
-    assert tunnel.status().resumed == 1
 
 
 def test_a_half_closed_connection_and_a_socks_client_carry_on(resuming, link, make_target):
