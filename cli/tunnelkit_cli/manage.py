@@ -40,6 +40,10 @@ def status(name: Name, as_json: output.Json = False) -> None:
     if as_json:
         return output.print_json(found.to_json())
     print(f"{name}: {found.state}, through {found.gateway}; pid {found.pid}, {found.reconnects} reconnect(s)")
+    if found.failovers:
+        print(f"It has failed over to another gateway {found.failovers} time(s).")
+    if found.resumed:
+        print(f"A connection has outlived its link {found.resumed} time(s).")
     if found.reason:
         length = f" for {output.duration(time.time() - found.down_since)}" if found.down_since else ""
         print(output.coloured(output.wrapped(f"Not ready{length}: {found.reason}"), "yellow"))

@@ -149,7 +149,7 @@ def test_trust_and_doctor_cover_them_all(pair, cli, echo, home):  # noqa: F811
 
 
 @pytest.mark.parametrize("source", ["file", "environment"])
-def test_up_fails_over_and_its_metrics_show_it(pair, write_file, echo, source):  # noqa: F811
+def test_up_fails_over_and_its_metrics_show_it(pair, write_file, cli, echo, source):  # noqa: F811
     first, second, settings = pair
     target, health, env = f"db=0:{echo.address}", free_port(), {}
     if source == "file":
@@ -161,6 +161,7 @@ def test_up_fails_over_and_its_metrics_show_it(pair, write_file, echo, source): 
         port = running.ready()["forwards"][0]["port"]
         first.stop()
         assert exchange(port) == b"ping" and get(health)[0] == 200
+        assert source != "file" or "failed over to another gateway 1 time" in cli("status", "db").stdout
         samples = [s for family in text_string_to_metric_families(get(health, "/metrics")[1]) for s in family.samples]
     shown = {(sample.name, sample.labels.get("gateway"), sample.value) for sample in samples}
     assert {("tunnelkit_links", second.address, 1), ("tunnelkit_failovers_total", None, 1)} <= shown

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, ParamSpec, TypeVar, cast
+from typing import ParamSpec, TypeVar, cast
 
 import anyio
 
@@ -16,16 +16,14 @@ from tunnelkit.errors import GatewayError, TunnelError, tunnel_closed, tunnel_fo
 from tunnelkit.model.addresses import ForwardKind, ForwardSpec, Target
 from tunnelkit.model.status import ForwardStatus, State, Status
 from tunnelkit.relay.counters import Counters
+from tunnelkit.relay.remote import RemoteStream
 from tunnelkit.relay.stream import Stream, StreamSet
 from tunnelkit.runtime.fork import Owner
 from tunnelkit.runtime.tasks import TaskScope
 
-if TYPE_CHECKING:
-    from tunnelkit.relay.remote import RemoteStream
-
 P = ParamSpec("P")
 T = TypeVar("T")
-Remote = TypeVar("Remote", bound="RemoteStream")
+Remote = TypeVar("Remote", bound=RemoteStream)
 
 STATUS_INTERVAL = 0.25
 _FLUSH_PATIENCE = 5.0

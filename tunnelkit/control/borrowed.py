@@ -1,30 +1,23 @@
 """Upstreams whose channel is in another process's tunnel. lending.py is the other side."""
 
 import contextlib
-from collections.abc import Callable
 
 from tunnelkit.control import commands
 from tunnelkit.control.commands import Controller
 from tunnelkit.errors import GatewayError, TargetError, TunnelError
 from tunnelkit.relay.counters import Counters
-from tunnelkit.relay.upstream import READ_SIZE
+from tunnelkit.relay.remote import Session
+from tunnelkit.relay.upstream import READ_SIZE, Stderr, Upstream
 from tunnelkit.runtime.tasks import Changes, TaskScope
 
 
-class BorrowedUpstream:
-    """An Upstream that owns a task for each direction. Each holds at most one chunk ahead of its reader."""
+class BorrowedUpstream(Upstream):
+    """Owns a task for each direction. Each holds at most one chunk ahead of its reader."""
 
     def __init__(self, tunnel: Controller, number: int, tasks: TaskScope) -> None:
-        self.on_change: Callable[[], None] = lambda: None
-        self.backlog: list[bytes] = []
-        self.eof = False
-        self.closed = False
-        self.cut = False
-        self.was_reset = False
-        self.counters = Counters()
-        """It stays empty, as the running tunnel does the counting."""
-        self.error = GatewayError("The running tunnel was closed.")
-        self.accepts_data = True
+        super().__init__(Counters())  # They stay empty, as the running tunnel does the counting.
+        self._error = GatewayError("The running tunnel was closed.")
+        self._target_has_gone = False
         self._tunnel = tunnel
         self._number = number
         self._tasks = tasks
@@ -42,15 +35,16 @@ class BorrowedUpstream:
     def unsent(self) -> int:
         return len(self._unsent)
 
-    def take(self) -> bytes:
-        self._changes.notify()
-        return self.backlog.pop(0)
+    @property
+    def accepts_data(self) -> bool:
+        return not (self.closed or self._target_has_gone)
 
-    def take_batch(self) -> bytes:
-        return self.take()
+    @property
+    def error(self) -> GatewayError:
+        return self._error
 
     def delivered(self, size: int) -> None:
-        """Taking a chunk has already made room for the next."""
+        self._changes.notify()
 
     def has_room(self) -> bool:
         return len(self._unsent) < READ_SIZE
@@ -65,12 +59,10 @@ class BorrowedUpstream:
 
     def close(self) -> None:
         self.closed = True
-        self.accepts_data = False
         self._receiving.cancel()
         self._changed()
 
-    def discard(self, flush: bool = False) -> None:
-        self.on_change = lambda: None
+    def _let_go(self, flush: bool) -> None:
         if not flush:
             self._sending.cancel()
         self.close()
@@ -100,7 +92,7 @@ class BorrowedUpstream:
         try:
             await self._send_until_eof()
         except TargetError:  # The target has gone, and what it sent before is still to be received.
-            self.accepts_data = False
+            self._target_has_gone = True
             self._unsent.clear()
             self._changed()
         except TunnelError as error:
@@ -128,7 +120,7 @@ class BorrowedUpstream:
 
     def _cut_by(self, error: TunnelError) -> None:
         if not self.closed:
-            self.error = GatewayError(str(error))
+            self._error = GatewayError(str(error))
             self.cut = True
             self.close()
 
@@ -137,10 +129,14 @@ class BorrowedUpstream:
         self.on_change()
 
 
-class BorrowedSession(BorrowedUpstream):
-    """The Session of a remote command."""
+class BorrowedSession(BorrowedUpstream, Session):
+    """That of a remote command."""
 
-    returncode: int | None = None
+    _returncode: int | None = None
+
+    @property
+    def returncode(self) -> int | None:
+        return self._returncode
 
     def send_signal(self, name: str) -> None:
         async def send() -> None:
@@ -150,11 +146,9 @@ class BorrowedSession(BorrowedUpstream):
         self._tasks.spawn(send)
 
     async def _receive(self) -> bytes:
-        from tunnelkit.relay.channel import Stderr  # It loads asyncssh, which a borrower of connections does without.
-
         is_stderr, chunk = await self._tunnel.call(commands.receive_output, self._number)
         return Stderr(chunk) if is_stderr else chunk
 
     async def _after_eof(self) -> None:
-        self.returncode = await self._tunnel.call(commands.exit_status, self._number)
+        self._returncode = await self._tunnel.call(commands.exit_status, self._number)
         self.close()

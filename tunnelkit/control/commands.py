@@ -17,6 +17,7 @@ from tunnelkit.errors import GatewayError, SettingsError, TunnelError
 from tunnelkit.model.addresses import ForwardKind, ForwardSpec, parse_forward, parse_target
 from tunnelkit.model.events import Audience
 from tunnelkit.model.status import ForwardStatus, Reloaded, RemoteResult, Status
+from tunnelkit.relay.remote import STDERR, RemoteCommand
 
 if TYPE_CHECKING:  # A caller needs only the table. It loads neither asyncssh nor pydantic.
     from tunnelkit.config.plan import ForwardJson, PlanJson
@@ -166,8 +167,6 @@ async def remove(caller: Caller, name: str) -> None:
 
 @_command(on_socket=True)
 async def remote(caller: Caller, command: str | Sequence[str], stdin: bytes | str, max_output: int) -> RemoteResult:
-    from tunnelkit.relay.remote import RemoteCommand
-
     running = await caller.engine.open_remote(command, RemoteCommand)
     return await running.run_to_end(stdin.encode() if isinstance(stdin, str) else stdin, max_output)
 
@@ -232,8 +231,6 @@ async def open_stream(caller: Caller, number: int, target: str) -> None:
 
 @_command(on_socket=True)
 async def open_command(caller: Caller, number: int, command: str | Sequence[str], with_agent: bool) -> None:
-    from tunnelkit.relay.remote import RemoteCommand
-
     caller.streams.check_room()
     caller.streams.add(number, await caller.engine.open_remote(command, RemoteCommand, with_agent))
 
@@ -246,8 +243,6 @@ async def receive(caller: Caller, number: int) -> bytes:
 @_command(on_socket=True)
 async def receive_output(caller: Caller, number: int) -> tuple[bool, bytes]:
     """Whether it is stderr, and a chunk of a command's output. That is empty at the end."""
-    from tunnelkit.relay.remote import STDERR
-
     with caller.streams.using_command(number) as command, contextlib.suppress(anyio.EndOfStream):
         descriptor, chunk = await command.next_output()
         return descriptor == STDERR, chunk

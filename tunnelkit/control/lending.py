@@ -5,16 +5,14 @@ Each call moves one chunk and is answered when that is done, so a reader that st
 
 import contextlib
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, cast
+from typing import cast
 
 import anyio
 
 from tunnelkit.errors import GatewayError, TunnelError
+from tunnelkit.relay.remote import RemoteCommand
 from tunnelkit.relay.stream import LinkLost, Stream
 from tunnelkit.relay.upstream import READ_SIZE
-
-if TYPE_CHECKING:
-    from tunnelkit.relay.remote import RemoteCommand
 
 MAX_STREAMS = 1024
 """For each caller."""
@@ -46,9 +44,9 @@ class LentStreams:
             raise GatewayError("The running tunnel was closed.") from None
 
     @contextlib.contextmanager
-    def using_command(self, number: int) -> Iterator["RemoteCommand"]:
+    def using_command(self, number: int) -> Iterator[RemoteCommand]:
         with self.using(number) as stream:
-            yield cast("RemoteCommand", stream)
+            yield cast(RemoteCommand, stream)
 
     async def receive(self, number: int) -> bytes:
         """What has arrived, or nothing after the target's EOF."""

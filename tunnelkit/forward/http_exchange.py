@@ -5,7 +5,6 @@ whatever follows the request is dropped, and the response says that the connecti
 """
 
 import asyncio
-from collections.abc import Callable
 from http import HTTPStatus
 
 import h11
@@ -43,20 +42,14 @@ def error_response(status: int, cause: str) -> bytes:
     return head.encode("ascii", "replace") + body
 
 
-class Exchange:
-    """An Upstream that owns the real one, and both parsers. It takes from the real one only while it holds nothing.
+class Exchange(Upstream):
+    """Owns the real upstream, and both parsers. It takes from the real one only while it holds nothing.
 
     `client` has just read the head of its request, which goes on as `request`.
     """
 
     def __init__(self, client: h11.Connection, request: h11.Request, target: Endpoint, upstream: Upstream) -> None:
-        self.on_change: Callable[[], None] = lambda: None
-        self.backlog: list[bytes] = []
-        self.eof = False
-        self.closed = False
-        self.cut = False
-        self.was_reset = False
-        self.counters = upstream.counters
+        super().__init__(upstream.counters)
         self._client = client
         self._server = h11.Connection(h11.CLIENT, max_incomplete_event_size=MAX_HEAD)
         self._target = target
@@ -82,16 +75,6 @@ class Exchange:
     def error(self) -> GatewayError:
         return self._upstream.error
 
-    def take(self) -> bytes:
-        data = self.take_batch()
-        self.delivered(len(data))
-        return data
-
-    def take_batch(self) -> bytes:
-        data = b"".join(self.backlog)
-        self.backlog.clear()
-        return data
-
     def delivered(self, size: int) -> None:
         self._pass_on_response()
 
@@ -110,8 +93,7 @@ class Exchange:
         if not self.closed:
             self._upstream.close()
 
-    def discard(self, flush: bool = False) -> None:
-        self.on_change = lambda: None
+    def _let_go(self, flush: bool) -> None:
         if not self.closed:
             self.closed = True
             self._upstream.discard(flush)

@@ -6,8 +6,6 @@ An exception that escaped from a callback here would close the whole link.
 """
 
 import asyncio
-import logging
-from collections.abc import Callable
 from functools import partial
 
 import asyncssh
@@ -15,49 +13,31 @@ import asyncssh
 from tunnelkit.errors import GatewayError
 from tunnelkit.relay.budget import FLOOR, Budget
 from tunnelkit.relay.counters import Counters
-from tunnelkit.relay.upstream import Upstream
+from tunnelkit.relay.upstream import Stderr, Upstream
 from tunnelkit.relay.window import Window
 from tunnelkit.ssh import asyncssh_compat
 from tunnelkit.ssh.link import Link
 
-log = logging.getLogger(__name__)
-
-_BATCH = 16
-"""Chunks in one write to a client."""
 _SMALL = 4096
 """Smaller chunks are joined, because each has an overhead and a trickle would cost many times its size."""
 
 
-class Stderr(bytes):
-    """A chunk of a command's stderr, in a backlog that it shares with stdout."""
+class Channel(Upstream, asyncssh.SSHClientSession[bytes]):
+    """Owns asyncssh's channel, its window and its backlog. It is in `registry` while it is open.
 
-
-def _nobody() -> None:
-    pass
-
-
-class Channel(asyncssh.SSHClientSession[bytes]):
-    """Owns asyncssh's channel, its window and its backlog. It is an Upstream, where its members are described.
-
-    It is in `registry` while it is open.
+    It is never `was_reset`, as SSH cannot carry a reset.
     """
 
     ssh: asyncssh.SSHClientChannel[bytes]
     """Set once it `has_opened`."""
 
     def __init__(self, link: Link, budget: Budget, counters: Counters, registry: set[Upstream]) -> None:
+        super().__init__(counters)
         self.link = link
-        self.counters = counters
         self.window = Window(budget, link)
         self.first_window = self.window.size
         """What the gateway is told as the channel opens."""
-        self.on_change: Callable[[], None] = _nobody
-        self.backlog: list[bytes] = []
         self.has_opened = False
-        self.eof = False
-        self.closed = False
-        self.cut = False
-        self.was_reset = False  # SSH cannot carry one.
         self._registry = registry
         self._closing = False
         self._full = False
@@ -82,11 +62,6 @@ class Channel(asyncssh.SSHClientSession[bytes]):
         """How many written bytes wait for the gateway's window."""
         return self.ssh.get_write_buffer_size()
 
-    def take(self) -> bytes:
-        data = self.backlog.pop(0)
-        self.delivered(len(data))
-        return data
-
     def take_exactly(self, size: int) -> bytes:
         """The backlog must hold so many bytes. They count as delivered."""
         data = b""
@@ -96,11 +71,6 @@ class Channel(asyncssh.SSHClientSession[bytes]):
             self.backlog.insert(0, data[size:])
         self.delivered(size)
         return data[:size]
-
-    def take_batch(self) -> bytes:
-        data = b"".join(self.backlog[:_BATCH])
-        del self.backlog[:_BATCH]
-        return data
 
     def delivered(self, size: int) -> None:
         self.window.drained(size)
@@ -112,7 +82,7 @@ class Channel(asyncssh.SSHClientSession[bytes]):
 
     def has_room(self) -> bool:
         if self.link.wire.congested and not self.closed:
-            self.link.wire.waiting[self._changed] = None
+            self.link.wire.waiting[self._tell_owner] = None
             return False
         return not self._full
 
@@ -130,11 +100,10 @@ class Channel(asyncssh.SSHClientSession[bytes]):
         if self.has_opened:
             self.ssh.close()
 
-    def discard(self, flush: bool = False) -> None:
+    def _let_go(self, flush: bool) -> None:
         """A channel that is still opening is closed as soon as it opens."""
         self._closing = True
         self.backlog = []
-        self.on_change = _nobody
         self.window.release()
         if self.has_opened and flush:  # It counts until it has closed, so that its link is not closed under it.
             return self.ssh.close()
@@ -170,11 +139,11 @@ class Channel(asyncssh.SSHClientSession[bytes]):
         backlog.append(data if datatype is None else Stderr(data))
         if not self._own_window and self.window.buffered > FLOOR:
             self.ssh.pause_reading()
-        self.link.wire.after_read(self._changed)  # This makes one write to the client of all the packets of one read.
+        self.link.wire.after_read(self._tell_owner)  # All the packets of one read make one write to the client.
 
     def eof_received(self) -> bool:
         self.eof = not self._closing  # Once we close, asyncssh drops data but still tells of the EOF behind it.
-        self._changed()
+        self._tell_owner()
         return True
 
     def pause_writing(self) -> None:
@@ -182,7 +151,7 @@ class Channel(asyncssh.SSHClientSession[bytes]):
 
     def resume_writing(self) -> None:
         self._full = False
-        self._changed()
+        self._tell_owner()
 
     def connection_lost(self, exc: Exception | None) -> None:
         if self.eof or self._closing or self.link.is_dead:
@@ -197,23 +166,12 @@ class Channel(asyncssh.SSHClientSession[bytes]):
         self._full = False
         self._registry.discard(self)
         self._leave_link()
-        self.link.wire.waiting.pop(self._changed, None)
+        self.link.wire.waiting.pop(self._tell_owner, None)
         if not self.window.buffered:
             self.window.release()
-        self._changed()
+        self._tell_owner()
 
     def _leave_link(self) -> None:
         if self._is_counted:
             self._is_counted = False
             self.link.channels -= 1
-
-    def _changed(self) -> None:
-        try:
-            self.on_change()
-        except Exception:
-            log.exception("A relay failed, and is reset. This is a bug in tunnelkit: please report it.")
-            on_change = self.on_change
-            self.eof = False
-            self.cut = True
-            self.discard()
-            asyncio.get_running_loop().call_soon(on_change)

@@ -45,4 +45,4 @@ class Pipe(Channel):
 
     def data_received(self, data: bytes, datatype: object) -> None:
         self.on_data(data)
-        self.link.wire.after_read(self._changed)
+        self.link.wire.after_read(self._tell_owner)

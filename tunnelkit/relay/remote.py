@@ -1,16 +1,15 @@
 """A command on the gateway, once it has started."""
 
 import contextlib
+from abc import abstractmethod
 from collections.abc import AsyncIterator
-from typing import Protocol
 
 import anyio
 
 from tunnelkit.errors import GatewayError, SettingsError, TunnelError
 from tunnelkit.model.status import RemoteResult
-from tunnelkit.relay.channel import Stderr
 from tunnelkit.relay.stream import Stream, StreamSet
-from tunnelkit.relay.upstream import Upstream
+from tunnelkit.relay.upstream import Stderr, Upstream
 
 KEPT_STDERR = 64 * 1024
 STDOUT = 1
@@ -20,13 +19,15 @@ _NO_STATUS = 255
 _SIGNALLED = 128
 
 
-class Session(Upstream, Protocol):
+class Session(Upstream):
     """A command's upstream. What the command wrote to stderr is in the backlog as Stderr."""
 
     @property
+    @abstractmethod
     def returncode(self) -> int | None:
         """Once it is closed: its status, -N if signal N killed it, or None if the server did not say."""
 
+    @abstractmethod
     def send_signal(self, name: str) -> None: ...
 
 

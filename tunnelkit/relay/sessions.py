@@ -32,7 +32,7 @@ _RETRY = 0.05
 _RECHECK = 1.0
 
 
-class _Session(Channel):
+class _CommandChannel(Channel, Session):
     """A command's channel."""
 
     with_agent = True
@@ -70,7 +70,7 @@ class Sessions:
 
     async def open_on(self, link: Link, command: str) -> Channel:
         """A command of tunnelkit's own, on this very link. No counter shows it. Raises TargetError or LinkDied."""
-        session = _Session(link, self._opener.budget, Counters(), set())
+        session = _CommandChannel(link, self._opener.budget, Counters(), set())
         session.with_agent = False
         try:
             await self._start(session, _command_line(command))
@@ -96,13 +96,13 @@ class Sessions:
                 await anyio.sleep(_RETRY)
 
     def _count_open(self) -> int:
-        return sum(isinstance(channel, _Session) for channel in self._opener.channels)
+        return sum(isinstance(channel, _CommandChannel) for channel in self._opener.channels)
 
     async def _try(self, line: bytes, with_agent: bool) -> Session:
         opener = self._opener
         while True:
             link = await self._pool.acquire(opener.hold_deadline())
-            session = _Session(link, opener.budget, self._streams.counters, opener.channels)
+            session = _CommandChannel(link, opener.budget, self._streams.counters, opener.channels)
             session.with_agent = with_agent
             try:
                 await self._start(session, line)
@@ -111,7 +111,7 @@ class Sessions:
                 if session.has_opened:
                     raise GatewayError(f"{error} The command may or may not have run.") from None
 
-    async def _start(self, session: _Session, line: bytes) -> None:
+    async def _start(self, session: _CommandChannel, line: bytes) -> None:
         """Raises TargetError or LinkDied; or ChannelOpenError, if the server has no session to give."""
         hop = session.link.hop
         try:

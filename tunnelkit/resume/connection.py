@@ -1,10 +1,7 @@
 """A resumable connection, as the upstream of a relay or a stream."""
 
-import asyncio
 import json
-import logging
 import time
-from collections.abc import Callable
 from typing import Protocol
 
 from tunnelkit.errors import GatewayError, TargetError
@@ -14,15 +11,11 @@ from tunnelkit.relay import refusals
 from tunnelkit.relay.budget import Budget
 from tunnelkit.relay.counters import Counters
 from tunnelkit.relay.opener import count_failure
+from tunnelkit.relay.upstream import Upstream
 from tunnelkit.relay.window import STREAM_GROWTH, Window
 from tunnelkit.resume.protocol.frames import CLOSE, EOF, RESET
 from tunnelkit.resume.protocol.streams import FIRST_CREDIT, Streams
 from tunnelkit.ssh.route import Hop
-
-log = logging.getLogger(__name__)
-
-_BATCH = 8
-"""Chunks in one write to a client."""
 
 
 class Home(Protocol):
@@ -39,30 +32,21 @@ class Home(Protocol):
     def remove(self, connection: "Connection") -> None: ...
 
 
-def _nobody() -> None:
-    pass
-
-
-class Connection:
-    """Owns one stream and its window. It is an Upstream, where its members are described.
+class Connection(Upstream):
+    """Owns one stream and its window.
 
     If it is `eager`, nobody waits to hear whether the target was reached, so it counts that failure itself.
     """
 
     def __init__(self, home: Home, target: Endpoint, counters: Counters, eager: bool) -> None:
-        self.counters = counters
-        self.on_change: Callable[[], None] = _nobody
-        self.eof = False
-        self.closed = False
-        self.cut = False
-        self.was_reset = False
-        self.error = GatewayError("The connection was cut.")
+        super().__init__(counters)
         self.refusal: TargetError | None = None
         self.abandoned_at: float | None = None
         """When its owner left it to deliver the rest by itself."""
         self._home = home
         self._target = target
         self._eager = eager
+        self._error = GatewayError("The connection was cut.")
         self._counted = 0
         self._sent_eof = False
         self._closing = False
@@ -91,15 +75,9 @@ class Connection:
     def accepts_data(self) -> bool:
         return not (self.closed or self._closing)
 
-    def take(self) -> bytes:
-        data = self.backlog.pop(0)
-        self.delivered(len(data))
-        return data
-
-    def take_batch(self) -> bytes:
-        data = b"".join(self.backlog[:_BATCH])
-        del self.backlog[:_BATCH]
-        return data
+    @property
+    def error(self) -> GatewayError:
+        return self._error
 
     def delivered(self, size: int) -> None:
         self._window.drained(size)
@@ -125,8 +103,7 @@ class Connection:
             self._stream.say(CLOSE)
         self._closing = True
 
-    def discard(self, flush: bool = False) -> None:
-        self.on_change = _nobody
+    def _let_go(self, flush: bool) -> None:
         self._drop(self._window.buffered if flush else 0)
         self._window.buffered = 0
         self._window.release()
@@ -140,10 +117,10 @@ class Connection:
 
     def cut_off(self, error: GatewayError) -> None:
         """The far end cannot be had any more."""
-        self.error = error
+        self._error = error
         self.cut = True
         self._end()
-        self._changed()
+        self._tell_owner()
 
     def _sync(self) -> None:
         stream = self._stream
@@ -159,7 +136,7 @@ class Connection:
             self._note_reset(stream.reset)
         if stream.closed or self.was_reset:
             self._end()
-        self._changed()
+        self._tell_owner()
 
     def _drop(self, size: int) -> None:
         """Nobody will read the backlog. But a target that cannot send may not take the rest of what was written."""
@@ -190,15 +167,3 @@ class Connection:
         self._window.grant = None
         if not self._window.buffered:
             self._window.release()
-
-    def _changed(self) -> None:
-        """An exception that escaped from here would reach asyncssh, and close the whole link."""
-        on_change = self.on_change
-        try:
-            on_change()
-        except Exception:
-            log.exception("A relay failed, and is reset. This is a bug in tunnelkit: please report it.")
-            self.eof = False
-            self.cut = True
-            self.discard()
-            asyncio.get_running_loop().call_soon(on_change)

@@ -3,6 +3,7 @@
 import anyio
 
 from tunnelkit.engine.engine import Engine
+from tunnelkit.relay.remote import RemoteCommand
 
 _TICK = 0.05
 
@@ -13,7 +14,6 @@ async def wait_for_end(engine: Engine) -> int:
     if not command:
         await engine.wait()
         return 0
-    from tunnelkit.relay.remote import RemoteCommand
     from tunnelkit.service.remote import join_standard_streams
 
     try:
