@@ -11,7 +11,7 @@ from tunnelkit.model.addresses import parse_forward
 
 
 def test_it_comes_back_after_a_cut_link_on_the_port_that_the_gateway_first_picked(sshd, link, echo):
-    with tunnelkit.open(link.address, reverse=echo.address, **sshd.settings) as tunnel:
+    with tunnelkit.open(link.address, reverse=f"127.0.0.1:0:{echo.address}", **sshd.settings) as tunnel:
         port = tunnel.port
         assert exchange(port) == b"ping"
         link.cut()
@@ -84,7 +84,7 @@ async def test_its_port_is_free_again_however_late_an_add_is_cancelled(sshd, lin
 
 
 def test_the_limit_holds_for_clients_that_come_at_once_and_each_that_is_dropped_is_counted(sshd, link, echo, stack):
-    settings = sshd.settings | {"reverse": f"back={echo.address}", "max_connections": 2}
+    settings = sshd.settings | {"reverse": f"back={free_port()}:{echo.address}", "max_connections": 2}
     tunnel = stack.enter_context(tunnelkit.open(link.address, **settings))
     link.freeze()
     for _ in range(40):

@@ -74,7 +74,7 @@ def test_each_has_its_own_address_and_block_and_settings_apply_to_all(home, monk
 def test_only_requests_in_flight_fail_when_the_gateway_in_use_goes(pair, make_link, echo, fault):
     first, second, settings = pair
     before, events, outcomes, stop = make_link(first), [], [], threading.Event()
-    gateways, reverse = [before.address, second.address], f"0:{echo.address}"
+    gateways, reverse = [before.address, second.address], f"{free_port()}:{echo.address}"
     settings |= {"keepalive": NO_KEEPALIVES, "on_event": events.append}
     if fault == "killed":  # A frozen sshd would go on holding the port, as both are on this machine.
         settings["reverse"] = f"back={reverse}"

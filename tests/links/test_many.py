@@ -4,12 +4,12 @@ import asyncio
 
 import tunnelkit
 from tests.lab.target import exchange
-from tests.lab.waiting import eventually, until
+from tests.lab.waiting import eventually, free_port, until
 
 
 async def test_connections_go_to_the_least_busy_link_and_losing_one_resets_only_its_own(sshd, link, echo):
     events = []
-    settings = sshd.settings | {"links": 3, "reverse": echo.address, "on_event": events.append}
+    settings = sshd.settings | {"links": 3, "reverse": f"{free_port()}:{echo.address}", "on_event": events.append}
     async with tunnelkit.open(link.address, **settings) as tunnel:
         await eventually(lambda: len(tunnel.status().links) == 3)
         streams = [await tunnel.connect(echo.address) for _ in range(6)]

@@ -39,9 +39,8 @@ def test_add_and_remove_change_all_or_nothing(echo, write_file, cli, ports, stac
 
     (home / "below").mkdir()
     monkeypatch.chdir(home / "below")
-    done = cli(
-        "add", "@work", f"a={echo.address}", f"s=./s:{echo.address}", "-R", f"r=0:{echo.address}", "-D", 0, "--json"
-    )
+    reverse = f"r=127.0.0.1:0:{echo.address}"
+    done = cli("add", "@work", f"a={echo.address}", f"s=./s:{echo.address}", "-R", reverse, "-D", 0, "--json")
     assert [each["name"] for each in json.loads(done.stdout)["forwards"]] == ["db", "a", "s", "r", "socks"]
     added = ports()
     assert exchange(added["a"]) == exchange(home / "below/s") == exchange(added["r"]) == b"ping"

@@ -37,7 +37,7 @@ def test_forwards_of_each_kind_from_flags(sshd, echo, cli):
 async def test_one_failing_tunnel_does_not_stop_the_others(write_file, echo, state_folder):
     write_file(
         bad={"gateway": f"me@127.0.0.1:{free_port()}"},
-        all={"targets": [echo.address], "reverse": [f"0:{echo.address}"], "socks": [0]},
+        all={"targets": [echo.address], "reverse": [f"127.0.0.1:0:{echo.address}"], "socks": [0]},
         db={"targets": echo.address},
     )
     with Running("up", "--json") as process:
