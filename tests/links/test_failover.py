@@ -196,7 +196,7 @@ def test_a_link_that_answers_first_is_kept(sshd, link, echo):
 
 def test_a_link_is_probed_at_once_after_a_suspend(sshd, link, monkeypatch):
     with tunnelkit.open(link.address, keepalive=NO_KEEPALIVES, **sshd.settings) as tunnel:
-        until(lambda: tunnel.status().links[0].round_trip_ms)
+        tunnel.remote("true")  # Its first keepalive has been answered by now.
         link.freeze(only_open=True)
         hours = iter(range(0, 10**9, 3600))  # Each tick finds that an hour has passed.
         monkeypatch.setattr(silence, "wall_clock", lambda: next(hours))

@@ -47,8 +47,10 @@ _SLACK = 0.0005
 class Path(Protocol):
     """A link, as a window sees it."""
 
-    round_trip: float
     writes: int
+
+    @property
+    def round_trip(self) -> float: ...
 
 
 class Window:

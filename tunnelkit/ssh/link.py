@@ -46,8 +46,6 @@ class Link:
         self.hop = hop
         self.connection = connection
         self.wire = wire
-        self.round_trip = min(wire.handshake_seconds, _LONGEST_TRIP)
-        """The shortest seen, in seconds: that of the path itself, without the queues that our own traffic builds."""
         self.writes = 0
         """How often any channel has written. Windows tell from it whether they have the link to themselves."""
         self.channels = 0
@@ -62,7 +60,8 @@ class Link:
         """Whether it has been replaced. It then keeps the connections that it has, and gets no new ones."""
         self._client = client
         self._beneath = beneath
-        self._shortest: float | None = None
+        # Later samples often take two trips, as sshd holds a small packet back until the one before is acknowledged.
+        self._shortest = wire.last_step_seconds
         self._patience = hop.config.server_alive_count_max or DEFAULT_KEEPALIVE_COUNT
         may_use_cbc = any("cbc" in name for name in transport_options(hop)["encryption_algs"])
         asyncssh_compat.streamline(connection, may_use_cbc)
@@ -96,12 +95,16 @@ class Link:
 
     def status(self) -> LinkStatus:
         state: LinkState = "draining" if self.is_retired else "silent" if self.is_silent else "up"
-        milliseconds = self._shortest and round(self._shortest * 1000, 2)
+        milliseconds = round(self._shortest * 1000, 2)
         return LinkStatus(self.hop.label, state, milliseconds, self.channels + self.count_shared())
 
+    @property
+    def round_trip(self) -> float:
+        """The shortest seen, in seconds: that of the path itself, without the queues that our own traffic builds."""
+        return min(self._shortest, _LONGEST_TRIP)
+
     def note_round_trip(self, seconds: float) -> None:
-        self._shortest = min(self._shortest or seconds, seconds)
-        self.round_trip = min(self._shortest, _LONGEST_TRIP)
+        self._shortest = min(self._shortest, seconds)
 
     @property
     def can_ping(self) -> bool:
@@ -155,7 +158,7 @@ class Link:
         while not self.is_dead:
             heard = self.wire.received
             with anyio.move_on_after(self.hop.keepalive or None):
-                await self.ping()  # The first one also measures the round trip.
+                await self.ping()
                 await self.wire.ended.wait()
             # Silence is counted, not timed, so that a suspended laptop or a blocked loop does not look like it.
             unanswered = unanswered + 1 if self.wire.received == heard else 0

@@ -5,6 +5,7 @@ backpressure. The wire batches its writes, feeds it in slices, and passes backpr
 """
 
 import asyncio
+import time
 from collections.abc import Callable
 from typing import Any, cast
 
@@ -36,6 +37,8 @@ class Wire(asyncio.BufferedProtocol):
         self.sent = 0
         self.handshake_seconds = 0.0
         """From the first byte to the proof of the host key: two round trips at least."""
+        self.last_step_seconds = 0.0
+        """How long the handshake's last request took to be answered: one round trip, with nothing else in its way."""
         self.spoke_last = False
         """Whether nothing has arrived since the latest write."""
         self.congested = False
@@ -46,6 +49,7 @@ class Wire(asyncio.BufferedProtocol):
         self._batched = 0
         self.is_held = False
         self._first_byte_at = 0.0
+        self._spoke_at = 0.0
         self._buffer = memoryview(bytearray(_READ))
         self._after_read: dict[Callable[[], None], None] | None = None
 
@@ -56,7 +60,9 @@ class Wire(asyncio.BufferedProtocol):
         return self.get_write_buffer_size() + sockets.unsent(sock) if sock else 0
 
     def note_end_of_handshake(self) -> None:
-        self.handshake_seconds = self._loop.time() - self._first_byte_at
+        now = time.monotonic()
+        self.handshake_seconds = now - self._first_byte_at
+        self.last_step_seconds = now - self._spoke_at
 
     def hold_output(self) -> None:
         """Send nothing until `release_output`."""
@@ -85,7 +91,7 @@ class Wire(asyncio.BufferedProtocol):
 
     def data_received(self, data: bytes | memoryview, datatype: object = None) -> None:
         if not self.received:
-            self._first_byte_at = self._loop.time()
+            self._first_byte_at = time.monotonic()
         self.received += len(data)
         self.spoke_last = False
         callbacks = self._after_read = {}
@@ -134,6 +140,7 @@ class Wire(asyncio.BufferedProtocol):
             data = b"".join(self._batch)
             self.sent += len(data)
             self.spoke_last = True
+            self._spoke_at = time.monotonic()
             self._batched = 0
             self._batch.clear()
             if not self._carrier.is_closing():
