@@ -22,6 +22,17 @@ async def test_connections_go_to_the_least_busy_link_and_losing_one_resets_only_
         assert [event.kind for event in events] == ["connecting", *["up"] * 4]
 
 
+async def test_a_burst_is_spread_over_all_links_though_one_still_has_an_older_connection(sshd, echo):
+    async with tunnelkit.open(sshd.address, links=3, **sshd.settings) as tunnel:
+        await eventually(lambda: len(tunnel.status().links) == 3)
+        *finished, _ = [await tunnel.connect(echo.address) for _ in range(3)]
+        for stream in finished:
+            await stream.aclose()
+        await eventually(lambda: [each.connections for each in tunnel.status().links] == [0, 0, 1])
+        await asyncio.gather(*(tunnel.connect(echo.address) for _ in range(3)))
+        assert [each.connections for each in tunnel.status().links] == [1, 1, 2]
+
+
 def test_they_come_one_at_a_time_under_max_startups(make_sshd):
     server = make_sshd("MaxStartups 2")
     with tunnelkit.open(server.address, links=8, **server.settings) as tunnel:

@@ -102,7 +102,7 @@ class LinkPool:
         while self._refusal is None:
             links = self.links
             if links:
-                return min(links, key=lambda link: (link.is_silent, link.channels))
+                return min(links, key=_busyness)
             await self._hold(deadline)
         raise copy.copy(self._refusal)
 
@@ -196,3 +196,8 @@ class LinkPool:
                 scope.cancel()
         if change is not None:
             self._on_change(change)
+
+
+def _busyness(link: Link) -> tuple[bool, int, float]:
+    """Of links with equally many channels, that with the oldest is likeliest to be done with one."""
+    return link.is_silent, link.channels, link.last_opened_at if link.channels else 0

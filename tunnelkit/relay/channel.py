@@ -6,6 +6,7 @@ An exception that escaped from a callback here would close the whole link.
 """
 
 import asyncio
+import time
 from functools import partial
 
 import asyncssh
@@ -44,6 +45,7 @@ class Channel(Upstream, asyncssh.SSHClientSession[bytes]):
         self._own_window = False
         self._is_counted = True
         link.channels += 1
+        link.last_opened_at = time.monotonic()
 
     @property
     def buffered(self) -> int:

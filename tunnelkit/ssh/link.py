@@ -50,6 +50,7 @@ class Link:
         """How often any channel has written. Windows tell from it whether they have the link to themselves."""
         self.channels = 0
         """How many are open, or opening."""
+        self.last_opened_at = 0.0
         self.count_shared: Callable[[], int] = lambda: 0
         """What to add to `channels` to count connections, where some channels carry many."""
         self.fell_silent = False
