@@ -18,8 +18,8 @@ def blocks(page, language, substitutes=None, heading=None):
     text = (ROOT / "docs" / page).read_text()
     if heading:
         text = text.split(f"# {heading}\n")[1].split("\n## ")[0]
-    for shown, real in (substitutes or {}).items():
-        text = text.replace(shown, real)
+    if substitutes:  # All at once, as a random port that was put in may look like the next thing to replace.
+        text = re.sub("|".join(map(re.escape, substitutes)), lambda shown: substitutes[shown[0]], text)
     found = re.findall(rf"^```{language}\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
     assert found
     return found

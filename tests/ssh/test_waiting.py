@@ -113,11 +113,11 @@ async def test_an_approval_that_does_not_come_is_not_asked_for_again(make_quiz, 
         requests.append(how)
         if how == "link":
             say(f"{LINK}{len(requests)}")
-        await asyncio.sleep(60 if answer == "ignored" and len(requests) > 1 else 0.4)
+        await asyncio.sleep(60 if answer == "ignored" and len(requests) > 1 else 1)
         return len(requests) == 1
 
     quiz = make_quiz(approve=approve, push="Pushed" if how == "push" else None)
-    async with tunnelkit.open(quiz.address, login_timeout=2, **quiz.settings) as tunnel:
+    async with tunnelkit.open(quiz.address, login_timeout=2.5, **quiz.settings) as tunnel:
         quiz.cut()
         with pytest.raises(AuthError if answer == "refused" else GatewayError, match="not tried again"):
             await tunnel.wait()
