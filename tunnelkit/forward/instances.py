@@ -45,10 +45,13 @@ class Instances:
     def answered(self, healthy: Sequence[Endpoint]) -> None:
         self.healthy = healthy
         self._failed_at = {instance: at for instance, at in self._failed_at.items() if instance in healthy}
-        self.failed_to_ask(None)
+        self._note_outcome(None)
 
-    def failed_to_ask(self, problem: TunnelError | None) -> None:
+    def failed_to_ask(self, problem: TunnelError) -> None:
         """The last answer stands."""
+        self._note_outcome(problem)
+
+    def _note_outcome(self, problem: TunnelError | None) -> None:
         self._problem = problem
         self.is_awaited = False
         self._changes.notify()
