@@ -73,10 +73,10 @@ def test_options_may_follow_the_subcommand_but_not_a_double_dash(sshd, agent):
 
 
 def test_sync_takes_a_whole_folder_or_nothing(run, agent, home):
-    for name in ("d/a/b", "d/.hidden", "d/.git/HEAD", "shared/c"):
+    for name in ("d/a/b", "d/.hidden", "d/.git/HEAD", "elsewhere/c"):
         (home / name).parent.mkdir(parents=True, exist_ok=True)
         (home / name).write_bytes(b"")
-    (home / "d/link").symlink_to("../shared")
+    (home / "d/link").symlink_to("../elsewhere")
     assert json.loads(run("kv", "sync", "p", "d", "--json"))["created"] == ["p/.hidden", "p/a/b", "p/link/c"]
     before = agent.snapshot()
     assert run("kv", "sync", "p", "d") == "No changes.\n"
