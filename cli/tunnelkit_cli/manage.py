@@ -48,8 +48,7 @@ def status(name: Name, as_json: output.Json = False) -> None:
         length = f" for {output.duration(time.time() - found.down_since)}" if found.down_since else ""
         print(output.coloured(output.wrapped(f"Not ready{length}: {found.reason}"), "yellow"))
     for link in found.links:
-        trip = "" if link.round_trip_ms is None else f", {link.round_trip_ms:.3g} ms"
-        print(f"Link to {link.gateway}: {link.state}{trip}, {link.connections} connection(s)")
+        print(f"Link to {link.gateway}: {link.state}, {link.round_trip_ms:.3g} ms, {link.connections} connection(s)")
     for forward in found.forwards:
         if forward.instances is not None:
             print(f"Instances of {forward.name}: {', '.join(forward.instances) or 'none is healthy'}")

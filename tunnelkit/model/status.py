@@ -62,8 +62,8 @@ class LinkStatus:
 
     gateway: str
     state: LinkState
-    round_trip_ms: float | None
-    """The shortest seen, or None if none has been measured yet."""
+    round_trip_ms: float
+    """The shortest seen."""
     connections: int
 
 

@@ -83,5 +83,5 @@ class _Snapshot(Collector):
 
 
 def _round_trips(status: Status) -> dict[str, float]:
-    measured = [(link.round_trip_ms / 1000, link.gateway) for link in status.links if link.round_trip_ms is not None]
+    measured = [(link.round_trip_ms / 1000, link.gateway) for link in status.links]
     return {gateway: seconds for seconds, gateway in sorted(measured, reverse=True)}
