@@ -24,6 +24,7 @@ from tunnelkit.errors import (
     SettingsError,
     TargetError,
     TunnelError,
+    UndeliveredError,
     UnknownHostKeyError,
 )
 
@@ -90,6 +91,7 @@ __all__ = [
     "Tunnel",
     "TunnelError",
     "TunnelSettings",
+    "UndeliveredError",
     "UnknownHostKeyError",
     "attach",
     "open",

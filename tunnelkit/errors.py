@@ -13,6 +13,13 @@ class TunnelError(Exception):
     exit_code: ClassVar[int] = 1
 
 
+class UndeliveredError(TunnelError):
+    """A tunnel or a forward was closed while data that its clients had sent was still on the way.
+
+    The close itself has happened, and everything is released. The message says which targets may lack data.
+    """
+
+
 class SettingsError(TunnelError):
     """Bad usage, or a bad setting or file."""
 
