@@ -32,6 +32,10 @@ class GatewayError(TunnelError):
     exit_code = 10
 
 
+class ProxyCommandError(GatewayError):
+    """A hop's ProxyCommand ended, or stayed silent, before any SSH server answered through it."""
+
+
 class HostKeyError(TunnelError):
     """A hop did not prove to be the host that was asked for. No credential was sent to it."""
 
@@ -111,6 +115,7 @@ def reworded(error: Failure, message: str) -> Failure:
     """The same error, with the same exit code, in other words."""
     other = copy.copy(error)
     other.args = (message,)
+    other.__cause__ = error.__cause__
     return other
 
 

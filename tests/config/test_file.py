@@ -111,7 +111,7 @@ def test_only_the_tunnels_in_use_need_their_variables(write):
         (DB + "targets = false", "Bad value for targets"),
         (DB + "targets = ['a=x:1']\nsocks = 'a=1080'", "Two forwards"),
         (DB + "targets = { db = 'db:1' }", "not a table"),
-        (DB + "hold" + ".a" * 50 + " = 1", "not a table"),
+        (DB + "hold" + ".a" * 5 + " = 1", "not a table"),
         (DB + "targets = " + "[" * 2000, "nested too deeply"),
         (DB + "user = '${A-b}'", "Write '$${'"),
         (DB + "user = me", "line 3"),

@@ -24,7 +24,7 @@ from tunnelkit.service import health, metrics
 
 READY = Status(None, "jump", 1, "up", [], True, None, 0, 0, 0, 0, 0, {})
 DOWN = replace(READY, name="db", state="reconnecting", ready=False, reason="It is down.")
-REQUEST = b"GET /readyz HTTP/1.1\r\nHost: a\r\n\r\n"
+REQUEST = b"GET /readyz HTTP/1.1\r\nHost: localhost\r\n\r\n"
 
 
 class Server(Background):
@@ -42,7 +42,7 @@ class Server(Background):
             await self.tunnel.start()
             self.ports = {forward.name: forward.port for forward in self.tunnel.status().forwards}
         serving = health.health_server(
-            Endpoint(port=self.port), lambda: [self.tunnel.status() if self.request else READY]
+            Endpoint(port=self.port), lambda: [self.tunnel.status(public=True) if self.request else READY]
         )
         await self.stack.enter_async_context(serving)
 
@@ -126,7 +126,7 @@ def test_a_request_may_come_in_pieces(server):
         (b"GET /" + b"a" * 100_000, 431),
         (b"GET / HTTP/1.1\r\n" + b"A: b\r\n" * 10_000, 431),
         (b"\x16\x03\x01\x02\x00", 400),
-        (b"POST / HTTP/1.1\r\nHost: a\r\nContent-Length: 999999999\r\n\r\n" + bytes(100_000), 405),
+        (b"POST / HTTP/1.1\r\nHost: localhost\r\nContent-Length: 999999999\r\n\r\n" + bytes(100_000), 405),
     ],
     ids=["long path", "many headers", "TLS", "large body"],
 )

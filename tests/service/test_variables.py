@@ -94,8 +94,9 @@ def test_the_file_is_found_up_to_the_repositorys_root(echo, write_file, cli, hom
     with monkeypatch.context() as patch:
         patch.setenv("TUNNELKIT_GATEWAY", "jumpbox")
         assert "TUNNELKIT_TARGETS is not set" in cli("up").stderr  # The environment beats a file that is not here.
-        me = os.geteuid()
-        patch.setattr(os, "geteuid", lambda: me + 1)
+        if os.geteuid() == 0:  # Root's own files are trusted by everybody.
+            os.chown(home / "tunnelkit.toml", 1234, -1)
+        patch.setattr(os, "geteuid", lambda me=os.geteuid(): me + 1)  # noqa: B008
         with pytest.raises(SettingsError, match="not known to be your own"):
             read_file(None)
         assert list(read_file("../../tunnelkit.toml")) == ["work"]

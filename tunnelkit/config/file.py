@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import webencodings
 
 from tunnelkit.config import values
-from tunnelkit.config.finding import DEFAULT_FILE, find_file
+from tunnelkit.config.finding import DEFAULT_FILE, check_owners, find_file
 from tunnelkit.config.layers import Layer, Source, parse_layer
 from tunnelkit.config.settings import SETTINGS
 from tunnelkit.errors import SettingsError
@@ -19,7 +19,18 @@ from tunnelkit.model.secrets import shown
 
 FORMAT_VERSION = 1
 MAX_FILE = 1024 * 1024
+MAX_KEY_PARTS = 16
+"""The most parts that a dotted key may have. tomllib needs time and memory in the square of that number."""
+MAX_ITEMS = 100_000
+"""The most keys, tables and lists that a file may have. tomllib needs about 1 KiB for each table."""
 
+# Each alternative also matches a string that is never closed, so the search never backtracks.
+_STRING_OR_COMMENT = re.compile(
+    r'"""(?:[^"\\]+|\\.?|"(?!""))*"{0,5}|"(?:[^"\\\n]+|\\.?)*"?'
+    r"|'{3}(?:[^']+|'(?!''))*'{0,5}|'[^'\n]*'?|#[^\n]*",
+    re.DOTALL,
+)
+_LONG_KEY = re.compile(r"\.[^.=,\n]*" * MAX_KEY_PARTS)
 _TYPOGRAPHY = re.compile("[\u00a0\u2000-\u200f\u2018-\u201f\u202f\u3000\ufeff]")
 _VARIABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _VARIABLE = re.compile(r"\$\$\{|\$\{(?:([A-Za-z_][A-Za-z0-9_]*)(?::-([^{}]*))?\})?")
@@ -46,8 +57,9 @@ class NoSuchEntry(SettingsError):
 
 def read_file(path: str | None, wanted: Collection[str] = (), needs_entries: bool = True) -> dict[str, TunnelTable]:
     """The `wanted` entries, or all. The whole file must be valid, but other entries' variables may be unset."""
+    is_named = bool(path)
     path = find_file(path) or DEFAULT_FILE
-    document = _load(path)
+    document = _load(path, is_named)
     _check_keys(document, ("version", "defaults", "tunnels"), path)
     if document.get("version", FORMAT_VERSION) not in (FORMAT_VERSION, str(FORMAT_VERSION)):
         raise SettingsError(f"{path}: this tunnelkit reads only version = {FORMAT_VERSION}. Upgrade tunnelkit.")
@@ -136,9 +148,11 @@ def _layer(given: Mapping[str, object], source: Source, where: str, folder: str)
     return parse_layer(given, source, lambda key: f"{key} in {where}", folder)
 
 
-def _load(path: str) -> dict[str, object]:
+def _load(path: str, is_named: bool = True) -> dict[str, object]:
     try:
         with open(local_path(path), "rb") as file:
+            if not is_named:  # In a shared folder, another user may have put a file here since the search.
+                check_owners(path, [os.fstat(file.fileno()).st_uid])
             data = file.read(MAX_FILE + 1)
     except (OSError, ValueError) as error:
         why = error.strerror if isinstance(error, OSError) else error
@@ -150,6 +164,7 @@ def _load(path: str) -> dict[str, object]:
     try:
         text = webencodings.decode(data, "utf-8", "strict")[0]
         text = text.replace("\r\n", "\n").replace("\r", "\n")
+        check_cost(text, path)
         return tomllib.loads(text)
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
@@ -163,6 +178,19 @@ def _load(path: str) -> dict[str, object]:
             problem += ". That line has a curly quote or an invisible character, as text from a web page may: retype it"
     # Raised out here: both errors above carry the whole document, secrets and all.
     raise SettingsError(f"{path} is not valid TOML: {problem}.")
+
+
+def check_cost(text: str, path: str) -> None:
+    """Raise SettingsError for TOML that would take tomllib many seconds or hundreds of megabytes to parse."""
+    structure = _STRING_OR_COMMENT.sub(lambda match: "\n" * match[0].count("\n"), text)
+    if found := _LONG_KEY.search(structure):
+        line = structure.count("\n", 0, found.start()) + 1
+        raise SettingsError(
+            f"{path} is nested too deeply: line {line} has a key of more than {MAX_KEY_PARTS} dotted parts. "
+            "If that is a value, put it in quotes."
+        )
+    if sum(map(structure.count, ".=[{")) > MAX_ITEMS:
+        raise SettingsError(f"{path} has more than {MAX_ITEMS} keys, tables and lists. Split it into several files.")
 
 
 def _table(value: object, where: str) -> dict[str, object]:

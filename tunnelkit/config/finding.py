@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from tunnelkit.errors import SettingsError
@@ -13,15 +14,31 @@ _ROOT_MARKS = (".git", ".hg", ".jj")
 
 
 def find_file(given: str | None = None) -> str | None:
-    """Its path, or None if there is none. Raises SettingsError for one in a parent folder that is another user's."""
-    if given or os.path.lexists(DEFAULT_FILE):
-        return given or DEFAULT_FILE
-    for folder in _folders_up_to_root():
-        path = str(folder / DEFAULT_FILE)
-        if os.path.exists(path):
-            _check_owner(path)
+    """Return the path of the file in force, or None if there is none.
+
+    Raises SettingsError if the file was found, not `given`, and belongs to neither this user nor root.
+    """
+    if given:
+        return given
+    for path in (DEFAULT_FILE, *(str(folder / DEFAULT_FILE) for folder in _folders_up_to_root())):
+        if os.path.lexists(path):
+            _check_found(path)
             return path
     return None
+
+
+def check_owners(path: str, owners: Iterable[int]) -> None:
+    """Raise SettingsError unless each of the uids that control the found file at `path` is this user's or root's.
+
+    The file can run programs through `ssh_option`, and anybody can leave one in a shared folder such as /tmp.
+    Windows reports no owners, so there only the file in the current folder is accepted.
+    """
+    is_trusted = path == DEFAULT_FILE if sys.platform == "win32" else set(owners) <= {os.geteuid(), 0}
+    if not is_trusted:
+        raise SettingsError(
+            f"{os.path.abspath(path)} is not known to be your own file or root's, and it could run programs, so it is "
+            f"not read. If you trust it, name it: -f {path} (`file` in Python)."
+        )
 
 
 def real_path(path: str | None) -> str:
@@ -42,10 +59,20 @@ def _folders_up_to_root() -> list[Path]:
     return []
 
 
-def _check_owner(path: str) -> None:
-    """Whoever owns a symbolic link chooses the file, so both must be ours."""
-    if sys.platform == "win32" or {os.lstat(path).st_uid, os.stat(path).st_uid} != {os.geteuid()}:
+def _check_found(path: str) -> None:
+    """Raise SettingsError unless the file, and every symbolic link that leads to it, has a trusted owner."""
+    try:
+        owners = [os.stat(path).st_uid, *_link_owners(Path(path))]
+    except OSError as error:
         raise SettingsError(
-            f"{path} is not known to be your own file, and it could run programs, so it is not read. "
-            "If you trust it, name it with -f (`file` in Python)."
-        )
+            f"Cannot read {path}: {error.strerror}. Name the file with -f (`file` in Python)."
+        ) from None
+    check_owners(path, owners)
+
+
+def _link_owners(path: Path) -> Iterator[int]:
+    """Yield the owner of each symbolic link on the way to `path`. Any of them can choose which file is read."""
+    for part in (path, *path.parents):
+        if part.is_symlink():
+            yield part.lstat().st_uid
+            yield from _link_owners(part.parent / part.readlink())

@@ -20,6 +20,7 @@ from tunnelkit.engine.idleness import Idleness
 from tunnelkit.engine.lifecycle import Lifecycle, Phase
 from tunnelkit.engine.reporter import Reporter
 from tunnelkit.engine.services import Services
+from tunnelkit.engine.summaries import summary
 from tunnelkit.errors import GatewayError, ListenError, TunnelError, our_bug, tunnel_closed, tunnel_forked
 from tunnelkit.forward.admission import Admission
 from tunnelkit.forward.base import Forward, Resources
@@ -212,9 +213,10 @@ class Engine:
         self._check_open()
         return kind(await self._sessions.open(command, with_agent), self._streams)
 
-    def status(self) -> Status:
+    def status(self, *, public: bool = False) -> Status:
+        """Return the status. A `public` one is for the health port: it quotes no server and no other program."""
         self._check_not_forked()
-        reason = self._why_not_ready()
+        reason = self._why_not_ready(public)
         return Status(
             name=self.plan.name,
             gateway=self.plan.shown_gateway,
@@ -364,19 +366,25 @@ class Engine:
             self._services.go_stale()
         self.reporter.announce(self.state, change, self.lifecycle.failure or self.pool.error)
 
-    def _why_not_ready(self) -> str | None:
+    def _why_not_ready(self, public: bool = False) -> str | None:
+        """Every error must go through `told`, because its message may quote a secret that a `public` reason hides."""
+
+        def told(error: TunnelError | None, forward: ForwardSpec | None = None) -> str:
+            return summary(error, forward) if error and public else str(error or "")
+
         state = self.state
         if state in ("closed", "failed"):
-            return f"The tunnel is {state}. {self.lifecycle.failure or ''}".strip()
+            return f"The tunnel is {state}. {told(self.lifecycle.failure)}".strip()
         if self.lifecycle.is_ending:
             return "The tunnel is shutting down."
         if state == "idle" or (self.plan.settings.on_demand and state == "connecting" and not self.pool.error):
             return None  # A client that comes now is served, as far as anybody knows.
         if state != "up":
-            return f"The tunnel is {state}. {self.pool.error or ''}".strip()
+            return f"The tunnel is {state}. {told(self.pool.error)}".strip()
         for forward in self.forwards.waiting:
-            return str(forward.problem or f"The forward {forward.name} is being set up.")
-        return self._resumer.why_not_ready if self._resumer else None
+            return told(forward.problem, forward.spec) or f"The forward {forward.name} is being set up."
+        reason = self._resumer.why_not_ready if self._resumer else None
+        return "The far end that `resume` needs is not running, or not reached." if reason and public else reason
 
     def _totals(self) -> Totals:
         return totals([self._streams.counters, *self.forwards.counters])

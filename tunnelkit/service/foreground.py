@@ -96,7 +96,8 @@ async def serve(
         if health is not None:
             from tunnelkit.service.health import health_server
 
-            await stack.enter_async_context(health_server(health, lambda: [engine.status() for engine in engines]))
+            serving = health_server(health, lambda: [engine.status(public=True) for engine in engines])
+            await stack.enter_async_context(serving)
         try:
             async with anyio.create_task_group() as group:
                 for engine in engines:

@@ -1,16 +1,22 @@
 """The read-only health server. A request only looks at the tunnels' status: it never dials.
 
 A connection carries one request, of at most MAX_REQUEST bytes, and lasts at most TIME_LIMIT seconds.
+
+The server has no login, so it must be given public statuses, which quote no server and no other program. On loopback
+it also checks the Host header: a web page can point its own DNS name at 127.0.0.1, and its browser would then let it
+read the answers.
 """
 
 import asyncio
 import contextlib
+import ipaddress
 import json
 import logging
 import os
 from collections.abc import AsyncIterator, Callable, Sequence
 from functools import partial
 from http import HTTPStatus
+from urllib.parse import urlsplit
 
 import anyio
 import h11
@@ -32,8 +38,11 @@ _TEXT = "text/plain; charset=utf-8"
 Snapshot = Callable[[], Sequence[Status]]
 
 
-def respond(received: bytes, snapshot: Snapshot) -> bytes | None:
-    """The whole response to what a client has sent so far, or None if its request is not complete yet."""
+def respond(received: bytes, snapshot: Snapshot, loopback_name: str | None = None) -> bytes | None:
+    """Return the whole response to what a client has sent so far, or None if its request is not complete yet.
+
+    `loopback_name` is the host that the server was told to listen on, if that is on loopback.
+    """
     parser = h11.Connection(h11.SERVER, max_incomplete_event_size=MAX_REQUEST - 1)
     parser.receive_data(received[:MAX_REQUEST])
     try:
@@ -42,6 +51,9 @@ def respond(received: bytes, snapshot: Snapshot) -> bytes | None:
         return _response(error.error_status_hint, _TEXT, b"bad request\n")
     if not isinstance(request, h11.Request):
         return None
+    host = dict(request.headers).get(b"host")  # Browsers always send one, but HTTP/1.0 probes need not.
+    if loopback_name and host and not _is_local_host(host.decode("latin-1"), loopback_name):
+        return _response(403, _TEXT, b"the Host must be localhost or an IP address\n", request.method != b"HEAD")
     if request.method not in (b"GET", b"HEAD"):
         return _response(405, _TEXT, b"only GET and HEAD\n")
     return _response(*_route(request.target.partition(b"?")[0], snapshot), send_body=request.method == b"GET")
@@ -49,9 +61,15 @@ def respond(received: bytes, snapshot: Snapshot) -> bytes | None:
 
 @contextlib.asynccontextmanager
 async def health_server(where: Endpoint, snapshot: Snapshot) -> AsyncIterator[None]:
-    # The oldest client is the one to go, so that slow ones cannot shut out a probe.
-    clients = ClientSet(partial(_serve, snapshot), MAX_CLIENTS, evict=True)
+    """Serve health at `where` for the length of the block. Raises ListenError."""
     where = Endpoint(where.host or "127.0.0.1", where.port)
+
+    def answer(received: bytes) -> bytes | None:
+        return respond(received, snapshot, where.host if is_loopback else None)
+
+    is_loopback = True  # A client may arrive before the addresses are known.
+    # The oldest client is the one to go, so that slow ones cannot shut out a probe.
+    clients = ClientSet(partial(_serve, answer), MAX_CLIENTS, evict=True)
     try:
         server = await asyncio.start_server(clients.accept, where.host, where.port, limit=MAX_REQUEST)
     except (OSError, UnicodeError) as error:
@@ -60,6 +78,7 @@ async def health_server(where: Endpoint, snapshot: Snapshot) -> AsyncIterator[No
         raise ListenError(
             f"Cannot serve health on {where}: {why}. Choose another --health (TUNNELKIT_HEALTH)."
         ) from error
+    is_loopback = all(ipaddress.ip_address(sock.getsockname()[0]).is_loopback for sock in server.sockets)
     log.info("Health is served on http://%s.", Endpoint(*server.sockets[0].getsockname()[:2]))
     try:
         yield
@@ -68,11 +87,24 @@ async def health_server(where: Endpoint, snapshot: Snapshot) -> AsyncIterator[No
         clients.close()
 
 
-async def _serve(snapshot: Snapshot, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+def _is_local_host(header: str, own_name: str) -> bool:
+    """Return whether a Host header is one that no stranger's DNS controls: an address, localhost or `own_name`."""
+    try:
+        name = (urlsplit(f"//{header}").hostname or "").removesuffix(".")
+        if name not in ("localhost", own_name.lower().removesuffix(".")):
+            ipaddress.ip_address(name)
+    except ValueError:
+        return False
+    return True
+
+
+async def _serve(
+    answer: Callable[[bytes], bytes | None], reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+) -> None:
     try:
         with anyio.move_on_after(TIME_LIMIT):
             received = b""
-            while (response := respond(received, snapshot) if received else None) is None:
+            while (response := answer(received) if received else None) is None:
                 chunk = await reader.read(MAX_REQUEST)
                 if not chunk:
                     return

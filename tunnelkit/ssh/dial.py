@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 import anyio
 import asyncssh
 
-from tunnelkit.errors import GatewayError, HostKeyError, TunnelError
+from tunnelkit.errors import GatewayError, HostKeyError, TunnelError, reworded
 from tunnelkit.model.events import Notice, PromptHandler
 from tunnelkit.runtime.tasks import TaskScope
 from tunnelkit.runtime.threads import in_thread
@@ -238,6 +238,6 @@ class DialAttempt:
         proved = self._client is not None and self._client.proved
         failure = explain(error, self._hop, self._carrier, self._login if proved else None, self.clock)
         if isinstance(failure, GatewayError) and self.notices.latest:
-            failure = GatewayError(f"{failure}\nIt had said: {self.notices.latest[-_MAX_LAST_WORDS:]}")
+            failure = reworded(failure, f"{failure}\nIt had said: {self.notices.latest[-_MAX_LAST_WORDS:]}")
         was_cut = isinstance(error, asyncssh.ConnectionLost) or not isinstance(error, asyncssh.DisconnectError)
         return self.approval.judge(failure, was_turned_away=not was_cut)

@@ -7,7 +7,7 @@ import os
 
 import asyncssh
 
-from tunnelkit.errors import GatewayError, HostKeyError, TunnelError
+from tunnelkit.errors import GatewayError, HostKeyError, ProxyCommandError, TunnelError
 from tunnelkit.model.secrets import printable
 from tunnelkit.runtime import files
 from tunnelkit.ssh import algorithms
@@ -48,7 +48,8 @@ def explain(error: Exception, hop: Hop, carrier: Carrier, login: Login | None, c
         message = _nothing_in_common(hop, detail)
     else:
         message = _ended(error, detail, hop, carrier, in_login=login is not None)
-    return GatewayError(message + (hop.masked(carrier.proxy.report) if carrier.proxy else ""))
+    kind = ProxyCommandError if carrier.proxy and not carrier.wire.received else GatewayError
+    return kind(message + (hop.masked(carrier.proxy.report) if carrier.proxy else ""))
 
 
 def _nothing_in_common(hop: Hop, detail: str) -> str:
