@@ -40,7 +40,8 @@ def settings(**arguments):
 def test_keywords_flags_and_secret_variables_match_the_table():
     assert list(Options.__annotations__) == list(SETTINGS)
     flags = {flag for option in typer.main.get_command(build("open")).commands["open"].params for flag in option.opts}
-    assert {name for name in SETTINGS if "--" + name.replace("_", "-") not in flags} == {"password", "key_passphrase"}
+    without_flag = {name for name in SETTINGS if "--" + name.replace("_", "-") not in flags}
+    assert without_flag == {"password", "key_passphrase", "proxy_password"}
     secrets = [name.upper() for name, setting in SETTINGS.items() if setting.secret]
     assert {f"TUNNELKIT_{name}{end}" for name in secrets for end in ("", "_FILE")} == SECRET_VARIABLES
 

@@ -46,6 +46,7 @@ class Options(TypedDict, total=False):
     allow: Strings | None
     reverse: Strings | None
     socks: int | str | Sequence[int | str] | None
+    proxy_password: str | None
     max_connections: int | None
     window_budget: int | str | None
     check: bool | None

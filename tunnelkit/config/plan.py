@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
-from typing import NotRequired, Self, TypedDict
+from typing import Any, NotRequired, Self, TypedDict
 
 from tunnelkit.config.layers import Origin, Source
 from tunnelkit.config.setting import revealed
@@ -12,6 +12,7 @@ from tunnelkit.model.addresses import (
     Endpoint,
     ForwardKind,
     ForwardSpec,
+    PrivateProxy,
     Service,
     Target,
     parse_gateway,
@@ -44,6 +45,7 @@ class ForwardJson(TypedDict):
     target: EndpointJson | None
     name: str
     listen_given: bool
+    private: NotRequired[dict[str, Any]]
 
 
 class PlanJson(TypedDict):
@@ -168,13 +170,16 @@ class Plan:
 
 
 def forward_to_json(spec: ForwardSpec) -> ForwardJson:
-    return {
+    data: ForwardJson = {
         "kind": spec.kind,
         "listen": _endpoint_json(spec.listen),
         "target": None if spec.target is None else _endpoint_json(spec.target),
         "name": spec.name,
         "listen_given": spec.listen_given,
     }
+    if spec.private is not None:
+        data["private"] = asdict(spec.private)
+    return data
 
 
 def _endpoint_json(endpoint: Target) -> EndpointJson:
@@ -185,7 +190,8 @@ def _endpoint_json(endpoint: Target) -> EndpointJson:
 
 def forward_from_json(data: ForwardJson) -> ForwardSpec:
     target = None if data["target"] is None else _target_from(data["target"])
-    return ForwardSpec(data["kind"], Endpoint(**data["listen"]), target, data["name"], data["listen_given"])
+    private = PrivateProxy(**data["private"]) if "private" in data else None
+    return ForwardSpec(data["kind"], Endpoint(**data["listen"]), target, data["name"], data["listen_given"], private)
 
 
 def _target_from(data: EndpointJson) -> Target:

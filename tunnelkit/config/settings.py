@@ -157,6 +157,9 @@ class TunnelSettings(BaseModel):
         NoDecode,
         Setting(values.several(values.address), "Run a SOCKS and HTTP proxy.", "[ADDR:]PORT", "-D", many=True),
     ] = ()
+    proxy_password: Annotated[
+        SecretStr | None, Setting(values.proxy_password, "The password that -D ports ask for.", secret=True)
+    ] = None
     max_connections: Annotated[int, Setting(values.integer(1, 10**7), "Open at once; more wait (10000).", "N")] = 10_000
     window_budget: Annotated[int, Setting(values.size, "Memory shared by downloads in flight (64MiB).", "SIZE")] = (
         64 << 20

@@ -195,6 +195,14 @@ def network(value: object) -> str:
         raise ValueError("expected an address or a network, such as 10.0.0.0/8") from None
 
 
+def proxy_password(value: object) -> str:
+    """A password that SOCKS5 can carry. An empty one is refused, because it would leave the proxy open."""
+    password = text(value)
+    if not 0 < len(password.encode(errors="replace")) <= 255:
+        raise ValueError("expected from 1 to 255 bytes")
+    return password
+
+
 def bind_address(value: object) -> str:
     host = word(value).removeprefix("[").removesuffix("]")
     if host != "*" and (host.isdigit() or not is_host(host)):

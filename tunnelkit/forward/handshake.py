@@ -1,5 +1,6 @@
 """What a proxy protocol must do: read where a client wants to go, and say how to answer it. It does no I/O itself."""
 
+import hmac
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
@@ -25,6 +26,15 @@ class BadRequest(Exception):
         self.reply = reply
 
 
+class Answered(BadRequest):
+    """A request that gets its `reply` from the proxy itself. That is part of the protocol, and counts as no failure."""
+
+
+def is_password(given: bytes, password: str) -> bool:
+    """Whether a client gave the password. The time that this takes does not tell how near a guess was."""
+    return hmac.compare_digest(given, password.encode(errors="surrogateescape"))
+
+
 @dataclass(frozen=True)
 class ProxyRequest:
     """The target that a client has asked for, and the answers that it understands."""
@@ -45,6 +55,8 @@ async def read_in_time(handshake: Handshake, read: Read, write: Write, counters:
     try:
         with anyio.fail_after(HANDSHAKE_TIMEOUT):
             return await handshake(read, write)
+    except Answered:
+        raise
     except (TimeoutError, BadRequest) as problem:
         why = str(problem) or f"it had not said where to connect after {HANDSHAKE_TIMEOUT:g} s"
         counters.failed("bad_request", f"A proxy client was turned away: {why}.")

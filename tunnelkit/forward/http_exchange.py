@@ -32,11 +32,11 @@ def end_to_end(message: h11.Request | h11.Response) -> list[tuple[bytes, bytes]]
     return [*kept, (b"Connection", b"close")]
 
 
-def error_response(status: int, cause: str) -> bytes:
+def error_response(status: int, cause: str, headers: str = "") -> bytes:
     """The cause is in the first line too, as that is all that most clients show of a refused CONNECT."""
     body = f"tunnelkit: {cause}\n".encode(errors="replace")
     head = (
-        f"HTTP/1.1 {status} {HTTPStatus(status).phrase}: {printable(cause, _MAX_REASON)}\r\n"
+        f"HTTP/1.1 {status} {HTTPStatus(status).phrase}: {printable(cause, _MAX_REASON)}\r\n{headers}"
         f"Content-Type: text/plain; charset=utf-8\r\nContent-Length: {len(body)}\r\nConnection: close\r\n\r\n"
     )
     return head.encode("ascii", "replace") + body

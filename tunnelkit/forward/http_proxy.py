@@ -3,24 +3,27 @@
 It reads at most MAX_HEAD bytes, and nothing beyond the head.
 """
 
+import base64
+import contextlib
 import re
 from functools import partial
 
 import h11
 
 from tunnelkit.errors import TargetError, TunnelError
-from tunnelkit.forward.handshake import BadRequest, ProxyRequest, Read
+from tunnelkit.forward.handshake import Answered, BadRequest, ProxyRequest, Read, is_password
 from tunnelkit.forward.http_exchange import MAX_HEAD, Exchange, end_to_end, error_response
 from tunnelkit.model.addresses import Endpoint, is_host
 
 _ESTABLISHED = b"HTTP/1.1 200 Connection established\r\n\r\n"
+_CHALLENGE = error_response(407, "This proxy needs its password.", 'Proxy-Authenticate: Basic realm="tunnelkit"\r\n')
 _HTTP_PORT = 80
 _URL = re.compile(rb"http://(?:[^/?#]*@)?([^/?#]*)([^#]*).*", re.IGNORECASE)
 _AUTHORITY = re.compile(r"(?:\[([^\]]+)\]|([^:]+))(?::([0-9]{0,5}))?")
 
 
-async def read_request(read: Read) -> ProxyRequest:
-    """Raises BadRequest."""
+async def read_request(read: Read, password: str | None = None) -> ProxyRequest:
+    """Read the head of a client's request. Raises BadRequest, also if it lacks the port's `password`."""
     client = h11.Connection(h11.SERVER, max_incomplete_event_size=MAX_HEAD)
     client.receive_data(await _read_head(read))
     try:
@@ -28,6 +31,8 @@ async def read_request(read: Read) -> ProxyRequest:
     except h11.RemoteProtocolError as error:  # Its text quotes the request, which may hold a secret.
         raise _bad("its HTTP request is malformed", error.error_status_hint) from None
     assert isinstance(request, h11.Request)
+    if password is not None:
+        _check_password(request, password)
     if request.method == b"CONNECT":
         return ProxyRequest(_target(request.target), _ESTABLISHED, _refusal)
 
@@ -52,6 +57,17 @@ async def _read_head(read: Read) -> bytes:
     if b"\nhost:" in head.lower():
         return bytes(head)
     return bytes(head).replace(b"\n", b"\nHost: none\r\n", 1)  # h11 insists on one, but only the first line counts.
+
+
+def _check_password(request: h11.Request, password: str) -> None:
+    header = dict(request.headers).get(b"proxy-authorization")
+    if header is None:  # Browsers and git send a password only once they have been asked for it.
+        raise Answered("it gave no password", _CHALLENGE)
+    with contextlib.suppress(ValueError):
+        scheme, credentials = header.split()
+        if scheme.lower() == b"basic" and is_password(base64.b64decode(credentials).partition(b":")[2], password):
+            return
+    raise BadRequest("its password is wrong", _CHALLENGE)
 
 
 def _target(authority: bytes, default_port: int = 0) -> Endpoint:

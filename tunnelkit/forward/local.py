@@ -3,7 +3,6 @@
 import socket
 from dataclasses import replace
 
-from tunnelkit.forward import proxy
 from tunnelkit.forward.base import Forward, Resources
 from tunnelkit.forward.instances import Instances, ServiceTarget
 from tunnelkit.forward.listener import Listener
@@ -57,7 +56,7 @@ class LocalForward(Forward):
     async def _find_targets(self) -> TargetSource:
         target = self.spec.target
         if target is None:
-            return ProxyTargets(proxy.read_request, self._resources.opener, self.counters)
+            return ProxyTargets(self.spec, self._resources.settings, self._resources.opener, self.counters)
         if isinstance(target, Service):
             self._instances = await self._resources.follow(target)
             return ServiceTarget(self._instances, self.counters)

@@ -1,13 +1,17 @@
-"""The server's side of a CONNECT in SOCKS5 (RFC 1928), 4 and 4a, without authentication. It reads at most 520 bytes."""
+"""The server's side of a CONNECT in SOCKS5 (RFC 1928), 4 and 4a. It does no I/O of its own.
+
+A request is at most 520 bytes, and a SOCKS5 login (RFC 1929) at most 513 more.
+"""
 
 import ipaddress
 
 from tunnelkit.errors import TargetError, TunnelError
-from tunnelkit.forward.handshake import BadRequest, ProxyRequest, Read, Write
+from tunnelkit.forward.handshake import BadRequest, ProxyRequest, Read, Write, is_password
 from tunnelkit.model.addresses import Endpoint, is_host
 
 _CONNECT = 1
 _NO_AUTHENTICATION = 0
+_PASSWORD = 2
 _IPV4 = 1
 _NAME = 3
 _IPV6 = 4
@@ -25,20 +29,35 @@ _REJECTED_4 = bytes([0, 91, 0, 0, 0, 0, 0, 0])
 _MAX_TEXT_4 = 255
 
 
-async def read_request(read: Read, write: Write) -> ProxyRequest:
-    """A Handshake."""
+async def read_request(read: Read, write: Write, password: str | None = None) -> ProxyRequest:
+    """Read a client's request. Raises BadRequest, also if the client does not give the port's `password`."""
     version, second = await read(2)
     if version == 5:
-        return await _read_version_5(read, write, methods=second)
+        await _log_in(read, write, await read(second), password)
+        return await _read_version_5(read)
     if version == 4:
+        if password is not None:
+            raise BadRequest("this port has a password, which SOCKS4 cannot give (use a socks5h:// URL)", _REJECTED_4)
         return await _read_version_4(read, command=second)
     raise BadRequest("it does not speak SOCKS (use a socks5h:// URL)")
 
 
-async def _read_version_5(read: Read, write: Write, methods: int) -> ProxyRequest:
-    if _NO_AUTHENTICATION not in await read(methods):
-        raise BadRequest("it insists on authentication, and there is none", b"\x05\xff")
-    await write(bytes([5, _NO_AUTHENTICATION]))
+async def _log_in(read: Read, write: Write, offered: bytes, password: str | None) -> None:
+    """Choose among the methods that a SOCKS5 client has offered, and check its password. Any user name will do."""
+    method = _NO_AUTHENTICATION if password is None else _PASSWORD
+    if method not in offered:
+        why = "it gave no password" if password else "it insists on authentication, and there is none"
+        raise BadRequest(why, b"\x05\xff")
+    await write(bytes([5, method]))
+    if password is not None:
+        _, user_length = await read(2)
+        *_, password_length = await read(user_length + 1)
+        if not is_password(await read(password_length), password):
+            raise BadRequest("its password is wrong", b"\x01\x01")
+        await write(b"\x01\x00")
+
+
+async def _read_version_5(read: Read) -> ProxyRequest:
     version, command, _, kind = await read(4)
     if version != 5 or kind not in (_IPV4, _NAME, _IPV6):
         raise BadRequest("its request is malformed", _reply(_BAD_ADDRESS_TYPE if version == 5 else _FAILURE))

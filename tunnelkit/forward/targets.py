@@ -8,9 +8,12 @@ from typing import Protocol
 
 import anyio
 
+from tunnelkit.config.settings import TunnelSettings
 from tunnelkit.errors import TunnelError
-from tunnelkit.forward.handshake import BadRequest, Handshake, read_in_time
-from tunnelkit.model.addresses import Endpoint
+from tunnelkit.forward import proxy
+from tunnelkit.forward.direct import Bypass
+from tunnelkit.forward.handshake import BadRequest, read_in_time
+from tunnelkit.model.addresses import Endpoint, ForwardSpec
 from tunnelkit.relay.counters import Counters
 from tunnelkit.relay.opener import Opener
 from tunnelkit.relay.upstream import Upstream
@@ -51,8 +54,10 @@ class FixedTarget:
 class ProxyTargets:
     """Leads each client to the target that it asks for. It is told of success only once the upstream is open."""
 
-    def __init__(self, handshake: Handshake, opener: Opener, counters: Counters) -> None:
-        self._handshake = handshake
+    def __init__(self, spec: ForwardSpec, settings: TunnelSettings, opener: Opener, counters: Counters) -> None:
+        password = settings.proxy_password.get_secret_value() if settings.proxy_password else None
+        self._handshake = partial(proxy.read_request, password=spec.private.password if spec.private else password)
+        self._bypass = Bypass(settings.target_timeout) if spec.private else None
         self._opener = opener
         self._counters = counters
 
@@ -64,7 +69,7 @@ class ProxyTargets:
             await _refuse(client, problem.reply)
             raise ConnectionAbortedError from None
         try:
-            upstream = await self._opener.open(request.target, self._counters, partial(sockets.was_reset, client))
+            upstream = await self._open(request.target, client)
         except TunnelError as error:
             await _refuse(client, request.refusal(error))
             raise
@@ -77,6 +82,11 @@ class ProxyTargets:
 
     async def check(self, link: Link) -> None:
         """There is no target until a client names one."""
+
+    async def _open(self, target: Endpoint, client: socket.socket) -> Upstream:
+        if self._bypass is not None and self._bypass.covers(target.host):
+            return await self._bypass.open(target)
+        return await self._opener.open(target, self._counters, partial(sockets.was_reset, client))
 
 
 async def _read_exactly(client: socket.socket, size: int) -> bytes:

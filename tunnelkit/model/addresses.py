@@ -78,6 +78,16 @@ class GatewayAddress:
 
 
 @dataclass(frozen=True)
+class PrivateProxy:
+    """What sets the proxy that `run` adds for its command apart from a `-D` port.
+
+    It asks for a password of its own, and connects to this machine's loopback where a `-D` port reaches the gateway's.
+    """
+
+    password: str = field(repr=False)
+
+
+@dataclass(frozen=True)
 class ForwardSpec:
     """A forward as it was asked for. SOCKS has no target, on either side; the name is empty until `named` gives one."""
 
@@ -86,6 +96,7 @@ class ForwardSpec:
     target: Target | None
     name: str = ""
     listen_given: bool = field(default=True, compare=False)
+    private: PrivateProxy | None = None
 
 
 class _Malformed(Exception):

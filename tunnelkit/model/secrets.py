@@ -4,7 +4,9 @@ import os
 import re
 
 SECRET_VARIABLES = frozenset(
-    f"TUNNELKIT_{name}{suffix}" for name in ("KEY", "KEY_PASSPHRASE", "PASSWORD") for suffix in ("", "_FILE")
+    f"TUNNELKIT_{name}{suffix}"
+    for name in ("KEY", "KEY_PASSPHRASE", "PASSWORD", "PROXY_PASSWORD")
+    for suffix in ("", "_FILE")
 )
 
 # Armour, or how a key starts once the armour is gone or the whole file is wrapped in base64.

@@ -2,6 +2,8 @@
 
 import contextlib
 import logging
+import re
+import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -59,33 +61,39 @@ async def run_with_tunnel(
             tunnel = await _tunnel(held, choice, surroundings.has_proxy, ask_until_started)
             if isinstance(tunnel, Attachment) and isinstance(choice.wanted, AnyTunnel):
                 surroundings = replace(surroundings, entry=None)  # Our entry of that name may have no bearing on it.
-            status = await _status(tunnel, surroundings.has_proxy)
-            environment = public_environ() | _variables(tunnel, status, surroundings)
+            status, added = await _prepare(tunnel, surroundings)
+            environment = public_environ() | added
             exit_code = await command.run([fill_in(word, status) for word in words], environment)
     assert exit_code is not None
     return exit_code
 
 
-async def _status(tunnel: Linked, needs_proxy: bool) -> Status:
-    """The tunnel as the command is to see it. A proxy that is added for the command is called `socks` there."""
-    status = variables.without_own_proxies(tunnel.status())
-    if not needs_proxy or variables.proxy_of(status):
-        return status
-    spec = variables.own_proxy()
+async def _add_proxy(tunnel: Linked, status: Status, password: str) -> tuple[Status, str]:
+    """Add the command's own proxy. Return its address, and a status in which it is `socks` unless that is taken."""
+    spec = variables.own_proxy(password)
     await tunnel.add(spec)
     (added,) = (each for each in tunnel.status().forwards if each.name == spec.name)
     if all(each.name != "socks" for each in status.forwards):
         added = replace(added, name="socks")
-    return replace(status, forwards=[*status.forwards, added])
+    return replace(status, forwards=[*status.forwards, added]), added.address
 
 
-def _variables(tunnel: Linked, status: Status, surroundings: Surroundings) -> dict[str, str]:
+async def _prepare(tunnel: Linked, surroundings: Surroundings) -> tuple[Status, dict[str, str]]:
+    """Return the tunnel as the command is to see it, and the command's variables."""
+    status = variables.without_own_proxies(tunnel.status())
+    result = {}
+    if surroundings.has_proxy:
+        password = secrets.token_hex(16)
+        status, address = await _add_proxy(tunnel, status, password)
+        result = variables.proxy_variables(f"http://{address}", status)
     description = tunnel.description if isinstance(tunnel, Attachment) else None
     table = variables.entry_table(surroundings.entry, surroundings.file, description)
-    proxy = variables.proxy_of(status) if surroundings.has_proxy else None
-    result = variables.proxy_variables(proxy, status) if proxy else {}
     result |= variables.tunnel_variables(status, table)
-    return result | {key: fill_in(value, status) for key, value in surroundings.given.items()}
+    result |= {key: fill_in(value, status) for key, value in surroundings.given.items()}
+    if surroundings.has_proxy:  # Only variables get the password, because any user can read a command's arguments.
+        url = re.compile(rf"(?<=://){re.escape(address)}\b")
+        result = {key: url.sub(f"tunnelkit:{password}@{address}", value) for key, value in result.items()}
+    return status, result
 
 
 async def _tunnel(

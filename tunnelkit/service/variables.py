@@ -7,8 +7,8 @@ from dataclasses import replace
 from tunnelkit.config.file import entry_names, read_env
 from tunnelkit.config.finding import find_file
 from tunnelkit.control.commands import Description
-from tunnelkit.model.addresses import Endpoint, ForwardSpec
-from tunnelkit.model.status import ForwardStatus, Status
+from tunnelkit.model.addresses import Endpoint, ForwardSpec, PrivateProxy
+from tunnelkit.model.status import Status
 from tunnelkit.service.placeholders import fill_in, variables
 
 _OWN_PROXY = "run_proxy_"
@@ -34,22 +34,21 @@ def without_own_proxies(status: Status) -> Status:
     return replace(status, forwards=[each for each in status.forwards if not each.name.startswith(_OWN_PROXY)])
 
 
-def proxy_of(status: Status) -> ForwardStatus | None:
-    return next((each for each in status.forwards if each.kind == "socks" and each.port), None)
+def own_proxy(password: str) -> ForwardSpec:
+    """Return the port that `run --proxy` adds. It is on loopback whatever `bind` says, as it serves one command."""
+    name = _OWN_PROXY + secrets.token_hex(3)
+    return ForwardSpec("socks", Endpoint("127.0.0.1"), None, name, private=PrivateProxy(password))
 
 
-def own_proxy() -> ForwardSpec:
-    """It is on loopback whatever `bind` says, as it is for one command alone."""
-    return ForwardSpec("socks", Endpoint("127.0.0.1"), None, _OWN_PROXY + secrets.token_hex(3))
+def proxy_variables(url: str, status: Status) -> dict[str, str]:
+    """Return the variables that send a command's requests to the HTTP proxy at `url`.
 
-
-def proxy_variables(proxy: ForwardStatus, status: Status) -> dict[str, str]:
-    """ALL_PROXY is the HTTP URL too, because several clients fail at the mere sight of a SOCKS one."""
-    values = dict.fromkeys(("http_proxy", "https_proxy", "all_proxy"), f"http://{proxy.address}")
-    # Through the proxy, the address of one of our own ports would lead to that port on the gateway.
-    # IPv6 addresses are left out, because some clients fail on brackets here.
+    ALL_PROXY is that URL too, because several clients fail at the mere sight of a SOCKS one.
+    """
+    values = dict.fromkeys(("http_proxy", "https_proxy", "all_proxy"), url)
+    # The proxy keeps all of loopback on this machine, so naming the usual spellings only saves them a detour. But a
+    # forward on another address must be named. IPv6 addresses are left out, because some clients fail on them here.
     ours = [each.address for each in status.forwards if each.kind == "local" and each.host and ":" not in each.host]
-    if ours:
-        inherited = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
-        values["no_proxy"] = ",".join([inherited, *ours] if inherited else ours)
+    inherited = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
+    values["no_proxy"] = ",".join(filter(None, [inherited, "localhost", "127.0.0.1", *ours]))
     return values | {name.upper(): value for name, value in values.items()}
