@@ -12,7 +12,7 @@ import typer
 from tunnelkit.config import values
 from tunnelkit.config.environment import misspelt_variables, variable
 from tunnelkit.config.plan import Plan
-from tunnelkit.config.settings import LOGIN_SETTINGS, ROUTE_SETTINGS, SETTINGS, TRUST_SETTINGS
+from tunnelkit.config.settings import CHAIN_SETTINGS, LOGIN_SETTINGS, SETTINGS, TRUST_SETTINGS
 from tunnelkit.config.sources import make_plan
 from tunnelkit.errors import SettingsError
 from tunnelkit.model.names import check_tunnel_name
@@ -63,7 +63,7 @@ LISTENER_SETTINGS = (
 """Those that mean nothing to a command that opens no port."""
 
 _HELP_GROUPS = {
-    "Gateway": ROUTE_SETTINGS,
+    "Gateway": CHAIN_SETTINGS,
     "Login": LOGIN_SETTINGS,
     "Host keys": TRUST_SETTINGS,
     "Listeners": LISTENER_SETTINGS,

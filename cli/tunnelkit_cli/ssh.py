@@ -52,13 +52,13 @@ def ssh(
       tunnelkit ssh -D 1080 -C -N box --name proxy
       tunnelkit ssh -M 0 -f -N -R 2222:localhost:22 box
     """
-    from tunnelkit.ssh.route import plan_route
+    from tunnelkit.ssh.chain import plan_chain
 
     arguments: SshArguments = context.obj
     for warning in arguments.warnings:
         log.warning("%s", warning)
     plan = _plan(arguments, flags)
-    config = plan_route(plan, plan.gateway)[-1].config
+    config = plan_chain(plan, plan.gateway)[-1].config
     plan = replace(plan, as_ssh=AsSsh(_command(arguments, config)), name=name and check_tunnel_name(name))
     if config.stdin_null:
         with open(os.devnull) as nothing:

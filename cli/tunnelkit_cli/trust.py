@@ -10,7 +10,7 @@ from tunnelkit_cli.help import App
 from tunnelkit_cli.options import LISTENER_SETTINGS, Flags, Gateway, with_flags
 
 if TYPE_CHECKING:
-    from tunnelkit.ssh.route import Hop
+    from tunnelkit.ssh.chain import Hop
 
 log = logging.getLogger("tunnelkit.cli")
 app = App()
@@ -29,27 +29,27 @@ def trust(flags: Flags, gateway: Gateway, as_json: output.Json = False) -> int:
       tunnelkit trust jumpbox
       tunnelkit trust jumpbox --host-key SHA256:…
     """
-    from tunnelkit.ssh.route import plan_routes
+    from tunnelkit.ssh.chain import plan_chains
 
     plan = flags.plan(gateway)
     code = 0
-    for route in plan_routes(plan):
+    for chain in plan_chains(plan):
         try:
-            _trust(route, as_json)
+            _trust(chain, as_json)
         except TunnelError as error:
             output.report(error)
             code = code or error.exit_code
     return code
 
 
-def _trust(route: "list[Hop]", as_json: bool) -> None:
+def _trust(chain: "list[Hop]", as_json: bool) -> None:
     from tunnelkit.runtime import loops
     from tunnelkit.ssh.gateway import Gateway as SshGateway
     from tunnelkit.ssh.trust.judge import Basis
     from tunnelkit_cli.terminal import prompter
 
     on_prompt = prompter()
-    *jumps, hop = route
+    *jumps, hop = chain
     policy = hop.settings.host_key_policy
     if policy not in ("strict", "accept-new"):
         policy = "ask" if on_prompt and not hop.config.batch_mode else "accept-new"

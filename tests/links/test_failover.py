@@ -22,7 +22,7 @@ from tests.lab.waiting import eventually, free_port, until
 from tunnelkit.config.sources import make_plan
 from tunnelkit.links import silence
 from tunnelkit.model.addresses import parse_gateways, parse_target
-from tunnelkit.ssh.route import plan_routes
+from tunnelkit.ssh.chain import plan_chains
 
 NO_KEEPALIVES = 1000
 """With this, only make-before-break can replace a frozen link within a test's patience."""
@@ -61,8 +61,8 @@ def test_each_has_its_own_address_and_block_and_settings_apply_to_all(home, monk
     (home / "config").write_text("Host a\nPort 1\nHost b\nUser bee\nPort 2\n")
 
     def places(**settings):
-        routes = plan_routes(make_plan("me@a,b,c:3", (), {"ssh_config": home / "config"} | settings))
-        return [(route[-1].config.user, route[-1].config.port) for route in routes]
+        chains = plan_chains(make_plan("me@a,b,c:3", (), {"ssh_config": home / "config"} | settings))
+        return [(chain[-1].config.user, chain[-1].config.port) for chain in chains]
 
     assert places()[:2] == [("me", 1), ("bee", 2)] and places()[2][1] == 3
     assert places(user="all", port=9) == [("all", 9)] * 3

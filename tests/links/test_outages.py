@@ -17,8 +17,8 @@ from tests.lab.waiting import free_port, until
 from tunnelkit.config.sources import make_plan
 from tunnelkit.links import dialler
 from tunnelkit.runtime import loops, network
+from tunnelkit.ssh.chain import plan_chain
 from tunnelkit.ssh.gateway import Gateway
-from tunnelkit.ssh.route import plan_route
 
 
 @pytest.mark.parametrize("outage", ["cut", "sshd restart", "frozen"])
@@ -114,7 +114,7 @@ def test_check_is_repeated_on_each_link_until_the_target_answers(sshd, link, mak
 
 async def test_dials_to_one_gateway_may_overlap(sshd, home):
     settings = sshd.settings | {"known_hosts": home / "hosts", "host_key_policy": "accept-new"}
-    gateway = Gateway(plan_route(make_plan(sshd.address, (), settings), sshd.address))
+    gateway = Gateway(plan_chain(make_plan(sshd.address, (), settings), sshd.address))
     for link in await asyncio.gather(*(gateway.dial() for _ in range(4))):
         await link.ping()
         assert not link.is_dead
@@ -124,7 +124,7 @@ async def test_dials_to_one_gateway_may_overlap(sshd, home):
 
 @pytest.mark.parametrize("run", [loops.run, asyncio.run])
 def test_a_dial_may_be_cancelled_just_as_its_socket_is_taken_up(sshd, monkeypatch, run):
-    gateway = Gateway(plan_route(make_plan(sshd.address, (), sshd.settings), sshd.address))
+    gateway = Gateway(plan_chain(make_plan(sshd.address, (), sshd.settings), sshd.address))
     connect, socks = network.connect, []
 
     async def cancelled_dial():

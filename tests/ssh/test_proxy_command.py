@@ -14,7 +14,7 @@ from tests.lab.sshd import make_key, public
 from tests.lab.target import exchange
 from tests.lab.waiting import eventually, until
 from tunnelkit import GatewayError
-from tunnelkit.ssh import route
+from tunnelkit.ssh import chain
 
 PASS_SOCKET = """
 import socket, sys
@@ -52,7 +52,7 @@ def test_its_sign_in_link_is_shown_as_it_comes(proxied, home, flags):
 
 
 async def test_a_slow_start_is_waited_for_unless_the_user_has_set_a_limit(proxied, monkeypatch):
-    monkeypatch.setattr(route, "DEFAULT_CONNECT_TIMEOUT", 1.5)
+    monkeypatch.setattr(chain, "DEFAULT_CONNECT_TIMEOUT", 1.5)
     async with tunnelkit.open("box", ssh_config=proxied("sleep 2")) as tunnel:
         assert tunnel.status().ready
     for limit in ({"connect_timeout": 0.5}, {"ssh_option": "ConnectTimeout=1"}):

@@ -188,7 +188,7 @@ SETTINGS: dict[str, Setting] = {
 }
 """Each field's parser and flag."""
 
-ROUTE_SETTINGS = ("user", "port", "jump", "ssh_config", "ssh_option")
+CHAIN_SETTINGS = ("user", "port", "jump", "ssh_config", "ssh_option")
 """With the gateway, these decide which machine a target's name leads to."""
 LOGIN_SETTINGS = ("key", "key_passphrase", "password", "forward_agent", "forward_agent_keys")
 TRUST_SETTINGS = ("known_hosts", "host_key_policy", "host_key")

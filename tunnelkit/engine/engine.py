@@ -39,10 +39,10 @@ from tunnelkit.runtime.fork import Owner, keep_loop_from_forks
 from tunnelkit.runtime.tasks import Changes, TaskScope
 from tunnelkit.runtime.threads import in_thread
 from tunnelkit.ssh.carrier import Trace
+from tunnelkit.ssh.chain import plan_chains
 from tunnelkit.ssh.configured import forwards_of
 from tunnelkit.ssh.dial import log_step
 from tunnelkit.ssh.gateway import Gateway
-from tunnelkit.ssh.route import plan_routes
 from tunnelkit.ssh.ssh_config import HostConfig
 
 if TYPE_CHECKING:
@@ -115,9 +115,9 @@ class Engine:
         self.lifecycle.enter(Phase.STARTING)
         keep_loop_from_forks()
         try:
-            routes = await in_thread(plan_routes, self.plan)
-            await self._bind_all(routes[0][-1].config, remembered or {})
-            gateways = await self.gateways.prepare(self.plan, routes, trace)
+            chains = await in_thread(plan_chains, self.plan)
+            await self._bind_all(chains[0][-1].config, remembered or {})
+            gateways = await self.gateways.prepare(self.plan, chains, trace)
             self._check_open()
             if not self.plan.settings.on_demand:
                 self._announce(LinkChange(f"Connecting to {' or '.join(map(str, gateways))}."))

@@ -9,9 +9,9 @@ from tunnelkit.engine.reporter import Reporter
 from tunnelkit.model.events import Audience, PromptHandler
 from tunnelkit.ssh.agent_filter import AgentFilter
 from tunnelkit.ssh.carrier import Trace
+from tunnelkit.ssh.chain import Hop, plan_chain
 from tunnelkit.ssh.gateway import Gateway
 from tunnelkit.ssh.login.keyring import Keyring
-from tunnelkit.ssh.route import Hop, plan_route
 
 
 class GatewaySet:
@@ -24,17 +24,17 @@ class GatewaySet:
         self._agents: list[AgentFilter] = []
 
     async def prepare(
-        self, plan: Plan, routes: Sequence[Sequence[Hop]], trace: Trace, audience: Audience | None = None
+        self, plan: Plan, chains: Sequence[Sequence[Hop]], trace: Trace, audience: Audience | None = None
     ) -> list[Gateway]:
         """Raises SettingsError. An `audience` takes the place of the tunnel's own."""
         on_prompt, on_notice = audience or self.audience
         gateways = []
-        for route in routes:
-            agent = AgentFilter(route[-1], self._reporter.agent_signed)
+        for chain in chains:
+            agent = AgentFilter(chain[-1], self._reporter.agent_signed)
             self._agents.append(agent)
-            gateway = Gateway(route, on_prompt, trace, await agent.start(), on_notice, self._keyring)
+            gateway = Gateway(chain, on_prompt, trace, await agent.start(), on_notice, self._keyring)
             if plan.settings.on_demand:  # It may have started on another network, or on none.
-                gateway.replan = partial(plan_route, plan, route[-1].typed)
+                gateway.replan = partial(plan_chain, plan, chain[-1].typed)
             gateways.append(gateway)
         return gateways
 

@@ -8,7 +8,7 @@ from typing import get_args
 
 from tunnelkit.config.layers import Source
 from tunnelkit.config.plan import Plan
-from tunnelkit.config.settings import LOGIN_SETTINGS, ROUTE_SETTINGS, SETTINGS, TRUST_SETTINGS
+from tunnelkit.config.settings import CHAIN_SETTINGS, LOGIN_SETTINGS, SETTINGS, TRUST_SETTINGS
 from tunnelkit.engine.engine import Engine
 from tunnelkit.engine.lifecycle import Phase
 from tunnelkit.engine.rearranging import Rearrangement
@@ -18,14 +18,14 @@ from tunnelkit.model.addresses import ForwardKind, named
 from tunnelkit.model.events import Audience, Notice, Prompt, ask
 from tunnelkit.model.status import Reloaded
 from tunnelkit.runtime.threads import in_thread
+from tunnelkit.ssh.chain import Hop, plan_chains
 from tunnelkit.ssh.configured import forwards_of
 from tunnelkit.ssh.dial import log_step
 from tunnelkit.ssh.link import Link
-from tunnelkit.ssh.route import Hop, plan_routes
 
 log = logging.getLogger(__name__)
 
-_OF_A_LINK = (*ROUTE_SETTINGS, *LOGIN_SETTINGS, *TRUST_SETTINGS, "keepalive", "connect_timeout", "login_timeout")
+_OF_A_LINK = (*CHAIN_SETTINGS, *LOGIN_SETTINGS, *TRUST_SETTINGS, "keepalive", "connect_timeout", "login_timeout")
 """The settings that a new link takes over."""
 _OF_FORWARDS = ("reverse", "socks")
 _LIVE = (*_OF_A_LINK, *_OF_FORWARDS, "drain", "connect_retries")
@@ -44,8 +44,8 @@ async def reload(engine: Engine, wanted: Plan, remembered: Mapping[str, int], ca
         plan = replace(_keeping(fixed, old, wanted), name=old.name)
         needs_link = plan.gateways != old.gateways or any(name in _OF_A_LINK for name in changed)
 
-        routes = await in_thread(plan_routes, plan)
-        specs = forwards_of(plan, routes[0][-1].config)
+        chains = await in_thread(plan_chains, plan)
+        specs = forwards_of(plan, chains[0][-1].config)
         named(specs, (each.name for each in engine.forwards if each.is_lent))  # This refuses a name that is lent.
         running = [each for each in engine.forwards if not each.is_lent]
         kept = [each.name for each in running if each.spec in specs]
@@ -53,7 +53,7 @@ async def reload(engine: Engine, wanted: Plan, remembered: Mapping[str, int], ca
         change = Rearrangement(engine, leaving, [spec for spec in specs if spec.name not in kept], remembered)
         if needs_link:
             await change.try_ports()
-        moving = _moving(engine, plan, routes, caller) if needs_link else contextlib.nullcontext()
+        moving = _moving(engine, plan, chains, caller) if needs_link else contextlib.nullcontext()
         async with moving as link:
             await change.prepare(link)
             engine.plan = plan
@@ -102,7 +102,7 @@ def _keeping(names: Sequence[str], old: Plan, new: Plan) -> Plan:
 
 
 @contextlib.asynccontextmanager
-async def _moving(engine: Engine, plan: Plan, routes: Sequence[Sequence[Hop]], caller: Audience) -> AsyncIterator[Link]:
+async def _moving(engine: Engine, plan: Plan, chains: Sequence[Sequence[Hop]], caller: Audience) -> AsyncIterator[Link]:
     own = engine.gateways.audience
     is_there = True
 
@@ -115,7 +115,7 @@ async def _moving(engine: Engine, plan: Plan, routes: Sequence[Sequence[Hop]], c
             caller.on_notice(notice)
 
     audience = Audience(on_prompt if caller.on_prompt else own.on_prompt, on_notice)
-    gateways = await engine.gateways.prepare(plan, routes, log_step, audience)
+    gateways = await engine.gateways.prepare(plan, chains, log_step, audience)
     try:
         async with engine.pool.keeper.moving_to([Dialler(gateway, engine.pool) for gateway in gateways]) as link:
             yield link

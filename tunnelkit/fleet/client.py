@@ -14,7 +14,7 @@ from tunnelkit.config.options import Path
 from tunnelkit.errors import FleetError, TunnelError, reworded
 from tunnelkit.fleet import records, rules
 from tunnelkit.fleet.records import Applied, Machine, State, Unit, UnitState
-from tunnelkit.fleet.socket_route import SocketRoute
+from tunnelkit.fleet.socket_transport import SocketTransport
 from tunnelkit.fleet.unit_file import Option, parse_unit, unit_text
 from tunnelkit.http import Transport, diffs, service
 from tunnelkit.http.service import Client, Params, Service, UncheckedJSON, variable
@@ -88,7 +88,7 @@ class Fleet(Client):
                 key_file=key_file or variable("FLEETCTL_KEY_FILE"),
             )
         elif address.is_socket:
-            transport = SocketRoute(tunnel, address.target)
+            transport = SocketTransport(tunnel, address.target)
         else:
             transport = Transport(tunnel, address.target)
         self._api = _API(transport, address, timeout)

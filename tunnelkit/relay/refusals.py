@@ -5,7 +5,7 @@ import asyncssh
 from tunnelkit.errors import TargetError
 from tunnelkit.model.addresses import Endpoint
 from tunnelkit.model.secrets import printable
-from tunnelkit.ssh.route import Hop
+from tunnelkit.ssh.chain import Hop
 
 _MAX_REASON = 200
 

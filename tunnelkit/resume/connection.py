@@ -15,7 +15,7 @@ from tunnelkit.relay.upstream import Upstream
 from tunnelkit.relay.window import STREAM_GROWTH, Window
 from tunnelkit.resume.protocol.frames import CLOSE, EOF, RESET
 from tunnelkit.resume.protocol.streams import FIRST_CREDIT, Streams
-from tunnelkit.ssh.route import Hop
+from tunnelkit.ssh.chain import Hop
 
 
 class Home(Protocol):

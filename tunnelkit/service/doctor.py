@@ -13,8 +13,8 @@ from tunnelkit.model.events import PromptHandler
 from tunnelkit.runtime.threads import in_thread
 from tunnelkit.service.forward_checks import ForwardChecks
 from tunnelkit.service.steps import SettingInForce, Step, Stopwatch
+from tunnelkit.ssh.chain import Hop, plan_chains
 from tunnelkit.ssh.configured import forwards_of
-from tunnelkit.ssh.route import Hop, plan_routes
 from tunnelkit.ssh.ssh_config import HostConfig
 
 _STEP_OF = {SettingsError: "config", HostKeyError: "host key", AuthError: "login"}
@@ -52,16 +52,16 @@ class Doctor:
     async def examine(self) -> TunnelError | None:
         """Report each step as it ends, for one gateway after another, and return the first failure."""
         try:
-            routes = await in_thread(plan_routes, self._plan)
+            chains = await in_thread(plan_chains, self._plan)
         except TunnelError as error:
             return self._failed(error)
-        failures = [await self._examine_route(route, routes[0][-1].config) for route in routes]
+        failures = [await self._examine_chain(chain, chains[0][-1].config) for chain in chains]
         return next((failure for failure in failures if failure is not None), None)
 
-    async def _examine_route(self, route: list[Hop], first_config: HostConfig) -> TunnelError | None:
-        plan = self._plan.through(route[-1].typed)
+    async def _examine_chain(self, chain: list[Hop], first_config: HostConfig) -> TunnelError | None:
+        plan = self._plan.through(chain[-1].typed)
         once = (ONE_ATTEMPT, *plan.settings.ssh_option)
-        pins = tuple(pin for pin in plan.settings.host_key if any(hop.is_meant_by(pin) for hop in route))
+        pins = tuple(pin for pin in plan.settings.host_key if any(hop.is_meant_by(pin) for hop in chain))
         engine = Engine(
             plan.with_settings(
                 connect_retries=0, ssh_option=once, check=False, links=1, host_key=pins
@@ -70,15 +70,15 @@ class Doctor:
         )
         try:
             specs = forwards_of(plan, first_config)
-            for hop in route:
-                self._passed(hop, "config", f"{hop.user}@{hop.address}", tuple(_masked(_choices(hop, plan), route)))
+            for hop in chain:
+                self._passed(hop, "config", f"{hop.user}@{hop.address}", tuple(_masked(_choices(hop, plan), chain)))
                 if hop.config.uses_control_master:
                     self._passed(hop, "note", _NO_CONTROL_MASTER)
-            self._ahead = [(hop, step) for hop in route for step in _steps(hop, hop is route[0])]
-            self._ahead += [(route[-1], "resume")] * plan.settings.resume
+            self._ahead = [(hop, step) for hop in chain for step in _steps(hop, hop is chain[0])]
+            self._ahead += [(chain[-1], "resume")] * plan.settings.resume
             await engine.start(trace=self._traced)
-            self._traced(route[-1], "resume", "the far end runs, and its socket can be reached")
-            return await ForwardChecks(engine, str(route[-1]), self._on_step).examine(specs)
+            self._traced(chain[-1], "resume", "the far end runs, and its socket can be reached")
+            return await ForwardChecks(engine, str(chain[-1]), self._on_step).examine(specs)
         except TunnelError as error:
             return self._failed(error)
         finally:
@@ -123,8 +123,8 @@ def _choices(hop: Hop, plan: Plan) -> list[SettingInForce]:
     ]
 
 
-def _masked(choices: list[SettingInForce], route: list[Hop]) -> list[SettingInForce]:
-    for hop in route:
+def _masked(choices: list[SettingInForce], chain: list[Hop]) -> list[SettingInForce]:
+    for hop in chain:
         choices = [replace(choice, value=hop.masked(choice.value)) for choice in choices]
     return choices
 

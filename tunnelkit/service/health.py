@@ -56,7 +56,7 @@ def respond(received: bytes, snapshot: Snapshot, loopback_name: str | None = Non
         return _response(403, _TEXT, b"the Host must be localhost or an IP address\n", request.method != b"HEAD")
     if request.method not in (b"GET", b"HEAD"):
         return _response(405, _TEXT, b"only GET and HEAD\n")
-    return _response(*_route(request.target.partition(b"?")[0], snapshot), send_body=request.method == b"GET")
+    return _response(*_page(request.target.partition(b"?")[0], snapshot), send_body=request.method == b"GET")
 
 
 @contextlib.asynccontextmanager
@@ -121,7 +121,7 @@ async def _serve(
         writer.transport.abort()
 
 
-def _route(path: bytes, snapshot: Snapshot) -> tuple[int, str, bytes]:
+def _page(path: bytes, snapshot: Snapshot) -> tuple[int, str, bytes]:
     if path == b"/healthz":
         return 200, _TEXT, b"ok\n"
     tunnels = snapshot()

@@ -10,7 +10,7 @@ from typing import Protocol
 from tunnelkit.config.file import NoSuchEntry
 from tunnelkit.config.finding import DEFAULT_FILE, find_file, real_path
 from tunnelkit.config.plan import Plan
-from tunnelkit.config.settings import ROUTE_SETTINGS, SETTINGS
+from tunnelkit.config.settings import CHAIN_SETTINGS, SETTINGS
 from tunnelkit.config.sources import make_plan
 from tunnelkit.control.commands import Description, other_settings
 from tunnelkit.errors import SettingsError
@@ -109,8 +109,8 @@ class FromEntry(Wanted):
             return Terms()
         is_foreign = source not in (None, entry.file)
         # A flag that the tunnel was started with need not be repeated, unless the tunnel is another project's.
-        excused = () if is_foreign else description.get("overridden", ROUTE_SETTINGS)
-        compared = ["gateway", *(name for name in ROUTE_SETTINGS if name not in excused)]
+        excused = () if is_foreign else description.get("overridden", CHAIN_SETTINGS)
+        compared = ["gateway", *(name for name in CHAIN_SETTINGS if name not in excused)]
         return Terms(entry, _all_but(compared), None if source == entry.file else _using(status, source))
 
     def _check_ends(self, entry: Plan, status: Status, description: Description | None) -> None:

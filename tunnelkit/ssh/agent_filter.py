@@ -20,8 +20,8 @@ from tunnelkit.model.secrets import shown
 from tunnelkit.runtime.fork import keep_from_forks
 from tunnelkit.runtime.tasks import ClientSet
 from tunnelkit.runtime.threads import in_thread
+from tunnelkit.ssh.chain import Hop
 from tunnelkit.ssh.login.keytext import MAX_KEY
-from tunnelkit.ssh.route import Hop
 from tunnelkit.ssh.trust.known_hosts import key_fingerprint
 
 log = logging.getLogger(__name__)

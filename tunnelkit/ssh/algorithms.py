@@ -8,7 +8,7 @@ from asyncssh.mac import get_mac_algs
 from asyncssh.public_key import get_ca_signature_algs
 
 from tunnelkit.errors import SettingsError
-from tunnelkit.ssh.route import Hop
+from tunnelkit.ssh.chain import Hop
 from tunnelkit.ssh.ssh_config import select_algorithms
 
 _CERTIFICATE = "-cert-v01@openssh.com"

@@ -13,9 +13,9 @@ from tunnelkit.errors import GatewayError
 from tunnelkit.model.secrets import printable
 from tunnelkit.runtime import files, network
 from tunnelkit.runtime.threads import in_thread
+from tunnelkit.ssh.chain import Hop
 from tunnelkit.ssh.link import Link
 from tunnelkit.ssh.proxy import Proxy
-from tunnelkit.ssh.route import Hop
 from tunnelkit.ssh.ssh_config import interface_addresses
 from tunnelkit.ssh.ssh_config.network import FAMILIES
 from tunnelkit.ssh.wire import Wire

@@ -13,6 +13,7 @@ from tunnelkit.runtime.tasks import TaskScope
 from tunnelkit.runtime.threads import in_thread
 from tunnelkit.ssh import algorithms, asyncssh_compat
 from tunnelkit.ssh.carrier import Carrier, Trace
+from tunnelkit.ssh.chain import Hop
 from tunnelkit.ssh.client import Client, KeyProved
 from tunnelkit.ssh.clock import DialClock, Wait
 from tunnelkit.ssh.failures import explain
@@ -24,7 +25,6 @@ from tunnelkit.ssh.login.login import Login, LoginMemory
 from tunnelkit.ssh.login.person import Person
 from tunnelkit.ssh.login.search import KeySearch
 from tunnelkit.ssh.notices import NoticeMemory, Notices
-from tunnelkit.ssh.route import Hop
 from tunnelkit.ssh.trust.check import HostCheck
 from tunnelkit.ssh.trust.evidence import HostMemory
 from tunnelkit.ssh.trust.judge import describe

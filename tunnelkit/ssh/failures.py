@@ -12,9 +12,9 @@ from tunnelkit.model.secrets import printable
 from tunnelkit.runtime import files
 from tunnelkit.ssh import algorithms
 from tunnelkit.ssh.carrier import Carrier, Stage
+from tunnelkit.ssh.chain import Hop
 from tunnelkit.ssh.clock import DialClock, Wait
 from tunnelkit.ssh.login.login import Login
-from tunnelkit.ssh.route import Hop
 from tunnelkit.ssh.trust.judge import CertificateRejected
 
 _MAX_VERSION_LINE = 255

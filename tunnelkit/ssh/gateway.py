@@ -10,12 +10,12 @@ from tunnelkit.model.events import Notice, PromptHandler, log_notice
 from tunnelkit.runtime.threads import in_thread
 from tunnelkit.ssh import algorithms
 from tunnelkit.ssh.carrier import Trace
+from tunnelkit.ssh.chain import Hop
 from tunnelkit.ssh.dial import DialAttempt, DialContext, HopMemory, log_step
 from tunnelkit.ssh.link import Link
 from tunnelkit.ssh.login import askpass
 from tunnelkit.ssh.login.approval import LoginStalls
 from tunnelkit.ssh.login.keyring import KeyReads, Keyring
-from tunnelkit.ssh.route import Hop
 from tunnelkit.ssh.trust.check import HostCheck
 from tunnelkit.ssh.trust.judge import CertificateRejected, NotAskedAbout, PinMismatch, describe
 from tunnelkit.ssh.turns import Turns
@@ -36,15 +36,15 @@ class Gateway:
 
     def __init__(
         self,
-        route: Sequence[Hop],
+        chain: Sequence[Hop],
         on_prompt: PromptHandler | None = None,
         trace: Trace = log_step,
         agent_path: str | None = None,
         on_notice: Callable[[Notice], None] = log_notice,
         keyring: Keyring | None = None,
     ) -> None:
-        self.hop = route[-1]
-        self._hops = [HopMemory(hop) for hop in route]
+        self.hop = chain[-1]
+        self._hops = [HopMemory(hop) for hop in chain]
         self._keyring = keyring or Keyring()
         self._on_prompt = on_prompt or (askpass.ask if askpass.is_forced() else None)
         self._on_notice = on_notice
@@ -52,7 +52,7 @@ class Gateway:
         self._agent_path = agent_path
         self._rejected = KeyReads()
         self.replan: Callable[[], Sequence[Hop]] | None = None
-        """If set, it is asked for the route before each dial: ssh_config may depend on which network we are on."""
+        """If set, it is asked for the chain before each dial: ssh_config may depend on which network we are on."""
 
     def __str__(self) -> str:
         return str(self.hop)
@@ -92,10 +92,10 @@ class Gateway:
             if via is not None:
                 await via.aclose()
 
-    def _follow(self, route: Sequence[Hop]) -> None:
-        if [hop.config for hop in route] != [memory.hop.config for memory in self._hops]:
-            self.hop = route[-1]
-            self._hops = [HopMemory(hop) for hop in route]
+    def _follow(self, chain: Sequence[Hop]) -> None:
+        if [hop.config for hop in chain] != [memory.hop.config for memory in self._hops]:
+            self.hop = chain[-1]
+            self._hops = [HopMemory(hop) for hop in chain]
 
     def _new_context(self, turns: Turns | None = None, unattended: bool = False) -> DialContext:
         on_prompt = None if unattended else self._on_prompt

@@ -14,9 +14,9 @@ from tunnelkit.model.status import LinkState, LinkStatus
 from tunnelkit.runtime import sockets
 from tunnelkit.ssh import asyncssh_compat
 from tunnelkit.ssh.algorithms import transport_options
+from tunnelkit.ssh.chain import Hop
 from tunnelkit.ssh.client import Client
 from tunnelkit.ssh.proxy import Proxy
-from tunnelkit.ssh.route import Hop
 from tunnelkit.ssh.wire import Wire
 
 log = logging.getLogger(__name__)

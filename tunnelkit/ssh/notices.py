@@ -4,8 +4,8 @@ import re
 from collections.abc import Callable
 
 from tunnelkit.model.events import Notice
+from tunnelkit.ssh.chain import Hop
 from tunnelkit.ssh.clock import Wait
-from tunnelkit.ssh.route import Hop
 
 MAX_LINE = 4096
 """A sign-in URL can be long."""

@@ -26,7 +26,7 @@ from tunnelkit_cli.options import Flags, flag_of
 
 if TYPE_CHECKING:
     from tunnelkit.fleet import Fleet
-    from tunnelkit.ssh.route import Hop
+    from tunnelkit.ssh.chain import Hop
 
 T = TypeVar("T")
 
@@ -94,10 +94,10 @@ def _gateway_and_flags(options: FleetOptions) -> tuple[str, Flags]:
 
 def _as_fleetctl(plan: Plan, file: str | None) -> tuple[Plan, str | None]:
     """The plan with fleetctl's user and known hosts, and where fleetctl has noted the gateway's key."""
-    from tunnelkit.ssh.route import plan_routes
+    from tunnelkit.ssh.chain import plan_chains
 
     settings = plan.settings
-    hops = [route[-1] for route in plan_routes(plan)]
+    hops = [chain[-1] for chain in plan_chains(plan)]
     hop = hops[0]
     if settings.user is None and "user" not in hop.config.origins:
         plan = plan.with_settings(user=DEFAULT_USER)

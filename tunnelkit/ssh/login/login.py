@@ -9,10 +9,10 @@ import asyncssh
 from tunnelkit.errors import AuthError
 from tunnelkit.model.events import PromptKind
 from tunnelkit.model.secrets import printable
+from tunnelkit.ssh.chain import Hop
 from tunnelkit.ssh.login.person import Person
 from tunnelkit.ssh.login.search import KeySearch, Offer
 from tunnelkit.ssh.notices import Notices, safe_lines
-from tunnelkit.ssh.route import Hop
 
 _MAX_ROUNDS = 32
 """A server gets this many rounds of questions, and this many questions in each."""

@@ -4,8 +4,8 @@ import contextlib
 from collections.abc import AsyncIterator
 
 from tunnelkit.model.events import Prompt, PromptHandler, PromptKind, ask
+from tunnelkit.ssh.chain import Hop
 from tunnelkit.ssh.clock import DialClock
-from tunnelkit.ssh.route import Hop
 from tunnelkit.ssh.turns import Turns
 
 

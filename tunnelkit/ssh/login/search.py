@@ -12,6 +12,7 @@ from tunnelkit.config.values import is_inline_key
 from tunnelkit.errors import AuthError
 from tunnelkit.model.account import home
 from tunnelkit.model.secrets import printable
+from tunnelkit.ssh.chain import Hop
 from tunnelkit.ssh.clock import DialClock
 from tunnelkit.ssh.login import keytext
 from tunnelkit.ssh.login.agent import AgentKeys
@@ -19,7 +20,6 @@ from tunnelkit.ssh.login.certificates import UserCertificate, date_notes, read_c
 from tunnelkit.ssh.login.keyring import KeyReads, Keyring, Locked
 from tunnelkit.ssh.login.keytext import BadKey
 from tunnelkit.ssh.login.person import Person
-from tunnelkit.ssh.route import Hop
 from tunnelkit.ssh.trust.known_hosts import key_fingerprint, public_key
 
 _DEFAULT_FILES = ("id_ed25519", "id_ecdsa", "id_rsa", "id_ed25519_sk", "id_ecdsa_sk")

@@ -12,7 +12,7 @@ import asyncssh
 from tunnelkit.config.values import is_known_hosts_text
 from tunnelkit.errors import HostKeyError
 from tunnelkit.runtime import files
-from tunnelkit.ssh.route import Hop
+from tunnelkit.ssh.chain import Hop
 from tunnelkit.ssh.trust import known_hosts, pin_types
 from tunnelkit.ssh.trust.command import CommandFailed, known_lines
 from tunnelkit.ssh.trust.known_hosts import Marker, Record

@@ -10,7 +10,7 @@ import asyncssh
 
 from tunnelkit.config.values import is_known_hosts_text
 from tunnelkit.errors import ChangedHostKeyError, HostKeyError, RevokedHostKeyError, UnknownHostKeyError
-from tunnelkit.ssh.route import Hop
+from tunnelkit.ssh.chain import Hop
 from tunnelkit.ssh.trust.evidence import Evidence, Lookup
 from tunnelkit.ssh.trust.known_hosts import Marker, Record
 

@@ -1,4 +1,4 @@
-"""The two routes to fleet's socket on the gateway: socket forwarding or, failing that, `fleetctl fd-forward`."""
+"""The two ways to fleet's socket on the gateway: socket forwarding or, failing that, `fleetctl fd-forward`."""
 
 import asyncio
 import logging
@@ -26,8 +26,8 @@ _CANNOT_RUN = (126, 127)
 """A shell exits with these for a command that is not executable, and for one that it cannot find."""
 
 
-class SocketRoute(httpx2.AsyncBaseTransport):
-    """Owns a transport for each route, and the choice between them. Once the command has worked, it is always used."""
+class SocketTransport(httpx2.AsyncBaseTransport):
+    """Owns a transport for each way, and the choice between them. Once the command has worked, it is always used."""
 
     def __init__(self, tunnel: "Tunnel", path: str) -> None:
         self._forwarded = Transport(tunnel, path)
@@ -43,7 +43,7 @@ class SocketRoute(httpx2.AsyncBaseTransport):
             refusal = error.__cause__
             if not isinstance(refusal, TargetError):
                 raise
-        # Nothing was sent, so even a write may take the other route.
+        # Nothing was sent, so even a write may take the other way.
         return await self._fall_back(request, refusal)
 
     async def aclose(self) -> None:

@@ -126,10 +126,10 @@ class Hop:
         return shlex.join(words + [str(word) for flag in flags if flag[1] is not None for word in flag])
 
 
-def plan_routes(plan: Plan) -> list[list[Hop]]:
+def plan_chains(plan: Plan) -> list[list[Hop]]:
     """For each gateway, the hops in the order that they are dialled, itself last. Blocks: it reads ssh_config."""
-    routes = [plan_route(plan, gateway) for gateway in plan.gateways]
-    hops = [hop for route in routes for hop in route]
+    chains = [plan_chain(plan, gateway) for gateway in plan.gateways]
+    hops = [hop for chain in chains for hop in chain]
     # Pins under [defaults] serve several tunnels, so there one that matches no hop is no mistake.
     shared = "host_key" in plan.origins and plan.origins["host_key"].source is Source.DEFAULTS
     for pin in plan.settings.host_key:
@@ -138,10 +138,10 @@ def plan_routes(plan: Plan) -> list[list[Hop]]:
                 f"The host key pin for {pin.partition('=')[0]} matches no hop. "
                 f"The hops are: {', '.join(f'{hop.alias}:{hop.config.port}' for hop in hops)}."
             )
-    return routes
+    return chains
 
 
-def plan_route(plan: Plan, gateway: str) -> list[Hop]:
+def plan_chain(plan: Plan, gateway: str) -> list[Hop]:
     plan = plan.through(gateway)
     settings = plan.settings
     config = resolve(
