@@ -34,6 +34,7 @@ async def test_a_tunnel_works_as_a_fixture_and_reports_its_status(tunnel, link, 
     await eventually(lambda: tunnel.status().connections == 0)
     counters = {"connections": 0, "connections_total": 1, "bytes_sent": 4, "bytes_received": 4, "errors": {}}
     place = {"host": "127.0.0.1", "port": tunnel.port, "address": tunnel.address}
+    place["listen"] = place["address"]
     assert tunnel.status().to_json() == {
         "name": None,
         "gateway": link.address,

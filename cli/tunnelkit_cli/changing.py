@@ -116,7 +116,7 @@ def reload(
 
 
 def _account(done: Reloaded, status: Status) -> list[str]:
-    ways = {each.name: f"{each.name}, {each.address} -> {each.target or 'SOCKS'}" for each in status.forwards}
+    ways = {each.name: f"{each.name}, {each.listen} -> {each.target or 'SOCKS'}" for each in status.forwards}
     lines = [f"new link through {status.gateway}"] if done["new_link"] else []
     lines += [f"applied {', '.join(done['settings'])}"] if done["settings"] else []
     lines += [f"added {ways.get(name, name)}" for name in done["added"]]

@@ -111,7 +111,8 @@ def _blocks(tunnels: Sequence[Status], ended: "Sequence[Ended]", amounts: Amount
 
 
 def _row(tunnel: Status, forward: ForwardStatus, amounts: Amounts) -> Sequence[object]:
-    return forward.name, forward.address, forward.target or "SOCKS", forward.connections, *amounts(tunnel, forward)
+    place = forward.listen or forward.address
+    return forward.name, place, forward.target or "SOCKS", forward.connections, *amounts(tunnel, forward)
 
 
 def _state(tunnel: Status) -> str:

@@ -53,7 +53,7 @@ def status(name: Name, as_json: output.Json = False) -> None:
         if forward.instances is not None:
             print(f"Instances of {forward.name}: {', '.join(forward.instances) or 'none is healthy'}")
     rows = [
-        (f.name, f.address, f.target or "SOCKS", f.connections, f.connections_total, *_bytes(f), _errors(f))
+        (f.name, f.listen or f.address, f.target or "SOCKS", f.connections, f.connections_total, *_bytes(f), _errors(f))
         for f in found.forwards
     ]
     print(output.fitted([("FORWARD", "ADDRESS", "TARGET", "OPEN", "TOTAL", "SENT", "RECEIVED", "ERRORS"), *rows]))

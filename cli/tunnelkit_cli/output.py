@@ -168,7 +168,7 @@ def print_ready(status: Status, as_json: bool, prefix: str = "") -> None:
 
 def forward_table(status: Status, prefix: str = "") -> str:
     rows = [
-        (prefix + f.name, f.address + (" (on the gateway)" if f.kind == "reverse" else ""), "->", f.target or "SOCKS")
+        (prefix + f.name, f.listen + (" (on the gateway)" if f.kind == "reverse" else ""), "->", f.target or "SOCKS")
         for f in status.forwards
     ]
     return table(rows)

@@ -4,6 +4,7 @@ import socket
 import pytest
 
 import tunnelkit
+from tests.lab.command import Running
 from tests.lab.engine import started
 from tests.lab.target import dial, exchange, is_listening
 from tests.lab.waiting import eventually, free_port, until
@@ -94,3 +95,17 @@ def test_the_limit_holds_for_clients_that_come_at_once_and_each_that_is_dropped_
     assert (tunnel.status().connections, echo.total) == (2, 2)
     tunnel["back"].close()
     assert tunnel.status().errors == {"limit": 38, "closed": 2}
+
+
+@pytest.mark.parametrize("flag", ["-R", "--"], ids=["reverse", "local"])
+def test_a_port_on_every_address_is_printed_as_asked_for_and_warns(sshd, echo, flag):
+    port = free_port()
+    arguments = ("open", sshd.address, *sshd.flags, flag, f"0.0.0.0:{port}:{echo.address}")
+    with Running(*arguments) as process:
+        assert f" 0.0.0.0:{port} " in process.stdout.readline()
+        assert f"on 0.0.0.0:{port}, open to anyone" in " ".join(process.log.split())
+    until(lambda: not is_listening(port))
+    with Running(*arguments[:2], "--json", *arguments[2:]) as process:
+        (forward,) = process.ready()["forwards"]
+        assert (forward["host"], forward["listen"]) == ("127.0.0.1", f"0.0.0.0:{port}")
+        assert exchange(forward["address"]) == b"ping"

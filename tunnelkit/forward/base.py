@@ -45,7 +45,7 @@ class Forward(ABC):
         self.spec = spec
         self.name = spec.name
         self.listening_on = spec.listen
-        """Once bound, an address that can be dialled. For a reverse forward it is on the gateway."""
+        """The address that was bound, which may be a wildcard. For a reverse forward it is on the gateway."""
         self.counters = Counters(spec.name, resources.report)
         self.relays: set[Relay] = set()
         self.problem: TunnelError | None = None
@@ -104,13 +104,15 @@ class Forward(ABC):
             self.problem = None
 
     def status(self) -> ForwardStatus:
-        place = self.listening_on
+        bound = self.listening_on
+        place = bound if bound.path else bound.diallable
         return ForwardStatus(
             name=self.name,
             target=str(self.spec.target) if self.spec.target else None,
             host=None if place.path else place.host,
             port=None if place.path else place.port,
             address=str(place),
+            listen=str(bound if bound.host else place),
             kind=self.spec.kind,
             **totals([self.counters]),
         )

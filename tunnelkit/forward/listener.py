@@ -8,10 +8,11 @@ import logging
 import os
 import socket
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from tunnelkit.forward import binding
 from tunnelkit.forward.admission import Admission, Shortage
-from tunnelkit.model.addresses import Endpoint
+from tunnelkit.model.addresses import EVERY_ADDRESS, Endpoint
 from tunnelkit.relay.counters import Counters
 from tunnelkit.runtime import sockets
 from tunnelkit.runtime.files import OUT_OF_DESCRIPTORS, OwnFile
@@ -50,7 +51,7 @@ class Listener:
         self._is_short = False
 
     async def bind(self, where: Endpoint, remembered: int = 0) -> Endpoint:
-        """Listen, and return an address that can be dialled. Raises ListenError."""
+        """Listen, and return the address that was bound. Raises ListenError."""
         if where.path:
             sock, self._file = binding.bind_path(where.path)
             self._sockets = [sock]
@@ -66,7 +67,7 @@ class Listener:
             anyone = "anyone who can reach it (limit that with `allow`)"
             who = anyone if self._allowed is None else ", ".join(map(str, self._allowed))
             log.warning("%s listens beyond loopback, on %s, open to %s.", name, bound, who)
-        return bound.diallable
+        return replace(bound, host=EVERY_ADDRESS) if where.host == EVERY_ADDRESS else bound
 
     def close(self, serve_waiting: bool = False) -> None:
         """Stop listening. A client in the backlog may have sent all it has and left; `serve_waiting` relays it."""

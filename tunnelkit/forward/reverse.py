@@ -1,6 +1,8 @@
 """Reverse forwards: the gateway listens, and the target is on this side."""
 
 import asyncio
+import ipaddress
+import logging
 import socket
 from dataclasses import replace
 from typing import cast
@@ -11,12 +13,14 @@ import asyncssh
 from tunnelkit.errors import ListenError, TargetError, TargetReason, TunnelError
 from tunnelkit.forward.admission import Shortage
 from tunnelkit.forward.base import Forward, Resources
-from tunnelkit.model.addresses import EVERY_ADDRESS, Endpoint, ForwardSpec
+from tunnelkit.model.addresses import EVERY_ADDRESS, Endpoint, ForwardSpec, is_ip_address
 from tunnelkit.relay.budget import FLOOR
 from tunnelkit.relay.channel import Channel
 from tunnelkit.relay.opener import TARGET_CAUSES, LinkDied
 from tunnelkit.runtime import network, sockets
 from tunnelkit.ssh.link import Link
+
+log = logging.getLogger(__name__)
 
 _RELEASE_PATIENCE = 1.5
 
@@ -34,7 +38,15 @@ class ReverseForward(Forward):
         return True
 
     async def bind(self, remembered_port: int) -> None:
-        """It has nothing on this machine."""
+        """Warn of a port that is open to the gateway's network. There is nothing to bind on this machine."""
+        where = self.spec.listen
+        if where.host and not _is_loopback(where.host):
+            log.warning(
+                "%s listens beyond the gateway's loopback, on %s, open to anyone who can reach it "
+                "(if GatewayPorts in sshd_config allows that).",
+                self.name,
+                where,
+            )
 
     def stop_listening(self, serve_waiting: bool = False) -> None:
         if self._server is not None and not self._is_stopped:
@@ -83,7 +95,7 @@ class ReverseForward(Forward):
             else:
                 host = "" if where.host == EVERY_ADDRESS else where.host or "localhost"
                 server = await link.connection.create_server(accept, host, where.port, **sizes)
-                self.listening_on = Endpoint(where.host, server.get_port()).diallable
+                self.listening_on = Endpoint(where.host, server.get_port())
         except asyncssh.ChannelListenError as error:
             if link.is_dead:
                 raise LinkDied(str(link.error)) from None
@@ -158,6 +170,10 @@ class ReverseForward(Forward):
                 f"Cannot reach {target}, the target of {self.name}: {error}.",
             )
             raise
+
+
+def _is_loopback(host: str) -> bool:
+    return ipaddress.ip_address(host).is_loopback if is_ip_address(host) else host.lower() == "localhost"
 
 
 async def connect_here(target: Endpoint, timeout: float) -> socket.socket:

@@ -54,6 +54,8 @@ class ForwardStatus:
     """Connections that failed, by cause."""
     instances: list[str] | None = None
     """For a `consul://` target, the `host:port` of each healthy one."""
+    listen: str = ""
+    """Where the forward listens. Unlike `address`, which can be dialled, it shows a wildcard such as `0.0.0.0:8080`."""
 
 
 @dataclass(frozen=True)
