@@ -33,8 +33,14 @@ class JumpingLoop(asyncio.SelectorEventLoop):
         self.time = lambda: selector.now
 
 
+@pytest.fixture(autouse=True)
+def no_probes(monkeypatch):
+    """The scripted links have no wire to watch, so a test sets `is_silent` itself."""
+    monkeypatch.setattr("tunnelkit.links.silence.SilenceWatch.run", lambda self: asyncio.sleep(0))
+
+
 class Link:
-    is_dead = is_silent = is_retired = fell_silent = was_lost = can_ping = False
+    is_dead = is_silent = is_retired = fell_silent = was_lost = False
     channels, error, wire = 1, GatewayError("It was lost."), SimpleNamespace(sent=0)
 
     def __init__(self, life, hop):

@@ -1,7 +1,9 @@
 """These fail when a release of asyncssh moves a private attribute that we use."""
 
-import asyncio
+import ast
 import contextlib
+import inspect
+import re
 
 import asyncssh
 import pytest
@@ -22,7 +24,7 @@ async def test_a_window_that_is_taken_over_is_refilled_by_grant_alone(sshd, make
     async with started(sshd.address, window_budget=0, **sshd.settings) as tunnel:
         await tunnel.connect(parse_target(make_target(endless).address))
         (link,), (channel,) = tunnel.pool.links, tunnel.opener.channels
-        assert asyncssh_compat.can_ping(link.connection) and channel.window.grant
+        assert channel.window.grant
         for expected in (FLOOR, FLOOR + 1000):
             await eventually(lambda: tunnel.status().bytes_received >= expected)  # noqa: B023
             await link.ping()
@@ -43,28 +45,33 @@ async def test_the_empty_packet_is_kept_only_for_cbc(make_sshd, echo, cipher, pa
         assert isinstance(next(iter(tunnel.opener.channels)).ssh.logger, asyncssh_compat.SilentLogger)
 
 
-async def test_without_any_of_it_the_tunnel_still_works_and_notices_a_frozen_link(sshd, link, make_target, monkeypatch):
-    async def eight_mib(reader, writer):
-        writer.write(bytes(8 << 20))
+def test_every_private_name_that_we_use_is_still_asyncsshs():
+    """Setting an attribute that has moved raises nothing, so each is looked for in asyncssh's own source."""
+    ours = ast.parse(inspect.getsource(asyncssh_compat))
+    owners = ("connection", "channel", "handler", "self")
+    names = {
+        node.attr
+        for node in ast.walk(ours)
+        if isinstance(node, ast.Attribute) and getattr(node.value, "id", "") in owners
+    }
+    theirs = "".join(inspect.getsource(module) for module in (asyncssh.connection, asyncssh.channel, asyncssh.packet))
+    assert {"_init_recv_window", "log_sent_packet", "_global_request_waiters"} <= names
+    assert [name for name in names if not re.search(rf"(self\.|def ){name}\b", theirs)] == []
 
-    monkeypatch.setattr(asyncssh_compat, "has", lambda *_: False)
-    async with tunnelkit.open(link.address, make_target(eight_mib).address, keepalive=0.3, **sshd.settings) as tunnel:
-        reader, writer = await asyncio.open_connection(tunnel.host, tunnel.port)
-        assert len(await reader.read()) == 8 << 20
-        writer.close()
-        async with await tunnel.connect(tunnel.status().forwards[0].target) as stream:
-            assert sum([len(chunk) async for chunk in stream]) == 8 << 20
-        link.freeze()
-        await eventually(lambda: tunnel.status().state == "reconnecting")
 
-
-async def test_a_method_with_another_signature_is_left_alone(sshd, connect, monkeypatch):
-    def validate_server_host_key(self, key_data, sig, new_argument=None, *, plain=Connection.validate_server_host_key):
-        assert "validate_server_host_key" not in vars(self)
-        return plain(self, key_data, sig)
-
-    monkeypatch.setattr(Connection, "validate_server_host_key", validate_server_host_key)
-    assert await connect(sshd)
+@pytest.mark.parametrize(
+    ("method", "parameters"),
+    [
+        (Connection.send_packet, "pkttype args handler"),
+        (Connection._make_global_request, "request args"),
+        (Connection.validate_server_host_key, "key_data sig"),
+        (Connection._bind_agent, "agent"),
+        (asyncssh.SSHClientChannel.send_packet, "pkttype args"),
+        (asyncssh.SSHClientChannel._send_request, "request args want_reply"),
+    ],
+)
+def test_the_methods_that_we_call_or_wrap_keep_their_parameters(method, parameters):
+    assert list(inspect.signature(method).parameters) == ["self", *parameters.split()]
 
 
 async def test_an_exception_of_ours_is_not_blamed_on_the_network(sshd, connect, monkeypatch, caplog):

@@ -39,7 +39,7 @@ class SilenceWatch:
 
     async def run(self) -> None:
         """Until cancelled."""
-        while self._link.can_ping and not self._link.is_dead:
+        while not self._link.is_dead:
             await self._until_in_doubt()
             await self._probe()
 

@@ -12,7 +12,7 @@ from functools import partial
 import asyncssh
 
 from tunnelkit.errors import GatewayError
-from tunnelkit.relay.budget import FLOOR, Budget
+from tunnelkit.relay.budget import Budget
 from tunnelkit.relay.counters import Counters
 from tunnelkit.relay.upstream import Stderr, Upstream
 from tunnelkit.relay.window import Window
@@ -42,7 +42,6 @@ class Channel(Upstream, asyncssh.SSHClientSession[bytes]):
         self._registry = registry
         self._closing = False
         self._full = False
-        self._own_window = False
         self._is_counted = True
         link.channels += 1
         link.last_opened_at = time.monotonic()
@@ -76,11 +75,8 @@ class Channel(Upstream, asyncssh.SSHClientSession[bytes]):
 
     def delivered(self, size: int) -> None:
         self.window.drained(size)
-        if not self.window.buffered:
-            if self.closed:
-                self.window.release()
-            elif not self._own_window:
-                asyncio.get_running_loop().call_soon(self.ssh.resume_reading)
+        if self.closed and not self.window.buffered:
+            self.window.release()
 
     def has_room(self) -> bool:
         if self.link.wire.congested and not self.closed:
@@ -125,11 +121,10 @@ class Channel(Upstream, asyncssh.SSHClientSession[bytes]):
             self.take_over_window(chan)
 
     def take_over_window(self, chan: asyncssh.SSHClientChannel[bytes]) -> None:
-        self._own_window = asyncssh_compat.take_over_window(chan)
-        if self._own_window:
-            self.window.grant = partial(asyncssh_compat.grant, chan)
-            if self.window.size > self.first_window:
-                self.window.grant(self.window.size - self.first_window)
+        asyncssh_compat.take_over_window(chan)
+        self.window.grant = partial(asyncssh_compat.grant, chan)
+        if self.window.size > self.first_window:
+            self.window.grant(self.window.size - self.first_window)
 
     def data_received(self, data: bytes, datatype: object) -> None:
         self.counters.bytes_received += len(data)
@@ -139,8 +134,6 @@ class Channel(Upstream, asyncssh.SSHClientSession[bytes]):
         if backlog and len(backlog[-1]) < _SMALL and type(backlog[-1]) is kind:
             data = backlog.pop() + data
         backlog.append(data if datatype is None else Stderr(data))
-        if not self._own_window and self.window.buffered > FLOOR:
-            self.ssh.pause_reading()
         self.link.wire.after_read(self._tell_owner)  # All the packets of one read make one write to the client.
 
     def eof_received(self) -> bool:

@@ -25,7 +25,6 @@ DEFAULT_KEEPALIVE_COUNT = 3
 
 _LONGEST_TRIP = 1.0
 """What seems longer than this was more likely a stall than a distance."""
-_LISTEN_INTERVAL = 0.1
 _CLOSE_PATIENCE = 1.5
 
 NETWORK_ERRORS = (asyncssh.Error, PacketDecodeError, OSError)
@@ -107,30 +106,18 @@ class Link:
     def note_round_trip(self, seconds: float) -> None:
         self._shortest = min(self._shortest, seconds)
 
-    @property
-    def can_ping(self) -> bool:
-        return asyncssh_compat.can_ping(self.connection)
-
     async def ping(self) -> None:
         """Return once the gateway has shown that it is answering, or the link is dead."""
         started = time.monotonic()
-        if self.can_ping:
-            await asyncssh_compat.ping(self.connection)
-            self.note_round_trip(time.monotonic() - started)
-            # sshd leaves Nagle's algorithm on, so it holds back what comes next until its answer is acknowledged.
-            if not self.is_dead and (sock := self.wire.get_extra_info("socket")):
-                sockets.acknowledge_now(sock)
-            return
-        heard = self.wire.received
-        while self.wire.received == heard and not self.is_dead:
-            await anyio.sleep(_LISTEN_INTERVAL)
+        await asyncssh_compat.ping(self.connection)
+        self.note_round_trip(time.monotonic() - started)
+        # sshd leaves Nagle's algorithm on, so it holds back what comes next until its answer is acknowledged.
+        if not self.is_dead and (sock := self.wire.get_extra_info("socket")):
+            sockets.acknowledge_now(sock)
 
     async def keep_alive(self) -> None:
         """Return when the link is dead, which it also is once too many keepalives go unanswered."""
-        if self.can_ping:
-            await self._send_keepalives()
-        else:
-            self.connection.set_keepalive(self.hop.keepalive, self._patience)
+        await self._send_keepalives()
         await self.wire.ended.wait()
         if self._bug is not None:
             log.error("A bug in tunnelkit closed the link: please report it.", exc_info=self._bug)
