@@ -9,7 +9,7 @@ from tunnelkit.config.options import Path
 from tunnelkit.consul.config import Config
 from tunnelkit.consul.keys import in_url
 from tunnelkit.consul.kv import KV
-from tunnelkit.discovery.consul_api import API
+from tunnelkit.discovery.consul_api import ConsulAPI
 from tunnelkit.discovery.health import Instance, instance_from_json
 from tunnelkit.http.service import DEFAULT_TIMEOUT, Client, Params
 
@@ -40,7 +40,7 @@ class Consul(Client):
         verify: bool | None = None,
         timeout: float = DEFAULT_TIMEOUT,
     ) -> None:
-        self._api = API(
+        self._api = ConsulAPI(
             tunnel,
             address,
             token=token,

@@ -13,7 +13,7 @@ from tunnelkit.consul.comparison import DEFAULT_PLACE, Comparison
 from tunnelkit.consul.documents import Document, Wanted, placement
 from tunnelkit.consul.kinds import KINDS, kind_called
 from tunnelkit.consul.origins import FromFile, at_field
-from tunnelkit.discovery.consul_api import API
+from tunnelkit.discovery.consul_api import ConsulAPI
 from tunnelkit.errors import ConsulError, SettingsError, TunnelError, reworded
 from tunnelkit.http.diffs import diff
 from tunnelkit.http.service import UncheckedJSON
@@ -56,7 +56,7 @@ class Config:
     Entries come back as Consul gives them, in CamelCase, and can be applied as they are.
     """
 
-    def __init__(self, api: API) -> None:
+    def __init__(self, api: ConsulAPI) -> None:
         self._api = api
 
     async def get(self, kind: str, name: str) -> Document | None:

@@ -1,6 +1,8 @@
 """The key-value store."""
 
+import asyncio
 import builtins
+import contextlib
 import logging
 from collections.abc import AsyncGenerator, Callable, Iterable, Mapping
 from http import HTTPStatus
@@ -13,10 +15,9 @@ from tunnelkit.consul import doubts, keys, sync
 from tunnelkit.consul.exclusions import Exclusions
 from tunnelkit.consul.keys import Entry
 from tunnelkit.consul.sync import Changes
-from tunnelkit.consul.watch_slots import WatchSlots
-from tunnelkit.discovery.consul_api import API
-from tunnelkit.discovery.pacing import Pacer, next_index
-from tunnelkit.errors import ConsulError, GatewayError, SettingsError, TargetError
+from tunnelkit.discovery.consul_api import ConsulAPI
+from tunnelkit.discovery.watch import Watches
+from tunnelkit.errors import ConsulError, SettingsError, TunnelError
 from tunnelkit.http.service import Params
 
 if TYPE_CHECKING:
@@ -24,16 +25,11 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("tunnelkit.consul")
 
-_WAIT = 60
-"""Seconds for which the agent may hold a watch's query. It bounds how long a silent agent goes unnoticed."""
-
-_LONGEST_WAIT = _WAIT + _WAIT / 16
-"""The agent adds up to a sixteenth to the wait, at random."""
+_MAX_BLOCKING = 100
+"""Watches of one client that hold a connection each. The client's other connections stay free for other calls."""
 
 _UINT64_LIMIT = 2**64
 """Consul keeps indexes and flags as unsigned 64-bit numbers."""
-
-_INDEX_HEADER = "X-Consul-Index"
 
 
 class KV:
@@ -42,19 +38,19 @@ class KV:
     A prefix is always a folder: `a` means `a/`, and never matches `ab/`.
     """
 
-    def __init__(self, api: API, tunnel: "Tunnel | None" = None) -> None:
+    def __init__(self, api: ConsulAPI, tunnel: "Tunnel | None" = None) -> None:
         self._tunnel = tunnel
         self._api = api
-        self._slots = WatchSlots()
+        self._watches = Watches(api, _MAX_BLOCKING)
 
     async def get(self, key: str) -> Entry | None:
         """The key's entry, or None if there is no such key."""
-        reply = await self._read(keys.checked(key), {})
+        reply = await self._api.query(_path(keys.checked(key)), {})
         return _first(self._entries(reply))
 
     async def put(self, key: str, value: bytes | str, *, cas: int | None = None, flags: int = 0) -> bool:
         """Returns False, having written nothing, if `cas` is not the key's modify_index. 0 means that it is new."""
-        path = f"/v1/kv/{keys.in_url(key)}"
+        path = _path(keys.checked(key))
         params = _number_params(cas=cas, flags=flags or None)
         reply = await self._api.request("PUT", path, params=params, content=keys.as_bytes(key, value))
         return self._api.succeeded(reply)
@@ -69,12 +65,12 @@ class KV:
                 raise SettingsError("Refusing to delete the root, which is every key in Consul. Name a prefix.")
             if cas is not None:
                 raise SettingsError("cas is for one key, so it cannot go with recurse.")
-        reply = await self._api.request("DELETE", f"/v1/kv/{keys.in_url(key)}", params=params)
+        reply = await self._api.request("DELETE", _path(keys.checked(key)), params=params)
         return self._api.succeeded(reply)
 
     async def list(self, prefix: str = "") -> builtins.list[Entry]:
         """Every entry under a prefix, at any depth, in the order of their keys."""
-        reply = await self._read(keys.folder(prefix), {"recurse": ""})
+        reply = await self._api.query(_path(keys.folder(prefix)), {"recurse": ""})
         return self._entries(reply)
 
     async def sync(
@@ -100,7 +96,7 @@ class KV:
         wanted = sync.wanted(prefix, mapping, exclusions, allow_empty)
         if "*" in (self._api.params.get("ns"), self._api.params.get("partition")):
             raise SettingsError("A sync is for one namespace and partition, so neither can be *.")
-        reply = await self._read(prefix, {"recurse": "", "consistent": ""})
+        reply = await self._api.query(_path(prefix), {"recurse": "", "consistent": ""})
         if reply.headers.get("X-Consul-Results-Filtered-By-ACLs") == "true":
             raise ConsulError(f"The token may not read all of {prefix}, so cannot make it match. Nothing was changed.")
         entries = self._entries(reply)
@@ -131,36 +127,21 @@ class KV:
             key = keys.checked(key)
             params = {}
         reported = None
-        index = 0
-        pacer = Pacer()
-        while True:
-            await pacer.wait()
-            try:
-                async with self._slots.take(index) as may_block:
-                    if may_block:
-                        reply = await self._read(key, {**params, "index": index, "wait": f"{_WAIT}s"}, _LONGEST_WAIT)
-                    else:
-                        reply = await self._read(key, params)
-            except (GatewayError, TargetError, ConsulError) as error:
-                if reported is None or not self._is_temporary(error):
-                    raise
-                if not pacer.backing_off:
-                    log.warning("%s Still watching.", error)
-                pacer.failed()
-                # A restarted agent may count from the start, and would sit on an index that is ahead of its own.
-                index = 0
-                continue
-            pacer.succeeded()
-            entries = self._entries(reply)
-            index = next_index(index, int(reply.headers[_INDEX_HEADER]))
-            if entries == reported:
-                continue
-            reported = entries
-            if recurse:
-                # The caller gets a copy, so that changing it cannot affect the next comparison.
-                yield entries.copy()
-            else:
-                yield _first(entries)
+        is_failing = False
+        first_answer_wanted = asyncio.Event()
+        first_answer_wanted.set()
+        async with contextlib.aclosing(self._watches.follow(_path(key), params, first_answer_wanted)) as outcomes:
+            async for result, _ in outcomes:
+                if isinstance(result, TunnelError):
+                    if reported is None or not self._is_temporary(result):
+                        raise result
+                    if not is_failing:
+                        log.warning("%s Still watching.", result)
+                elif (entries := self._entries(result)) != reported:
+                    reported = entries
+                    # The caller gets a copy of the list, so that changing it cannot affect the next comparison.
+                    yield entries.copy() if recurse else _first(entries)
+                is_failing = isinstance(result, TunnelError)
 
     def _is_temporary(self, error: Exception) -> bool:
         """Whether the query that failed with this error may yet succeed if it is repeated."""
@@ -170,20 +151,15 @@ class KV:
             return True
         return error.status == HTTPStatus.TOO_MANY_REQUESTS or error.status >= HTTPStatus.INTERNAL_SERVER_ERROR
 
-    async def _read(self, key: str, params: Params, wait: float = 0) -> httpx2.Response:
-        """Consul's reply for a key or prefix that has been checked. It has an index, even if its status is 404."""
-        path = f"/v1/kv/{quote(key)}"
-        reply = await self._api.request("GET", path, params=params, allow=[HTTPStatus.NOT_FOUND], wait=wait)
-        # Only Consul sends this header. Without the check, any other server's 404 would be taken for "no keys".
-        if not reply.headers.get(_INDEX_HEADER, "").isdecimal():
-            raise self._api.foreign(reply)
-        return reply
-
     def _entries(self, reply: httpx2.Response) -> builtins.list[Entry]:
         if reply.status_code == HTTPStatus.NOT_FOUND:
             return []
         with self._api.reading(reply) as items:
             return [keys.entry_from_json(item) for item in items]
+
+
+def _path(checked_key: str) -> str:
+    return f"/v1/kv/{quote(checked_key)}"
 
 
 def _first(entries: list[Entry]) -> Entry | None:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from tunnelkit.consul import keys
 from tunnelkit.consul.exclusions import Exclusions
 from tunnelkit.consul.keys import Entry
-from tunnelkit.discovery.consul_api import API
+from tunnelkit.discovery.consul_api import ConsulAPI
 from tunnelkit.errors import ConsulError, SettingsError, TunnelError, reworded
 from tunnelkit.http.diffs import diff
 from tunnelkit.http.transport import is_outcome_unknown
@@ -141,7 +141,9 @@ def summarise(steps: list[Step]) -> Changes:
     return Changes(created, updated, deleted, steps)
 
 
-async def carry_out(api: API, prefix: str, steps: list[Step], progress: Callable[[int, int], object] | None) -> None:
+async def carry_out(
+    api: ConsulAPI, prefix: str, steps: list[Step], progress: Callable[[int, int], object] | None
+) -> None:
     """Send a plan, one batch at a time. The first failure stops it, and is raised with how far it got."""
     done: list[Step] = []
     for batch in batches(steps, api.params):
@@ -200,14 +202,14 @@ def _transaction(operations: list[bytes]) -> bytes:
     return b"[" + b",".join(operations) + b"]"
 
 
-async def _put(api: API, step: Step) -> None:
+async def _put(api: ConsulAPI, step: Step) -> None:
     params = {"cas": step.index, "flags": step.flags}
     reply = await api.request("PUT", f"/v1/kv/{keys.in_url(step.key)}", params=params, content=step.new)
     if not api.succeeded(reply):
         raise ConsulError(f"The key {step.key} changed after it was read. {_RACE}", 409)
 
 
-async def _transact(api: API, body: bytes) -> None:
+async def _transact(api: ConsulAPI, body: bytes) -> None:
     """Send one transaction. If Consul refuses any of it, none of it is applied, and ConsulError is raised."""
     reply = await api.request("PUT", "/v1/txn", content=body, allow=[HTTPStatus.CONFLICT])
     with api.reading(reply) as outcome:

@@ -4,6 +4,7 @@ import asyncio
 import base64
 import logging
 import os
+import re
 from http import HTTPStatus
 
 import httpx2
@@ -14,7 +15,7 @@ from tunnelkit.config.options import Path
 from tunnelkit.errors import ConsulError, SettingsError
 from tunnelkit.http import Transport
 from tunnelkit.http.network import Connector
-from tunnelkit.http.service import Address, Service, check_tls, parse_address, variable
+from tunnelkit.http.service import Address, Params, Service, check_tls, parse_address, variable
 from tunnelkit.model.addresses import local_path
 from tunnelkit.model.secrets import printable
 
@@ -35,6 +36,7 @@ MAX_TOKEN = 8192
 _MAX_TOKEN_BYTES = 4 * (MAX_TOKEN + 2)
 """This much of a file holds a byte order mark and one character too many, at up to four bytes each."""
 
+INDEX_HEADER = "X-Consul-Index"
 _TOKEN_HEADER = "X-Consul-Token"
 
 _GO_BOOLEANS = {"t": "1", "f": "0"}
@@ -49,7 +51,7 @@ _ADVICE: dict[int, str] = {
 }
 
 
-class API(Service):
+class ConsulAPI(Service):
     """Owns the transport to one Consul agent, and the credentials and scope that go with every request.
 
     Its arguments are those of `Consul`. Raises SettingsError for one that cannot be used.
@@ -73,6 +75,7 @@ class API(Service):
         server_name: str | None = None,
         verify: bool | None = None,
         timeout: float,
+        max_connections: int = MAX_CONNECTIONS,
     ) -> None:
         tls_given = bool(ca_file or cert_file or key_file or server_name)
         agent = _agent_address(address, tls_given)
@@ -89,10 +92,10 @@ class API(Service):
                 key_file=key_file or variable("CONSUL_CLIENT_KEY"),
                 server_name=server_name or variable("CONSUL_TLS_SERVER_NAME"),
                 verify=verify,
-                max_connections=MAX_CONNECTIONS,
+                max_connections=max_connections,
             )
         else:
-            transport = Transport(tunnel, agent.target, max_connections=MAX_CONNECTIONS)
+            transport = Transport(tunnel, agent.target, max_connections=max_connections)
         super().__init__(transport, agent, timeout)
 
         token = _choose_token(token, token_file)
@@ -107,6 +110,14 @@ class API(Service):
             "partition": variable("CONSUL_PARTITION"),
         }
         self.params = {name: value for name, value in scope.items() if value}
+
+    async def query(self, path: str, params: Params, wait: float = 0) -> httpx2.Response:
+        """Read an endpoint that can be watched. The reply has an index, and its status is 404 if nothing is there."""
+        reply = await self.request("GET", path, params=params, allow=[HTTPStatus.NOT_FOUND], wait=wait)
+        # Only Consul sends this header. Without the check, any other server's 404 would be taken for "no keys".
+        if not re.fullmatch("[0-9]{1,20}", reply.headers.get(INDEX_HEADER, "")):
+            raise self.foreign(reply)
+        return reply
 
     async def exchange(self, request: httpx2.Request) -> httpx2.Response:
         """A request that a rate limit turns away was not carried out, so even a write is sent again."""

@@ -1,4 +1,4 @@
-"""What Consul says of a service's instances."""
+"""Reading the instances of a service from the JSON of Consul's `/v1/health/service` endpoint."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,14 +14,15 @@ class Instance:
     service: str
     node: str
     address: str
-    """The service's own or, if it has none, its node's."""
+    """The service's own address or, if it has none, that of its node."""
     port: int
-    """Of several named ports, the default one."""
+    """The service's port or, if it has several named ones, its default port."""
     tags: list[str]
     meta: Mapping[str, str]
 
 
 def instance_from_json(item: UncheckedJSON) -> Instance:
+    """Return the instance that one item of the reply describes."""
     service = item["Service"]
     node = item["Node"]
     default_port = next((port["Port"] for port in service.get("Ports") or () if port.get("Default")), 0)
@@ -34,3 +35,15 @@ def instance_from_json(item: UncheckedJSON) -> Instance:
         tags=service.get("Tags") or [],
         meta=service.get("Meta") or {},
     )
+
+
+def weight_from_json(item: UncheckedJSON) -> int | None:
+    """Return the weight that Consul's SRV answers give this instance, or None if they leave it out.
+
+    The worst of its own checks and its node's decides. Maintenance mode shows as a critical check.
+    """
+    statuses = {check["Status"] for check in item.get("Checks") or ()}
+    if "critical" in statuses:
+        return None
+    weights = item["Service"].get("Weights") or {}
+    return max(0, int(weights.get("Warning" if "warning" in statuses else "Passing", 1)))

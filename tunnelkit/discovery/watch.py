@@ -1,101 +1,114 @@
-"""Following a service's healthy instances with Consul's blocking queries, through the tunnel."""
+"""The loop that follows an answer of Consul's as it changes.
 
-import logging
-import weakref
+A blocking query reports a change at once, but occupies a connection while it waits. An agent takes only 200 connections
+from one address, and everybody behind a gateway shares that address. So only a client's first few watches use blocking
+queries. The others poll, and ask at once when somebody needs a current answer.
+"""
 
-from tunnelkit.discovery.consul_api import API
-from tunnelkit.discovery.health import instance_from_json
-from tunnelkit.discovery.pacing import Pacer, next_index
+import asyncio
+import math
+import time
+from collections.abc import AsyncGenerator
+from typing import NamedTuple
+
+import anyio
+import httpx2
+
+from tunnelkit.discovery.consul_api import INDEX_HEADER, ConsulAPI
 from tunnelkit.errors import TunnelError
-from tunnelkit.forward.instances import Instances
-from tunnelkit.links.pool import LinkPool
-from tunnelkit.model.addresses import Endpoint, is_host, parse_endpoint
-from tunnelkit.relay.counters import Counters
-from tunnelkit.relay.opener import Opener
-from tunnelkit.relay.stream import Stream, StreamSet
-from tunnelkit.ssh.link import Link
+from tunnelkit.http.service import Params
 
-log = logging.getLogger(__name__)
+_WAIT = 60
+"""Seconds for which the agent may hold a blocking query. It bounds how long a silent agent goes unnoticed."""
 
-MAX_INSTANCES = 1000
-WAIT = 60
-"""Seconds for which Consul holds a query. A watch that nobody needs any more ends within this time."""
-_TIMEOUT = 15.0
-"""Beyond WAIT. Consul adds up to a sixteenth to that."""
+_LONGEST_WAIT = _WAIT + _WAIT / 16
+"""The agent adds up to a sixteenth to the wait, at random."""
+
+_PACE = 0.1
+"""Seconds between a watch's blocking queries in the long run, so that a key that never rests cannot flood the agent."""
+
+_BURST = 5
+"""How many queries a quiet watch may save up, so that a few changes in a row are reported without delay."""
+
+_POLL = 1.0
+"""The least pause between the queries of a watch that polls, in seconds."""
+
+_POLLS_PER_SECOND = 50
+"""The limit for all the watches of a client together. With more watches than this, each polls less often."""
+
+_MAX_BACKOFF = 5.0
+"""The longest pause after a failed query, in seconds."""
 
 
-class Watch:
-    """Owns the queries about one service. They never cause a dial, and count as no use of the tunnel.
+class Outcome(NamedTuple):
+    """The result of one query of a watch: Consul's reply, or the error that took its place."""
 
-    It holds its Instances weakly, and ends once nobody else does. Raises SettingsError for bad Consul settings.
-    """
+    result: httpx2.Response | TunnelError
+    as_of: float
+    """The monotonic time up to which no change was missed. It is infinite if a blocking query will report the next."""
 
-    _link: Link
 
-    def __init__(self, instances: Instances, address: str | None, opener: Opener, pool: LinkPool) -> None:
-        self._instances = weakref.ref(instances)
-        self._service = instances.service
-        self._opener = opener
-        self._pool = pool
-        self._streams = StreamSet(Counters())
-        self._problem = ""
-        self._api = API(self, address, datacenter=self._service.datacenter or None, timeout=_TIMEOUT)
+class Watches:
+    """The watches of one Consul client, of which at most `max_blocking` hold a connection while nothing changes."""
 
-    async def connect(self, target: str) -> Stream:
-        """For the transport."""
-        agent = parse_endpoint(target)
-        channel = await self._opener.open_on(self._link, agent, self._streams.counters)
-        self._opener.channels.discard(channel)  # A tunnel that is closing would wait for it to end.
-        return Stream(channel, self._streams)
+    def __init__(self, api: ConsulAPI, max_blocking: int) -> None:
+        self._api = api
+        self._max_blocking = max_blocking
+        self._blocking: set[asyncio.Event] = set()
+        self._count = 0
 
-    async def run(self) -> None:
-        try:
-            while self._instances() is not None:
-                self._link = await self._pool.wait_for_link()
-                with self._pool.unless_overtaken(self._link):
-                    await self._follow(self._link)
-                await self._api.transport.aclose()  # Its idle connections are of the old link.
-        finally:
-            self._streams.close()
+    async def follow(self, path: str, params: Params, wanted: asyncio.Event) -> AsyncGenerator[Outcome, None]:
+        """Ask for `path` again and again, and yield each outcome, even a failure or a reply that has not changed.
 
-    async def _follow(self, link: Link) -> None:
+        Setting `wanted` cuts the pause before the next query short. Each watch needs an event of its own.
+        The caller closes the generator, which lets another watch use blocking queries.
+        """
+        # Watches that start together, as after an outage, are spread out so that a wanted query finds a connection.
+        pause = self._count / _POLLS_PER_SECOND
         index = 0
-        pacer = Pacer()
-        while not link.is_dead and self._instances() is not None:
-            await pacer.wait()
-            try:
-                index = await self._ask(index)
-                pacer.succeeded()
-            except TunnelError as error:
-                index = 0
-                pacer.failed()
-                if not link.is_dead:
-                    self._failed(error)
+        backoff = due = 0.0
+        self._count += 1
+        try:
+            while True:
+                with anyio.move_on_after(pause):
+                    await wanted.wait()
+                wanted.clear()
+                asked_at = time.monotonic()
+                result = await self._ask(path, params, index)
+                pause = self._count / _POLLS_PER_SECOND
+                if isinstance(result, TunnelError):
+                    # A restarted agent counts from the start, and would sit on an index that is ahead of its own.
+                    index = 0
+                    backoff = min(max(2 * backoff, _PACE), _MAX_BACKOFF)
+                    pause = max(pause, backoff)
+                elif wanted in self._blocking or len(self._blocking) < self._max_blocking:
+                    self._blocking.add(wanted)
+                    index = _next_index(index, int(result.headers[INDEX_HEADER]))
+                    backoff = 0.0
+                    due = max(due + _PACE, time.monotonic() - _BURST * _PACE)
+                    pause = due - time.monotonic()
+                else:
+                    backoff = 0.0
+                    pause = max(pause, _POLL)
+                yield Outcome(result, math.inf if index else asked_at)
+        finally:
+            self._count -= 1
+            self._blocking.discard(wanted)
 
-    async def _ask(self, index: int) -> int:
-        """Wait for an answer that is newer than `index`, pass it on, and return the index to wait from next."""
-        service = self._service
-        params: dict[str, str | int | list[str]] = {"passing": "true", "tag": list(service.tags)}
-        if index:
-            params |= {"index": index, "wait": f"{WAIT}s"}
-        reply = await self._api.request(
-            "GET", f"/v1/health/service/{service.name}", params=params, wait=WAIT * bool(index)
-        )
-        with self._api.reading(reply) as items:
-            latest = int(reply.headers["X-Consul-Index"])
-            places = {Endpoint(each.address, each.port) for each in map(instance_from_json, items)}
-            healthy = sorted((each for each in places if is_host(each.host) and 0 < each.port < 65536), key=str)
-            del healthy[MAX_INSTANCES:]
-        if instances := self._instances():
-            if healthy != list(instances.healthy) or self._problem:
-                log.info("%s has %d healthy instance(s).", service, len(healthy))
-            instances.answered(healthy)
-        self._problem = ""
-        return next_index(index, latest)
+    async def _ask(self, path: str, params: Params, index: int) -> httpx2.Response | TunnelError:
+        """Send one query. With an index other than 0, the agent holds it until its answer is newer than that."""
+        try:
+            if index:
+                return await self._api.query(path, {**params, "index": index, "wait": f"{_WAIT}s"}, _LONGEST_WAIT)
+            return await self._api.query(path, params)
+        except TunnelError as error:
+            return error
 
-    def _failed(self, error: TunnelError) -> None:
-        if not self._problem:
-            self._problem = str(error)
-            log.warning("Cannot ask Consul about %s; its last answer stands. %s", self._service, error)
-        if instances := self._instances():
-            instances.failed_to_ask(error)
+
+def _next_index(sent: int, received: int) -> int:
+    """Return the index for the next blocking query, by Consul's rules.
+
+    If the agent's index has gone back, the watch starts again from 0. Otherwise the index is at least 1, because a
+    query with 0 is answered at once and the watch would spin.
+    """
+    return 0 if received < sent else max(received, 1)

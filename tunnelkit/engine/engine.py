@@ -362,8 +362,6 @@ class Engine:
 
     def _announce(self, change: LinkChange) -> None:
         self._changes.notify()
-        if self.state == "idle":
-            self._services.go_stale()
         self.reporter.announce(self.state, change, self.lifecycle.failure or self.pool.error)
 
     def _why_not_ready(self, public: bool = False) -> str | None:
