@@ -70,6 +70,8 @@ FILES = {
     "heredocs": PROXY + HEREDOCS,
     "numbers and words": PROXY + NUMBERS_AND_WORDS,
     "comments and CRLF": f"# a\n// b\n/* c\n*/{PROXY}Config {{ # d\na = <<E\nb\nE\n}}\n".replace("\n", "\r\n"),
+    "lists in lists, and spare commas": PROXY + 'Config { a = [[1, 2], ["b", [true, 3]]], c = [, 1,, 2,] }',
+    "heredocs in a list": PROXY + "Config { a = [<<E\nb\nE\n, <<-E\n c\n E\n] }",
     "a field twice": WEB + 'Protocol = "tcp"\nProtocol = "http"',
     "no name": 'Kind = "proxy-defaults"\nMeshGateway = [{ Mode = "local" }]',
     "snake_case": WEB + 'external_sni = "a"\nmesh_gateway { mode = "local" }',
@@ -121,16 +123,21 @@ MISTAKES = [
     ("Protocol = <<EOF\nhunter2\n", 3, "heredoc"),
     ("Protocol = <<EOF\nhunter2\nEOF \n", 3, "no space after it"),
     ("A = <<E\n\nE\n/* a\n*/ /* hunter2", 7, "comment is never closed"),
-    ("Expose {\n  Paths = [\n    {}\n}", 6, "'}' closes no '{'"),
+    ("Expose {\n  Paths = [\n    {}\n}", 6, "'}' is not expected"),
     ("Expose {\n  Paths = []\n\n", 3, "'{' is never closed"),
     ('Hosts = [\n"a"\n"hunter2"]', 5, "not expected here"),
-    ('Hosts = ["a" ["hunter2"]]', 3, "A list must follow"),
+    ('Hosts = ["a" ["hunter2"]]', 3, "'[' is not expected"),
+    ("A = " + "[" * 5000, 3, "nested more than"),
+    ("A " * 5000, 3, "nested more than"),
+    ("A = 1,\n, B = 2", 4, "',' is not expected"),
+    ("A = 1 }", 3, "'}' is not expected"),
+    ("A = " + "1" * 100_000 + "x", 3, "needs double quotes"),
     ('Protocol "hunter2"\nMode = "a"', 4, "'=' is not expected"),
     ("Protocol", 3, "ends too soon"),
 ]
 
 
-@pytest.mark.parametrize(("text", "line", "message"), MISTAKES)
+@pytest.mark.parametrize(("text", "line", "message"), MISTAKES, ids=lambda value: str(value)[:30])
 def test_a_mistake_gives_its_file_and_line_and_no_value(text, line, message):
     with pytest.raises(SettingsError, match=rf"^'web\.hcl', line {line}: ") as caught:
         hcl.parse(WEB + text, "web.hcl")
@@ -177,7 +184,7 @@ texts = st.text('a\\"\n\t#$é\x01/*', max_size=5)
 simple = texts | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False)
 objects = st.recursive(
     st.dictionaries(texts, simple, max_size=3),
-    lambda inner: st.dictionaries(texts, inner | st.lists(inner | simple, max_size=5), max_size=3),
+    lambda inner: st.dictionaries(texts, inner | st.lists(inner | simple | st.lists(simple), max_size=5), max_size=3),
     max_leaves=5,
 )
 pieces = st.sampled_from([*'{}[]=,"\\\n-.#', "a ", '"b"', "1 ", "true ", "<<E\n", "E\n", "${", "/*"])

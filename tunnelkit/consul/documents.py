@@ -12,7 +12,7 @@ from typing import Any, NoReturn, TypeAlias
 
 from tunnelkit.consul import keys
 from tunnelkit.consul.kinds import Shape, field_at, fold, kind_called
-from tunnelkit.consul.origins import Key, at_field
+from tunnelkit.consul.origins import at_field
 from tunnelkit.errors import SettingsError
 
 Document: TypeAlias = dict[str, Any]
@@ -154,8 +154,7 @@ class _Respeller:
             _refuse(where, "is not a JSON value")
         if isinstance(value, str) and _SURROGATE.search(value):
             _refuse(where, "is not valid Unicode")
-        # `str` makes a plain string of one that knows its line.
-        return str(value) if isinstance(value, Key) else value
+        return value
 
 
 def _shaped(value: object, shape: Shape) -> object:

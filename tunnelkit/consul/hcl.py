@@ -1,20 +1,20 @@
-"""HCL as `consul config write` reads it, which is version 1 of the language. No I/O.
+"""A reader for HCL as `consul config write` takes it, which is version 1 of the language. It does no I/O.
 
-The grammar is pyhcl's. Its scanner is not used, because it gives other values than Consul does: it leaves most escapes
-undone, takes `"a\\\\"` for an open string, drops a heredoc's last line break, and reads 010 as ten. No message quotes a
-value, as one may be a secret.
+The Python libraries for HCL either read version 2, or give other values than Consul does for escapes, heredocs and
+octal numbers. The grammar is small:
+
+    fields = { key ( "=" value | block ) [ "," ] }
+    block  = { key } "{" fields "}"
+    value  = string | heredoc | number | "true" | "false" | "{" fields "}" | "[" value, … "]"
+
+No message quotes a value, because a value may be a secret.
 """
 
-import functools
 import logging
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import NoReturn
 
-from hcl.parser import HclParser
-
-from tunnelkit.consul.origins import FromFile, Key, at_line
+from tunnelkit.consul.origins import FromFile, LocatedKey, at_line
 from tunnelkit.errors import SettingsError
 
 log = logging.getLogger("tunnelkit.consul")
@@ -22,30 +22,31 @@ log = logging.getLogger("tunnelkit.consul")
 MAX_TOKENS = 100_000
 """Names, values and marks in one file. It allows intentions with thousands of sources, and bounds the parser's time."""
 
+MAX_NESTING = 100
+"""Blocks and lists inside each other. The limit keeps the parser well within Python's limit on recursion."""
+
 _TOKEN = re.compile(
     r"""
-      (?P<blank>   [ \t\r\n]+ | (?:\#|//).* | /\*(?s:.*?)\*/ )
-    | (?P<number>  -?(?: 0[xX][0-9a-fA-F]+ | (?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)? )(?![\w.-]) )
+      (?P<number>  -?(?: 0[xX][0-9a-fA-F]+ | (?:[0-9]++\.?[0-9]*+|\.[0-9]+)(?:[eE][-+]?[0-9]+)? )(?![\w.-]) )
+    | (?P<boolean> (?:true|false)(?![\w.-]) )
     | (?P<word>    [^\W\d][\w.-]* )
-    | (?P<heredoc> <<(?P<dash>-?)(?P<tag>\w+)\n (?P<body>(?:.*\n)*?) (?P<indent>[ \t]*)(?P=tag)(?=\n|\Z) )
+    | (?P<heredoc> <<(?P<dash>-?)(?P<tag>\w+)\n (?P<body>(?:.*\n)*?) (?P<indent>[ \t]*+)(?P=tag)(?=\n|\Z) )
+    | (?P<string>  " )
     | (?P<mark>    [][{}=,] )
+    | (?P<end>     \Z )
     """,
     re.VERBOSE,
 )
+_BLANK = re.compile(r"(?:[ \t\r\n]+|(?:#|//).*|/\*(?s:.*?)\*/)++")
 _STRING_PIECE = re.compile(
     r"""
-      (?P<plain>  [^"\\$\n]+ | \$(?!\{) )
-    | (?P<code>   \$\{ )
-    | \\(?: (?P<letter>[abfnrtv"\\]) | x(?P<hex>[0-9a-fA-F]{2}) | (?P<octal>[0-3][0-7]{2})
-          | (?P<unicode>u[0-9a-fA-F]{4}|U00(?:0[0-9a-fA-F]|10)[0-9a-fA-F]{4}) )
+      [^"\\$\n]+ | \$(?!\{)
+    | (?P<interpolation> \$\{ )
+    | (?P<byte>    \\(?: [abfnrtv"\\] | x[0-9a-fA-F]{2} | [0-3][0-7]{2} ) )
+    | (?P<unicode> \\(?: u[0-9a-fA-F]{4} | U00(?:0[0-9a-fA-F]|10)[0-9a-fA-F]{4} ) )
     """,
     re.VERBOSE,
 )
-_BRACE = re.compile("[{}]")
-_ESCAPES = dict(zip('abfnrtv"\\', b'\a\b\f\n\r\t\v"\\', strict=True))
-_BOOLEANS = {"true": True, "false": False}
-_MARKS = {"{": "LEFTBRACE", "}": "RIGHTBRACE", "[": "LEFTBRACKET", "]": "RIGHTBRACKET", "=": "EQUAL", ",": "COMMA"}
-_OPENERS = {"}": "{", "]": "["}
 _UNQUOTED = "A value needs double quotes, unless it is a number, true or false"
 _UNFINISHED = {
     "/*": "The comment is never closed",
@@ -53,212 +54,187 @@ _UNFINISHED = {
 }
 
 
-class _Word(Key):
-    """Text without quotes, which can only be a key."""
-
-
-@dataclass
-class _Token:
-    """What pyhcl's parser takes. The types are its own."""
-
-    type: str
-    value: object
-    lineno: int
-    text: str = ""
-
-
-class _Mistake(Exception):
-    def __init__(self, line: int, problem: str) -> None:
-        self.line = line
-        self.problem = problem
-
-
 def parse(text: str, file: str) -> FromFile:
-    """The object that an HCL file holds, with keys that know their lines. Raises SettingsError, naming the line.
+    """Return the object that an HCL file holds, with keys that know their lines. Raises SettingsError, naming the line.
 
-    A block is an object, and repeated blocks are a list of them. Only one thread may call this at a time.
+    A block is an object, and repeated blocks are a list of objects.
     """
-    try:
-        return FromFile(file, _parser().document(text.replace("\r\n", "\n"), file))
-    except _Mistake as mistake:
-        raise SettingsError(f"{at_line(file, mistake.line)}{mistake.problem}.") from None
+    scanner = _Scanner(text.replace("\r\n", "\n"), file)
+    if scanner.kind in ("{", "["):
+        scanner.fail("JSON cannot have comments. Remove those before this line, or write HCL")
+    return FromFile(file, _fields(scanner, ()))
 
 
-class _Parser(HclParser):  # type: ignore[misc]  # pyhcl has no types
-    """pyhcl's parser, with our tokens, our messages, and Consul's rules for a key that comes twice."""
+class _Scanner:
+    """A cursor over the tokens of a file. Its attributes describe the current token, and `advance` moves on."""
 
-    def document(self, text: str, file: str) -> dict[str, object]:
-        self._file = file
-        self._stream = _for_pyhcl(_scan(text))
-        self._line = 1
-        fields: dict[str, object] = self.yacc.parse(lexer=self)
-        return fields
+    kind: str
+    """A mark itself, such as `{`, or else the name of a group of `_TOKEN`."""
+    value: object
 
-    def token(self) -> _Token | None:
-        token = next(self._stream, None)
-        if token:
-            self._line = token.lineno
-        return token
+    def __init__(self, text: str, file: str) -> None:
+        self.file = file
+        self.line = 1
+        self._text = text
+        self._start = self._end = self._count = 0
+        self.advance()
 
-    def p_error(self, token: _Token | None) -> NoReturn:
+    def advance(self) -> None:
+        blank = _BLANK.match(self._text, self._end)
+        start = blank.end() if blank else self._end
+        # The end of the file keeps the line of the last token, which is where something is missing.
+        if start < len(self._text):
+            self.line += self._text.count("\n", self._start, start)
+            self._count += 1
+        if self._count > MAX_TOKENS:
+            self.fail(f"The file has more than {MAX_TOKENS:,} names, values and marks")
+        token = _TOKEN.match(self._text, start)
         if token is None:
-            raise _Mistake(self._line, "The file ends too soon")
-        what = repr(token.text) if token.text in _MARKS else "This name or value"
-        raise _Mistake(token.lineno, f'{what} is not expected here. Write Name = "value", and commas between items')
+            stray = self._text[start]
+            problem = _UNQUOTED if stray.isdecimal() else f"The character {stray!a} cannot start a name or a value here"
+            self.fail(_UNFINISHED.get(self._text[start : start + 2], problem))
+        self._start, self._end = token.span()
+        self.kind = token["mark"] or str(token.lastgroup)
+        self.value = self._value_of(token)
 
-    def objectlist_flat(self, items: list[tuple[Key, object]], replace: bool) -> dict[str, object]:
-        """One object from its items."""
-        fields: dict[str, object] = {}
-        for key, value in items:
-            if isinstance(value, list):
-                # The first item is the filler.
-                del value[0]
-            if key not in fields:
-                fields[key] = value
-            elif isinstance(value, dict | list) and isinstance(fields[key], dict | list):
-                fields[key] = _as_list(fields[key]) + _as_list(value)
-            elif replace and key.lower() == "kind":
-                raise _Mistake(key.line, "A second entry starts here. Put each in a file of its own")
-            else:
-                log.warning(
-                    "%s%s is given again, and only this value counts.", at_line(self._file, key.line), ascii(key)
-                )
-                del fields[key]
-                fields[key] = value
-        return fields
+    def skip(self, mark: str) -> bool:
+        """Move past the current token if it is this mark, and return whether it was."""
+        if found := self.kind == mark:
+            self.advance()
+        return found
 
+    def fail(self, problem: str, line: int | None = None) -> NoReturn:
+        raise SettingsError(f"{at_line(self.file, line or self.line)}{problem}.")
 
-@functools.cache
-def _parser() -> _Parser:
-    """One parser serves every file, because building its tables takes far longer than reading one."""
-    return _Parser()
+    def _value_of(self, token: re.Match[str]) -> object:
+        if token["number"]:
+            return self._number(token[0])
+        if token["boolean"]:
+            return token[0] == "true"
+        if token["heredoc"]:
+            return _heredoc(token)
+        return self._string() if token["string"] else token[0]
 
+    def _number(self, text: str) -> int | float:
+        digits = text.removeprefix("-").lower()
+        base = 16 if digits.startswith("0x") else 8 if digits.startswith("0") else 10
+        try:
+            return int(text, base) if base == 16 or digits.isdecimal() else float(text)
+        except ValueError:
+            self.fail("The number is too long, or starts with 0 and is not octal")
 
-def _as_list(value: object) -> list[object]:
-    return value if isinstance(value, list) else [value]
+    def _string(self) -> str:
+        """Read from after an opening quote to after the closing one, and return the value in between."""
+        # The value is built from bytes, because that is what the hexadecimal and octal escapes stand for.
+        value = bytearray()
+        while piece := _STRING_PIECE.match(self._text, self._end):
+            self._end = self._end_of_interpolation() if piece["interpolation"] else piece.end()
+            text = self._text[piece.start() : self._end]
+            if piece["byte"] or piece["unicode"]:
+                text = text.encode().decode("unicode_escape")
+            value += text.encode("latin-1" if piece["byte"] else "utf-8", "surrogatepass")
+        if self._text.startswith("\\", self._end):
+            self.fail("The string has an unknown escape. Write a backslash as two")
+        if not self._text.startswith('"', self._end):
+            self.fail("The string is not closed on its line")
+        self._end += 1
+        return value.decode(errors="surrogateescape")
 
-
-def _for_pyhcl(tokens: Iterator[_Token]) -> Iterator[_Token]:
-    """The tokens as pyhcl's grammar needs them. Those that it would take for a Terraform expression are mistakes."""
-    opened: list[_Token] = []
-    previous = _Token("COMMA", ",", 1, ",")
-    for count, token in enumerate(tokens):
-        in_list = bool(opened) and opened[-1].text == "["
-        if count == MAX_TOKENS:
-            raise _Mistake(token.lineno, f"The file has more than {MAX_TOKENS:,} names, values and marks")
-        if count == 0 and token.text in _OPENERS.values():
-            raise _Mistake(token.lineno, "JSON cannot have comments. Remove those before this line, or write HCL")
-        if isinstance(token.value, _Word) and (in_list or previous.text == "="):
-            raise _Mistake(token.lineno, _UNQUOTED)
-        if token.text == "[" and previous.text != "=":
-            raise _Mistake(token.lineno, "A list must follow Name =, and cannot be an item of a list")
-        if token.text in _OPENERS.values():
-            opened.append(token)
-        elif token.text in _OPENERS and (not opened or opened.pop().text != _OPENERS[token.text]):
-            raise _Mistake(token.lineno, f"This {token.text!r} closes no {_OPENERS[token.text]!r}")
-        # Commas between fields are optional, and pyhcl takes no last one at the top, so they are not passed on.
-        if token.text != "," or in_list or previous.text in (",", "=", "{"):
-            yield token
-        if token.text == "[":
-            # The grammar reads a list of any items only if the first is a number, so each list gets one as a filler.
-            yield _Token("NUMBER", 0, token.lineno)
-            yield _Token("COMMA", ",", token.lineno)
-        previous = token
-    if opened:
-        raise _Mistake(opened[-1].lineno, f"This {opened[-1].text!r} is never closed")
+    def _end_of_interpolation(self) -> int:
+        """Return where the `${` at the cursor is closed. HCL keeps all in between as it is, even quotes."""
+        depth = 0
+        for brace in re.compile("[{}]").finditer(self._text, self._end):
+            depth += 1 if brace[0] == "{" else -1
+            if not depth:
+                return brace.end()
+        self.fail("The string has a '${' that is never closed")
 
 
-def _scan(text: str) -> Iterator[_Token]:
-    line = 1
-    start = 0
-    while start < len(text):
-        match = _TOKEN.match(text, start)
-        if match:
-            end = match.end()
-            if not match["blank"]:
-                yield _token(match, line)
-        elif text[start] == '"':
-            value, end = _string(text, start + 1, line)
-            yield _Token("STRING", _on_line(Key(value), line), line)
-        elif text[start].isdecimal():
-            raise _Mistake(line, _UNQUOTED)
-        else:
-            stray = f"The character {text[start]!a} cannot start a name or a value here"
-            raise _Mistake(line, _UNFINISHED.get(text[start : start + 2], stray))
-        line += text.count("\n", start, end)
-        start = end
+def _heredoc(token: re.Match[str]) -> str:
+    """Return a heredoc's lines. After `<<-` they lose the closing tag's indentation, but only if they all have it."""
+    if not token["dash"]:
+        return token["body"] + token["indent"]
+    lines = token["body"].split("\n")[:-1]
+    indent = token["indent"] if all(line.startswith(token["indent"]) for line in lines) else ""
+    return "".join(line.removeprefix(indent) + "\n" for line in lines)
 
 
-def _token(match: re.Match[str], line: int) -> _Token:
-    text = match[0]
-    if match["mark"]:
-        return _Token(_MARKS[text], text, line, text)
-    if match["number"]:
-        return _Token("NUMBER", _number(text, line), line)
-    if match["heredoc"]:
-        return _Token("STRING", _on_line(Key(_heredoc(match)), line), line)
-    if text in _BOOLEANS:
-        # pyhcl takes a number in a list, but no boolean.
-        return _Token("NUMBER", _BOOLEANS[text], line)
-    return _Token("IDENTIFIER", _on_line(_Word(text), line), line)
+_Enclosing = tuple[tuple[str, int], ...]
+"""The kind and the line of each bracket or label that the parser is inside, with the innermost last."""
 
 
-def _on_line(key: Key, line: int) -> Key:
-    key.line = line
+def _fields(scanner: _Scanner, enclosing: _Enclosing) -> dict[str, object]:
+    """Parse the fields of an object and its closing brace or, at the top, those of the whole file."""
+    fields: dict[str, object] = {}
+    while not scanner.skip("}" if enclosing else "end"):
+        key = _key(scanner, enclosing)
+        value = _value(scanner, enclosing) if scanner.skip("=") else _block(scanner, enclosing)
+        earlier = fields.pop(key, None)
+        if isinstance(earlier, dict | list) and isinstance(value, dict | list):
+            merged = earlier if isinstance(earlier, list) else [earlier]
+            merged += value if isinstance(value, list) else [value]
+            value = merged
+        elif earlier is not None and not enclosing and key.lower() == "kind":
+            scanner.fail("A second entry starts here. Put each in a file of its own", key.line)
+        elif earlier is not None:
+            log.warning("%s%a is given again, and only this value counts.", at_line(scanner.file, key.line), key)
+        fields[key] = value
+        scanner.skip(",")
+    return fields
+
+
+def _key(scanner: _Scanner, enclosing: _Enclosing) -> LocatedKey:
+    if scanner.kind not in ("word", "string"):
+        _fail_as_unexpected(scanner, enclosing)
+    key = LocatedKey(scanner.value)
+    key.line = scanner.line
+    scanner.advance()
     return key
 
 
-def _number(text: str, line: int) -> int | float:
-    digits = text.removeprefix("-").lower()
-    try:
-        if digits.startswith("0x"):
-            return int(text, 16)
-        if digits.isdecimal():
-            return int(text, 8 if digits.startswith("0") else 10)
-        return float(text)
-    except ValueError:
-        raise _Mistake(line, "The number is too long, or starts with 0 and is not octal") from None
+def _block(scanner: _Scanner, enclosing: _Enclosing) -> object:
+    """Parse what follows a key that has no `=`. Each label before the brace is an object around what follows it."""
+    if scanner.kind == "{":
+        return _value(scanner, enclosing)
+    label = _key(scanner, enclosing)
+    return {label: _block(scanner, _enter(scanner, enclosing))}
 
 
-def _heredoc(match: re.Match[str]) -> str:
-    """The lines of a heredoc. After `<<-` they lose the closing tag's indentation, but only if they all have it."""
-    if not match["dash"]:
-        return match["body"] + match["indent"]
-    lines = match["body"].split("\n")[:-1]
-    if all(line.startswith(match["indent"]) for line in lines):
-        return "".join(line.removeprefix(match["indent"]) + "\n" for line in lines)
-    return match["body"]
+def _value(scanner: _Scanner, enclosing: _Enclosing) -> object:
+    kind, value = scanner.kind, scanner.value
+    if kind == "word":
+        scanner.fail(_UNQUOTED)
+    if kind in ("}", "]", "=", ",", "end"):
+        _fail_as_unexpected(scanner, enclosing)
+    inside = _enter(scanner, enclosing)
+    scanner.advance()
+    if kind == "{":
+        return _fields(scanner, inside)
+    return _items(scanner, inside) if kind == "[" else value
 
 
-def _string(text: str, start: int, line: int) -> tuple[str, int]:
-    """The value of the string whose opening quote is just before `start`, and where its closing quote ends."""
-    # The value is built from bytes, because that is what the hexadecimal and octal escapes stand for.
-    value = bytearray()
-    while piece := _STRING_PIECE.match(text, start):
-        end = piece.end()
-        if piece["code"]:
-            end = _end_of_braces(text, start, line)
-        if piece["code"] or piece["plain"]:
-            value += text[start:end].encode(errors="surrogatepass")
-        elif piece["unicode"]:
-            value += chr(int(piece["unicode"][1:], 16)).encode(errors="surrogatepass")
-        elif piece["letter"]:
-            value.append(_ESCAPES[piece["letter"]])
-        else:
-            value.append(int(piece["hex"], 16) if piece["hex"] else int(piece["octal"], 8))
-        start = end
-    if text.startswith("\\", start):
-        raise _Mistake(line, "The string has an unknown escape. Write a backslash as two")
-    if not text.startswith('"', start):
-        raise _Mistake(line, "The string is not closed on its line")
-    return value.decode(errors="surrogateescape"), start + 1
+def _items(scanner: _Scanner, enclosing: _Enclosing) -> list[object]:
+    """Parse the items of a list and its closing bracket. As in Consul, spare commas do no harm."""
+    items = []
+    while not scanner.skip("]"):
+        if not scanner.skip(","):
+            items.append(_value(scanner, enclosing))
+            if scanner.kind not in (",", "]"):
+                _fail_as_unexpected(scanner, enclosing)
+    return items
 
 
-def _end_of_braces(text: str, start: int, line: int) -> int:
-    """Where the `${` at `start` is closed. All in between is kept as it is, quotes and backslashes included."""
-    depth = 0
-    for brace in _BRACE.finditer(text, start):
-        depth += 1 if brace[0] == "{" else -1
-        if not depth:
-            return brace.end()
-    raise _Mistake(line, "The string has a '${' that is never closed")
+def _enter(scanner: _Scanner, enclosing: _Enclosing) -> _Enclosing:
+    if len(enclosing) == MAX_NESTING:
+        scanner.fail(f"Blocks and lists are nested more than {MAX_NESTING} deep")
+    return (*enclosing, (scanner.kind, scanner.line))
+
+
+def _fail_as_unexpected(scanner: _Scanner, enclosing: _Enclosing) -> NoReturn:
+    if scanner.kind != "end":
+        what = repr(scanner.kind) if len(scanner.kind) == 1 else "This name or value"
+        scanner.fail(f'{what} is not expected here. Write Name = "value", and commas between items')
+    for kind, line in reversed(enclosing):
+        if kind in ("{", "["):
+            scanner.fail(f"This {kind!r} is never closed", line)
+    scanner.fail("The file ends too soon")

@@ -1,4 +1,4 @@
-"""Where a config entry was written, so that a mistake can be given with its file and line. No I/O."""
+"""Finding where a field of a config entry was written, so that a message can name the file and line. It does no I/O."""
 
 import re
 from collections.abc import Mapping
@@ -7,14 +7,14 @@ from tunnelkit.consul.kinds import fold
 from tunnelkit.model.secrets import shown
 
 
-class Key(str):
-    """A key of an object that knows its line."""
+class LocatedKey(str):
+    """A key of an object that knows the line on which it was written."""
 
     line: int
 
 
 class FromFile(dict[str, object]):
-    """A document that knows its file."""
+    """A document that knows the file from which it was read."""
 
     def __init__(self, file: str, fields: Mapping[str, object]) -> None:
         super().__init__(fields)
@@ -22,17 +22,15 @@ class FromFile(dict[str, object]):
 
 
 def at_line(file: str, line: int | None) -> str:
-    """The start of a message about this place."""
-    if line is None:
-        return f"{shown(file)}: "
-    return f"{shown(file)}, line {line}: "
+    """Return the start of a message about this place."""
+    return f"{shown(file)}, line {line}: " if line else f"{shown(file)}: "
 
 
 def at_field(document: object, path: str = "") -> str:
-    """The start of a message about a field such as `Routes[1].Match`. It is empty for a document from no file."""
+    """Return the start of a message about a field such as `Routes[1].Match`, or nothing if the document has no file."""
     if not isinstance(document, FromFile):
         return ""
-    line = None
+    key = None
     value: object = document
     for step in re.findall(r"[^.\[\]]+", path):
         if isinstance(value, list) and step.isdecimal() and int(step) < len(value):
@@ -40,11 +38,9 @@ def at_field(document: object, path: str = "") -> str:
             continue
         # Repeated blocks with labels are a list here, but one object to Consul.
         parts = value if isinstance(value, list) else [value]
-        fields = {key: item for part in parts if isinstance(part, dict) for key, item in part.items()}
-        alike = [key for key in fields if fold(key) == fold(step)]
+        fields = {name: item for part in parts if isinstance(part, dict) for name, item in part.items()}
         # A step that is not found is passed over, as is the [0] of a list that was written as one block.
-        if alike:
-            key = min(alike, key=lambda key: key != step)
+        if alike := [name for name in fields if fold(name) == fold(step)]:
+            key = min(alike, key=lambda name: name != step)
             value = fields[key]
-            line = key.line if isinstance(key, Key) else None
-    return at_line(document.file, line)
+    return at_line(document.file, key.line if isinstance(key, LocatedKey) else None)
