@@ -35,7 +35,6 @@ def demo() -> None:
     output.configure(level=logging.ERROR)
     for name in [name for name in os.environ if name.startswith("TUNNELKIT_")]:
         del os.environ[name]  # they are meant for the user's own gateway
-    os.environ.setdefault("HOME", os.devnull)  # The test gateway needs one, and a container may have none.
     piece = os.urandom(_MIB)
     with _web_service(piece) as service, DemoGateway({"web.internal:80": service}) as gateway:
         print(f"Started an SSH gateway on {gateway.address}, with a web service behind it.\n")
