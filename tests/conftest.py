@@ -14,6 +14,7 @@ from tests.lab.quiz import Quiz
 from tests.lab.sshd import Sshd
 from tests.lab.target import Target
 from tunnelkit.runtime.limits import raise_descriptor_limit
+from tunnelkit.ssh import pace
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -34,6 +35,12 @@ def home(monkeypatch):
     monkeypatch.setenv("HOME", str(folder))
     yield folder
     shutil.rmtree(folder, ignore_errors=True)
+
+
+@pytest.fixture(autouse=True)
+def no_remembered_failures():
+    """Tests share servers and ports, so one test's failed dials would delay the next test's."""
+    pace.forget_all()
 
 
 @pytest.fixture

@@ -94,9 +94,10 @@ class Sshd:
             "PermitUserRC no",
             "PasswordAuthentication no",
             "KbdInteractiveAuthentication no",
-            "MaxStartups 200",
             "LogLevel VERBOSE",
         ]
+        if not any(line.startswith("MaxStartups") for line in self.options):  # In older releases the last line wins.
+            lines.append("MaxStartups 200")
         config = self.folder / "sshd_config"
         probe = [self.program, "-t", "-f", "/dev/null", "-h", self.host_key, "-o", "PerSourcePenalties no"]
         has_own_penalties = any(line.startswith("PerSourcePenalties") for line in self.options)

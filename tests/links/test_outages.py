@@ -73,7 +73,7 @@ def test_a_failed_tunnel_keeps_its_port_resets_clients_and_leaves_the_body_runni
 
 
 def test_a_rejected_key_is_tried_again_only_when_it_changes(make_sshd, make_link, echo, home, monkeypatch):
-    monkeypatch.setattr(dialler, "KEY_POLL", 0.01)
+    monkeypatch.setattr(dialler, "POLL", 0.01)
     sshd = make_sshd()
     link = make_link(sshd)
     with tunnelkit.open(link.address, echo.address, hold=1.2, **sshd.settings) as tunnel:

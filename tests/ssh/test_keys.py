@@ -111,7 +111,7 @@ async def test_an_expired_or_missing_certificate_is_named(server, connect, make_
 
 @pytest.mark.parametrize("renewed", ["certificate", "agent"])
 async def test_a_rejected_login_waits_for_new_keys(server, make_link, make_agent, home, monkeypatch, renewed):
-    monkeypatch.setattr(dialler, "KEY_POLL", 0.01)
+    monkeypatch.setattr(dialler, "POLL", 0.01)
     polls, changed = [], keyring.KeyReads.have_changed
     monkeypatch.setattr(keyring.KeyReads, "have_changed", lambda self: polls.append(1) or changed(self))
     link, key, agent = make_link(server), make_key(home / "id"), make_agent(server.key)

@@ -48,7 +48,7 @@ class Reporter:
         if "failed" in (state, self._state):  # Whoever waits for the tunnel gets the error, and tells of it.
             log.debug("%s", message)
         else:
-            log.log(logging.WARNING if change.is_trouble else logging.INFO, "%s", message)
+            log.log(change.level, "%s", message)
         if cause is not None and (change.is_trouble or state == "failed"):
             self._latest_failure = (time.monotonic(), str(cause))
         if change.is_failover:

@@ -1,1 +1,11 @@
-"""Keeping links alive: the pool, its keeper, racing gateways, noticing silence, and the rule for what is retried."""
+"""Keeping a tunnel supplied with links, which are live SSH connections to its gateways.
+
+- `pool.LinkPool` is what the rest of tunnelkit sees. It hands out links, and holds clients while there is none.
+- `keeper.LinkKeeper` owns the links. From their state it works out which dial is needed, and makes it.
+- `race.race` lets several gateways compete for one link.
+- `dialler.Dialler` dials one gateway, and decides which failures are worth another try.
+- `silence.SilenceWatch` notices within about a second that a link has stopped answering.
+- `outage.OutageLog` keeps what is logged of an outage to a few lines.
+
+This package decides whether to dial. When a dial may start is decided for the whole process by `ssh.pace`.
+"""

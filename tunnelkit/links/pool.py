@@ -1,11 +1,10 @@
-"""A tunnel's links, as their users see them. Nothing else hands one out."""
+"""A tunnel's links, as their users see them. Nothing but the pool hands out a link."""
 
 import contextlib
 import copy
 import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 
 import anyio
 
@@ -20,19 +19,10 @@ from tunnelkit.ssh.link import Link
 log = logging.getLogger(__name__)
 
 
-class _Insistent:
-    """The Demand of connections that are waiting for their own gateway."""
-
-    wants_link = True
-
-    async def wait_for_client(self) -> None:
-        """They are always waiting."""
-
-
 class LinkPool:
-    """Owns the keeper, and holds those who ask for a link while there is none.
+    """Hands out a tunnel's links, and holds the clients that ask for one while there is none. It owns the `keeper`.
 
-    Each link is kept by a job of `tasks`. `on_change` is told of each that comes or goes.
+    Each link is watched by a job of `tasks`. `on_change` is told of each link that comes or goes.
     """
 
     def __init__(
@@ -44,37 +34,37 @@ class LinkPool:
         self._refusal: TunnelError | None = None
         self._keeping: anyio.CancelScope | None = None
         self._waiting_on: dict[anyio.CancelScope, Link] = {}
-        self._tasks = tasks
-        self._side_keepers: list[LinkKeeper] = []
         self.changes = Changes()
         """Notified when a link comes, goes or falls silent."""
         self._arrivals = Changes()
-        self.keeper = LinkKeeper([], self, tasks, self._changed, links)
+        self.keeper = LinkKeeper(self, tasks, self._changed, links)
 
     @property
     def links(self) -> list[Link]:
-        """Those that are alive and take new clients."""
+        """The links that are alive and take new clients."""
         return self.keeper.serving
 
     @property
     def all_links(self) -> list[Link]:
-        """Also those that only carry the connections that they had."""
-        return [link for keeper in (self.keeper, *self._side_keepers) for link in keeper.links]
+        """The links that are alive, including retired ones, which only carry the connections that they had."""
+        return self.keeper.links
 
     @property
     def gateway(self) -> Gateway | None:
-        """The one that new clients go to, or last went to."""
+        """The gateway that new clients go to, or last went to."""
         return self.keeper.current.gateway if self.keeper.current else None
 
     def links_to(self, gateway: Gateway) -> list[Link]:
-        return [link for keeper in (self.keeper, *self._side_keepers) for link in keeper.links_to(gateway)]
+        """The links to one gateway that are alive, whether or not they take new clients."""
+        return self.keeper.links_to(gateway)
 
     def statuses(self) -> list[LinkStatus]:
-        beside = [replace(link.status(), state="draining") for keeper in self._side_keepers for link in keeper.links]
-        return [link.status() for link in self.keeper.links] + beside
+        """The status of each link that is alive."""
+        return [link.status() for link in self.keeper.links]
 
     @property
     def state(self) -> State:
+        """The state of the tunnel, as far as its links decide it."""
         if self.links:
             return "up"
         if self.keeper.is_idle:
@@ -88,10 +78,14 @@ class LinkPool:
 
     @property
     def wants_link(self) -> bool:
+        """False only for a tunnel that dials on demand, while no client waits."""
         return not self._on_demand or bool(self._held)
 
     async def keep(self, gateways: Sequence[Gateway], retries: float = 0) -> None:
-        """Keep a link to one of them, until stopped. Raises the cause once none is left."""
+        """Keep links to one of the gateways until `stop`. Raises TunnelError once no gateway is left to try.
+
+        `retries` says how many more tries the first link gets.
+        """
         self.keeper.diallers = [Dialler(gateway, self) for gateway in gateways]
         with anyio.CancelScope() as self._keeping:
             if self._refusal is None:
@@ -113,13 +107,20 @@ class LinkPool:
 
     async def stay_with(self, gateway: Gateway) -> None:
         """Until cancelled, want a link to this gateway as a held client does, also after a failover to another."""
-        with contextlib.suppress(TunnelError):
-            while True:
-                await self.acquire(math.inf)
-                if self.gateway is not gateway and self._has_lost(gateway):
-                    await self._keep_beside(gateway)
-                else:
+
+        async def keep_beside() -> None:
+            try:
+                await self.keeper.keep_beside(gateway)
+            except TunnelError as error:
+                log.error("%s\nThe connections that wait for that gateway cannot be resumed.", error)
+
+        async with anyio.create_task_group() as group:
+            group.start_soon(keep_beside)
+            with contextlib.suppress(TunnelError):
+                while True:
+                    await self.acquire(math.inf)
                     await self.changes.wait()
+            group.cancel_scope.cancel()
 
     @contextlib.contextmanager
     def unless_overtaken(self, link: Link) -> Iterator[anyio.CancelScope]:
@@ -134,6 +135,7 @@ class LinkPool:
                 del self._waiting_on[scope]
 
     async def wait_for_client(self) -> None:
+        """Return once a client is being held for want of a link."""
         await self._arrivals.until(lambda: self._held)
 
     def stop(self, error: TunnelError) -> None:
@@ -143,34 +145,6 @@ class LinkPool:
         if self._keeping is not None:
             self._keeping.cancel()
         self.keeper.retire_all()
-
-    def _has_lost(self, gateway: Gateway) -> bool:
-        """As ever, nobody is asked to log in beside a link that is only silent."""
-        return all(link.is_silent and not gateway.needs_person for link in self.links_to(gateway))
-
-    async def _keep_beside(self, gateway: Gateway) -> None:
-        """Keep a link that no new client gets, until the gateway is again the one in use."""
-        standing = next((each for each in self.keeper.diallers if each.gateway is gateway), Dialler(gateway, self))
-        demand = _Insistent()
-        dialler = standing.for_demand(demand)
-        keeper = LinkKeeper([dialler], demand, self._tasks, lambda _: self.changes.notify())
-
-        async def keep() -> None:
-            try:
-                await keeper.run(None)
-            except TunnelError as error:
-                standing.is_out = True
-                standing.error = error
-                log.error("%s\nThe connections that wait for that gateway cannot be resumed.", error)
-
-        self._side_keepers.append(keeper)
-        job = self._tasks.spawn(keep)
-        try:
-            await self.changes.until(lambda: self.gateway is gateway)
-        finally:
-            job.cancel()
-            self._side_keepers.remove(keeper)
-            keeper.retire_all()
 
     def _is_overtaken(self, link: Link) -> bool:
         return (link.is_silent or link.is_retired) and any(not other.is_silent for other in self.links)
@@ -199,5 +173,5 @@ class LinkPool:
 
 
 def _busyness(link: Link) -> tuple[bool, int, float]:
-    """Of links with equally many channels, that with the oldest is likeliest to be done with one."""
+    """Sort links, least busy first. Where channels are equally many, the oldest channels are likeliest to end soon."""
     return link.is_silent, link.channels, link.last_opened_at if link.channels else 0

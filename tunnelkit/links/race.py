@@ -10,26 +10,25 @@ from tunnelkit.ssh.link import Link
 from tunnelkit.ssh.turns import Turns
 
 STAGGER = 1.0
-"""The head start that each gateway gets over the next. It does not run while one is being logged in to."""
+"""The head start that each gateway gets over the next. It does not run while a gateway is being logged in to."""
 
-Run = Callable[[Dialler, Turns, Callable[[], None]], Awaitable[Link | None]]
-"""One gateway's part in a race. It calls its last argument to let the next start at once."""
+Entrant = Callable[[Dialler, Turns, Callable[[], None]], Awaitable[Link]]
+"""One gateway's part in a race. It may call its last argument to let the next gateway start at once."""
 
 
-async def race(diallers: Sequence[Dialler], run: Run, on_link: Callable[[Dialler, Link], None]) -> bool:
-    """Start each in turn until one has a link, which `on_link` gets even if this is cancelled. Says if one had."""
+async def race(diallers: Sequence[Dialler], run: Entrant, on_link: Callable[[Dialler, Link], None]) -> bool:
+    """Call `run` for each dialler in turn until one gives a link, and return whether one did.
+
+    The link goes to `on_link`, and not to the caller, so that it has an owner even if the race is being cancelled.
+    """
     turns = Turns()
-    has_winner = False
 
     async def run_one(dialler: Dialler, head_start: anyio.CancelScope) -> None:
-        nonlocal has_winner
         try:
             link = await run(dialler, turns, head_start.cancel)
-        except TunnelError:
-            link = None  # Its dialler has the cause.
-        head_start.cancel()
-        if link is not None:
-            has_winner = True
+        except TunnelError:  # The dialler keeps the cause.
+            head_start.cancel()
+        else:
             group.cancel_scope.cancel()
             on_link(dialler, link)
 
@@ -38,11 +37,14 @@ async def race(diallers: Sequence[Dialler], run: Run, on_link: Callable[[Dialler
             with anyio.CancelScope() as head_start:
                 group.start_soon(run_one, dialler, head_start)
                 await turns.free_for(STAGGER)
-    return has_winner
+    return group.cancel_scope.cancel_called
 
 
 def combined_error(diallers: Sequence[Dialler]) -> TunnelError | None:
-    """Each gateway's latest failure as one error. Its class is that of the first that is more than an outage."""
+    """Each gateway's latest failure as one error, or None if none has failed.
+
+    The error has the class, and so the exit code, of the first failure that is more than an outage.
+    """
     errors = [dialler.error for dialler in diallers if dialler.error is not None]
     if len(diallers) == 1 or not errors:
         return next(iter(errors), None)

@@ -1,6 +1,7 @@
 """The byte stream under one hop: a TCP connection, a ProxyCommand, or a channel of the hop before."""
 
 import asyncio
+import errno
 import socket
 from collections.abc import Callable
 from enum import Enum, auto
@@ -14,6 +15,7 @@ from tunnelkit.model.secrets import printable
 from tunnelkit.runtime import files, network
 from tunnelkit.runtime.threads import in_thread
 from tunnelkit.ssh.chain import Hop
+from tunnelkit.ssh.contact import Contact, Reach
 from tunnelkit.ssh.link import Link
 from tunnelkit.ssh.proxy import Proxy
 from tunnelkit.ssh.ssh_config import interface_addresses
@@ -22,6 +24,8 @@ from tunnelkit.ssh.wire import Wire
 
 _JUMP_WINDOW = 256 * 1024 * 1024
 """Nothing is buffered against a jump host's window, as the wire takes each byte at once. It must not be the limit."""
+
+_NO_ROUTE = (errno.ENETUNREACH, errno.EHOSTUNREACH, errno.ENETDOWN)
 
 Trace = Callable[[Hop, str, str], None]
 """Told of each step of a dial that has succeeded: the hop, the step's name and what it found."""
@@ -39,7 +43,13 @@ class Carrier:
     """Owns a wire and what it runs over, until a link takes them. asyncssh is given it as its `tunnel`."""
 
     def __init__(
-        self, hop: Hop, via: Link | None, trace: Trace, on_speech: Callable[[str], None], may_use_terminal: bool
+        self,
+        hop: Hop,
+        via: Link | None,
+        contact: Contact,
+        trace: Trace,
+        on_speech: Callable[[str], None],
+        may_use_terminal: bool,
     ) -> None:
         """`on_speech` and `may_use_terminal` are passed to the Proxy, if there is a ProxyCommand."""
         self._on_speech = on_speech
@@ -47,7 +57,7 @@ class Carrier:
         self._hop = hop
         self._via = via
         self._trace = trace
-        self._addresses: list[network.Address] = []
+        self._contact = contact
         self.wire = Wire()
         self.proxy: Proxy | None = None
         self.stage = Stage.DNS
@@ -61,7 +71,7 @@ class Carrier:
         config = self._hop.config
         if self._via is None and config.proxy_command is None:
             try:
-                self._addresses = await network.look_up(config.hostname, config.port, FAMILIES[config.address_family])
+                found = await network.look_up(config.hostname, config.port, FAMILIES[config.address_family])
             except OSError as error:
                 if error.errno in files.OUT_OF_DESCRIPTORS:
                     raise
@@ -69,9 +79,10 @@ class Carrier:
                     f"Cannot resolve the name of {self._hop} (DNS: {error.strerror}). "
                     "Check the spelling, your ssh_config, and whether you need a VPN."
                 ) from error
-            self._trace(self._hop, "dns", ", ".join(address.host for address in self._addresses))
+            self._contact.addresses = found
+            self._trace(self._hop, "dns", ", ".join(address.host for address in found))
         self.stage = Stage.TCP
-        return [address.host for address in self._addresses]
+        return [address.host for address in self._contact.addresses]
 
     async def create_connection(
         self, factory: Callable[[], asyncssh.SSHClientConnection], host: str, port: int
@@ -91,6 +102,15 @@ class Carrier:
         self._trace(self._hop, "tcp", detail)
         return self.wire, self.wire.ssh
 
+    def note_reach(self, error: BaseException) -> None:
+        """Tell the contact how far a connection got that has ended with `error`."""
+        if self.stage is not Stage.SSH:
+            return
+        if self.wire.ssh.get_extra_info("server_version"):
+            self._contact.reach = Reach.GREETED
+        elif not isinstance(error, TimeoutError) and (self.wire.received or self.proxy is None):
+            self._contact.reach = Reach.DROPPED
+
     async def abort(self) -> None:
         """Give up the connection, but not the link to the hop before. It releases all even if cancelled."""
         self.wire.abort()
@@ -102,6 +122,7 @@ class Carrier:
     async def _through(self, via: Link) -> None:
         session = cast(asyncssh.SSHTCPSession[bytes], self.wire)
         address = self._hop.address
+        self._contact.begin()
         try:
             await via.connection.create_connection(lambda: session, address.host, address.port, window=_JUMP_WINDOW)
         except asyncssh.ChannelOpenError as error:
@@ -123,13 +144,22 @@ class Carrier:
                 if files.is_passing(error):
                     raise files.Unavailable(f"Cannot start the ProxyCommand of {hop}", error) from None
                 raise GatewayError(f"Cannot start the ProxyCommand of {hop}: {error}. Check SHELL.") from error
+            self._contact.begin()
             return await self.proxy.passed_socket() if hop.config.proxy_use_fdpass else self.proxy.socket
+        sources = await self._sources()
+        self._contact.begin()
         try:
-            return await network.connect(self._addresses, await self._sources())
+            return await network.connect(self._contact.addresses, sources)
         except ConnectionRefusedError as error:
             raise GatewayError(
                 f"The {hop} refused the connection. Check the port, and that sshd runs there."
             ) from error
+        except OSError as error:
+            # A firewall's refusal can also read as "no route to host", so the routing table has the last word.
+            has_no_route = error.errno in _NO_ROUTE and not self._contact.sources()
+            if has_no_route or error.errno in (errno.EADDRNOTAVAIL, *files.OUT_OF_DESCRIPTORS):
+                self._contact.reach = Reach.NOTHING_SENT
+            raise
 
     async def _sources(self) -> list[str]:
         """The local addresses to connect from. With none, the system chooses."""

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 import anyio
 import asyncssh
@@ -25,6 +25,7 @@ from tunnelkit.ssh.login.login import Login, LoginMemory
 from tunnelkit.ssh.login.person import Person
 from tunnelkit.ssh.login.search import KeySearch
 from tunnelkit.ssh.notices import NoticeMemory, Notices
+from tunnelkit.ssh.pace import Permit
 from tunnelkit.ssh.trust.check import HostCheck
 from tunnelkit.ssh.trust.evidence import HostMemory
 from tunnelkit.ssh.trust.judge import describe
@@ -79,7 +80,8 @@ class DialContext:
     turns: Turns
     is_unattended: bool
     """Whether it must not disturb anybody. It then starts no keyboard-interactive round either."""
-    reads: KeyReads = field(default_factory=KeyReads)
+    reads: KeyReads
+    permit: Permit
 
 
 class DialAttempt:
@@ -97,7 +99,14 @@ class DialAttempt:
         self.clock = DialClock(hop.connect_timeout, hop.settings.login_timeout, self.notices.waiting)
         self.approval = Approval(memory.approval, self.clock, self.notices)
         self.person = Person(hop, context.on_prompt, self.clock, context.turns)
-        self._carrier = Carrier(hop, via, context.trace, self._proxy_spoke, may_use_terminal=not memory.login.succeeded)
+        self._carrier = Carrier(
+            hop,
+            via,
+            context.permit.contact,
+            context.trace,
+            self._proxy_spoke,
+            may_use_terminal=not memory.login.succeeded,
+        )
         self._keys = KeySearch(hop, context.keyring, context.reads, self.person, self.clock)
         self._login = Login(hop, self._keys, memory.login, self.person, self.notices, context.is_unattended)
         self._queueing = TaskScope()
@@ -144,6 +153,8 @@ class DialAttempt:
             if not isinstance(error, Exception) and self._may_have_asked():  # It has lost a race.
                 self._memory.needs_person = True
             self._context.turns.give_back(self.person, wholly=True)
+            self._carrier.note_reach(error)
+            self._context.permit.contact.was_answered_by_person |= self._login.sent_typed_answer
             await self._carrier.abort()
             if isinstance(error, (HostKeyError, *NETWORK_ERRORS)):
                 await self._finish_check()

@@ -1,20 +1,21 @@
 """A gateway, and the way to it hop by hop."""
 
-from collections.abc import Awaitable, Callable, Collection, Sequence
+import contextlib
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Sequence
 from typing import TypeVar
 
 import asyncssh
 
-from tunnelkit.errors import AuthError, GatewayError, HostKeyError, UnknownHostKeyError
+from tunnelkit.errors import GatewayError, HostKeyError, TunnelError, UnknownHostKeyError
 from tunnelkit.model.events import Notice, PromptHandler, log_notice
 from tunnelkit.runtime.threads import in_thread
-from tunnelkit.ssh import algorithms
+from tunnelkit.ssh import algorithms, pace
 from tunnelkit.ssh.carrier import Trace
 from tunnelkit.ssh.chain import Hop
+from tunnelkit.ssh.contact import digest, stops
 from tunnelkit.ssh.dial import DialAttempt, DialContext, HopMemory, log_step
 from tunnelkit.ssh.link import Link
 from tunnelkit.ssh.login import askpass
-from tunnelkit.ssh.login.approval import LoginStalls
 from tunnelkit.ssh.login.keyring import KeyReads, Keyring
 from tunnelkit.ssh.trust.check import HostCheck
 from tunnelkit.ssh.trust.judge import CertificateRejected, NotAskedAbout, PinMismatch, describe
@@ -50,7 +51,7 @@ class Gateway:
         self._on_notice = on_notice
         self._trace = trace
         self._agent_path = agent_path
-        self._rejected = KeyReads()
+        self._failed: pace.Permit | None = None
         self.replan: Callable[[], Sequence[Hop]] | None = None
         """If set, it is asked for the chain before each dial: ssh_config may depend on which network we are on."""
 
@@ -62,46 +63,63 @@ class Gateway:
         """Whether the last login to any of its hops did."""
         return any(memory.needs_person for memory in self._hops)
 
-    async def dial(self, turns: Turns | None = None, unattended: bool = False) -> Link:
-        """Connect and log in to every hop. Returns the link to the gateway, or raises TunnelError having closed all.
+    async def dial(
+        self, turns: Turns | None = None, unattended: bool = False, may_begin: Callable[[], bool] = lambda: True
+    ) -> Link:
+        """Wait until the pace allows a dial and `may_begin()` is true, then connect and log in to every hop.
 
-        Dials that race share their `turns`. An `unattended` one asks nobody anything.
+        Returns the link to the gateway, which the caller closes, or raises TunnelError having closed everything.
+        Dials that race share their `turns`. An `unattended` dial asks nobody anything.
         """
         if self.replan is not None:
             self._follow(await in_thread(self.replan))
-        context = self._new_context(turns, unattended)
-        try:
+        async with self._paced(turns or Turns(), unattended, may_begin) as context:
             link = await _through(self._hops, context)
-        except (AuthError, LoginStalls):
-            self._rejected = context.reads
-            raise
         assert link is not None
         return link
 
-    async def keys_have_changed(self) -> bool:
-        """Whether the keys are other than they were at the last login that failed."""
-        return await self._rejected.have_changed()
+    async def may_be_accepted(self) -> bool:
+        """Whether the login that failed last is worth repeating: its keys have changed, or another tunnel got in."""
+        permit = self._failed
+        assert permit is not None and permit.reads is not None
+        return pace.was_accepted(permit.stops[0], since=permit.asked_at) or await permit.reads.have_changed()
 
     async def record_key(self) -> HostCheck:
-        """Have the gateway prove its host key, and record it, without logging in to it."""
-        context = self._new_context()
-        via = await _through(self._hops[:-1], context)
-        try:
-            return await _reach(self._hops[-1], via, context, DialAttempt.record_key)
-        finally:
-            if via is not None:
-                await via.aclose()
+        """Have the gateway prove its host key, and record the key, without logging in. Raises TunnelError."""
+        async with self._paced(Turns(), False, lambda: True) as context:
+            via = await _through(self._hops[:-1], context)
+            try:
+                return await _reach(self._hops[-1], via, context, DialAttempt.record_key)
+            finally:
+                if via is not None:
+                    await via.aclose()
 
     def _follow(self, chain: Sequence[Hop]) -> None:
         if [hop.config for hop in chain] != [memory.hop.config for memory in self._hops]:
             self.hop = chain[-1]
             self._hops = [HopMemory(hop) for hop in chain]
 
-    def _new_context(self, turns: Turns | None = None, unattended: bool = False) -> DialContext:
+    @contextlib.asynccontextmanager
+    async def _paced(self, turns: Turns, unattended: bool, may_begin: Callable[[], bool]) -> AsyncIterator[DialContext]:
         on_prompt = None if unattended else self._on_prompt
-        return DialContext(
-            self._keyring, on_prompt, self._on_notice, self._trace, self._agent_path, turns or Turns(), unattended
-        )
+        manner = digest(unattended, on_prompt is None, [(each.login, each.login.password) for each in self._hops])
+        permit = pace.Permit(stops([memory.hop for memory in self._hops], manner), reads := KeyReads())
+        try:
+            async with pace.permitted(permit, may_begin):
+                yield DialContext(
+                    self._keyring,
+                    on_prompt,
+                    self._on_notice,
+                    self._trace,
+                    self._agent_path,
+                    turns,
+                    unattended,
+                    reads,
+                    permit,
+                )
+        except TunnelError:
+            self._failed = permit
+            raise
 
 
 async def _through(hops: Sequence[HopMemory], context: DialContext) -> Link | None:
@@ -109,6 +127,7 @@ async def _through(hops: Sequence[HopMemory], context: DialContext) -> Link | No
     try:
         for memory in hops:
             link = await _reach(memory, link, context, DialAttempt.log_in)
+            context.permit.logged_in(link)
     except BaseException:
         if link is not None:
             await link.aclose()

@@ -93,6 +93,11 @@ class Login:
         """Whether there was a prompt, a keyboard-interactive round, or a signature that may have taken a touch."""
         return bool(self._person.answers or self._rounds or self._keys.agent.has_signed_slowly)
 
+    @property
+    def sent_typed_answer(self) -> bool:
+        """Whether the server was sent a password or a code that a person typed for this login."""
+        return bool(self._answered and self._person.answers)
+
     async def next_key(self) -> asyncssh.SSHKeyPair | None:
         while True:
             while self._waiting:

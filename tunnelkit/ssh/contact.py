@@ -1,0 +1,81 @@
+"""What `pace` needs to know of a dial: which hosts it is for, and what it has sent to each."""
+
+import contextlib
+import hashlib
+import socket
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from time import monotonic
+
+from tunnelkit.runtime import network
+from tunnelkit.ssh.chain import Hop
+
+
+class Reach(Enum):
+    """How far a dial to one host got."""
+
+    NOTHING_SENT = auto()
+    """It failed on this machine, for want of a route, a DNS answer or a key. The host cannot have counted it."""
+    UNANSWERED = auto()
+    """The connection was refused or timed out, or the host never spoke."""
+    DROPPED = auto()
+    """The host took the connection, and hung up before its greeting."""
+    GREETED = auto()
+
+
+@dataclass
+class Contact:
+    """What a dial has sent to one host, and what came of it. The dial fills it in as it goes."""
+
+    reach: Reach = Reach.NOTHING_SENT
+    began_at: float = 0.0
+    addresses: Sequence[network.Address] = ()
+    was_answered_by_person: bool = False
+
+    def begin(self) -> None:
+        """Note that a connection is about to be made."""
+        self.reach = Reach.UNANSWERED
+        self.began_at = monotonic()
+
+    def sources(self) -> list[str]:
+        """The local address that leads to each of the host's addresses, for those to which there is a route."""
+        found = []
+        for address in self.addresses:
+            # Connecting a datagram socket only asks the routing table. It sends nothing.
+            with contextlib.suppress(OSError), socket.socket(address.family, socket.SOCK_DGRAM) as probe:
+                probe.connect(address.place)
+                found.append(probe.getsockname()[0])
+        return found
+
+
+@dataclass(frozen=True)
+class Stop:
+    """One hop of a dial, as far as pacing tells hops apart."""
+
+    host: str
+    """Equal for hops that reach the same port in the same way."""
+    login: str
+    """Equal for hops that also trust the same host keys, and offer the same credentials."""
+    manner: str
+    """Equal for dials that can also ask the same of a person, and remember the same from earlier logins."""
+    connect_timeout: float
+
+
+def stops(chain: Sequence[Hop], manner: str = "") -> list[Stop]:
+    """The stop for each hop of a chain. Each depends on the hops before it."""
+    found = []
+    host = login = ""
+    for hop in chain:
+        config = hop.config
+        way = (config.proxy_command, config.bind_address, config.bind_interface, config.address_family)
+        host = digest(host, hop.address, way)
+        trust = (hop.policy, hop.pins, hop.settings.known_hosts)
+        login = digest(login, config, trust, hop.keys, hop.key_passphrase, hop.password)
+        found.append(Stop(host, login, manner, hop.connect_timeout))
+    return found
+
+
+def digest(*parts: object) -> str:
+    """A value that is equal for equal parts, and does not give away the secrets among them."""
+    return hashlib.sha256(repr(parts).encode()).hexdigest()
