@@ -94,14 +94,14 @@ async def test_a_slow_file_stalls_neither_the_loop_nor_the_connect_timeout(sshd,
 
 
 async def test_a_krl_is_read_off_the_loop_and_before_any_credential(make_quiz, connect, home, monkeypatch):
-    def run(*arguments, plain=subprocess.run, **options):
+    def run(*arguments, plain=subprocess.Popen, **options):
         assert threading.current_thread() is not threading.main_thread()
         return plain(*arguments, **options)
 
     quiz = make_quiz("secret")
     (home / "host.pub").write_bytes(quiz.host_key.export_public_key())
     keygen("-k", "-f", home / "krl", home / "host.pub")
-    monkeypatch.setattr(subprocess, "run", run)
+    monkeypatch.setattr(subprocess, "Popen", run)
     for trust in ({}, {"host_key": None, "on_prompt": pytest.fail}):
         with pytest.raises(tunnelkit.RevokedHostKeyError):
             await connect(quiz, password="secret", ssh_option=f"RevokedHostKeys {home}/krl", **trust)

@@ -1,82 +1,69 @@
-"""A ProxyCommand process, speaking SSH on one end of a socket pair."""
+"""A ProxyCommand: a helper program that carries SSH over one end of a socket pair."""
 
 import asyncio
 import contextlib
-import contextvars
 import os
 import signal
 import socket
-import subprocess
-import sys
-import threading
 from collections.abc import Callable
 
 import anyio
 
-from tunnelkit.model.secrets import printable, public_environ
 from tunnelkit.runtime.fork import Owner, keep_from_forks
 from tunnelkit.runtime.threads import in_thread
 from tunnelkit.ssh.notices import MAX_LINE, MAX_LINES
-from tunnelkit.ssh.terminal import TerminalLoan, open_terminal
+from tunnelkit.ssh.program import Program
+from tunnelkit.ssh.terminal import TerminalLoan, can_lend_terminal
 
-_KEPT_STDERR = 2048
 _REST_OF_LINE = 0.2
-"""How long the end of a line is waited for. A question has none."""
-_INTERRUPTED = (-signal.SIGINT, 128 + signal.SIGINT)
+"""How many seconds we wait for a newline before we show a partial line. A prompt never ends in one."""
 
 
 class Proxy:
-    """Owns the process, and all that it starts.
+    """A running ProxyCommand. It owns the process and all that the process starts, until `aclose`.
 
-    `on_speech` gets its stderr, line by line. It gets an empty text when the command takes the terminal.
+    Whoever takes `socket` closes it. `on_speech` is called with the command's stderr, in whole lines where possible,
+    and with an empty string when the command takes the terminal. Raises OSError if the command cannot be started.
     """
 
     def __init__(self, command: str, on_speech: Callable[[str], None], may_use_terminal: bool) -> None:
-        """Start the command. Whoever takes `socket` closes it. Raises OSError."""
         self._owner = Owner()
         self._loop = asyncio.get_running_loop()
         self._on_speech: Callable[[str], None] | None = on_speech
-        self._stderr = b""
-        self._unfinished = b""
+        self._stderr_size = 0
+        self._partial_line = b""
         self._timer: asyncio.TimerHandle | None = None
-        self._loan: TerminalLoan | None = None
+        has_terminal = may_use_terminal and can_lend_terminal()
         self.socket, theirs = socket.socketpair()
         keep_from_forks(self.socket)
         with theirs, contextlib.ExitStack() as undo:
             undo.enter_context(self.socket)
-            terminal = open_terminal() if may_use_terminal else None
-            if terminal is not None:
-                undo.callback(os.close, terminal)
-            # Outside our process group it does not get the terminal's Ctrl-C, which the tunnel may have to outlive.
-            self._process = subprocess.Popen(
+            # Outside our process group the command does not get Ctrl-C, which the tunnel may have to outlive. It
+            # stays in our session only if it may need the terminal.
+            self._program = Program(
                 command,
-                shell=True,
-                executable=None if sys.platform == "win32" else os.environ.get("SHELL") or None,
+                self._pass_to_loop,
                 stdin=theirs.fileno(),
                 stdout=theirs.fileno(),
-                stderr=subprocess.PIPE,
-                bufsize=0,
-                env=public_environ(),
-                start_new_session=terminal is None,
-                process_group=None if terminal is None else 0,
+                start_new_session=not has_terminal,
+                process_group=0 if has_terminal else None,
             )
             undo.pop_all()
-        if terminal is not None:
-            self._loan = TerminalLoan(terminal, self._process, lambda: on_speech(""))
-        run = contextvars.copy_context().run
-        self._reader = threading.Thread(target=run, args=[self._read_stderr], name="tunnelkit-proxy", daemon=True)
-        self._reader.start()
+        self._loan = TerminalLoan(self._program.process.pid, lambda: on_speech("")) if has_terminal else None
 
     @property
     def report(self) -> str:
-        """How the command ended and what it said last, as the end of an error message."""
-        status = self._process.returncode
-        said = printable(self._stderr.decode(errors="replace"), _KEPT_STDERR)[-500:]
+        """A line to end an error message with: how the command ended, and what it said last."""
+        status = self._program.process.returncode
+        said = self._program.said
         ended = f"exited with status {status}" if status is not None and status >= 0 else "was running"
         return f"\nIts ProxyCommand {ended}" + (f" and said: {said}" if said else " and said nothing.")
 
     async def passed_socket(self) -> socket.socket:
-        """The connection that the command hands over, under ProxyUseFdpass. Raises OSError."""
+        """Receive the connection that the command hands over under ProxyUseFdpass. The caller closes it.
+
+        Raises OSError.
+        """
         with self.socket:
             await anyio.wait_readable(self.socket.fileno())
             _, descriptors, _, _ = socket.recv_fds(self.socket, 1, 1)
@@ -88,9 +75,8 @@ class Proxy:
         return sock
 
     def take_terminal_back(self) -> bool:
-        """Returns whether the command had it."""
-        loan = self._loan
-        self._loan = None
+        """Stop lending the terminal to the command, and return whether the command had it."""
+        loan, self._loan = self._loan, None
         return loan is not None and loan.end()
 
     async def aclose(self) -> None:
@@ -98,49 +84,29 @@ class Proxy:
         if self._owner.was_forked:
             return
         had_terminal = self.take_terminal_back()
-        self._say_the_rest()
-        self._on_speech = None  # What it says as it is being killed is of no use.
-        await in_thread(self._stop)
-        if had_terminal and self._process.returncode in _INTERRUPTED:  # That Ctrl-C was meant for us too.
-            os.killpg(os.getpgrp(), signal.SIGINT)
+        self._say_partial_line()
+        self._on_speech = None  # What the command says as it is being killed would only confuse.
+        await in_thread(self._program.stop)
+        if had_terminal and self._program.process.returncode in (-signal.SIGINT, 128 + signal.SIGINT):
+            os.killpg(os.getpgrp(), signal.SIGINT)  # The person pressed Ctrl-C at its prompt, and meant us too.
 
-    def _stop(self) -> None:
-        if self._process.returncode is not None:
-            return
-        # Signals go out before the leader is reaped: until then the group's id cannot have been reused.
-        for name, patience in (("SIGTERM", 0.1), ("SIGKILL", 0.5)):
-            self._reader.join(patience)
-            with contextlib.suppress(OSError):
-                if sys.platform == "win32":
-                    self._process.kill()
-                else:
-                    os.killpg(self._process.pid, getattr(signal, name))
-        self._process.wait()
-        self._reader.join(0.2)
-
-    def _read_stderr(self) -> None:
-        """Runs in a thread. It reads to the end, so that the command never blocks, but passes on only so much."""
-        assert self._process.stderr is not None
-        passed_on = 0
-        with self._process.stderr as pipe:
-            while chunk := pipe.read(MAX_LINE):
-                self._stderr = (self._stderr + chunk)[-_KEPT_STDERR:]
-                passed_on += len(chunk)
-                if passed_on <= MAX_LINE * MAX_LINES:
-                    with contextlib.suppress(RuntimeError):  # The loop has closed.
-                        self._loop.call_soon_threadsafe(self._heard, chunk)
+    def _pass_to_loop(self, chunk: bytes) -> None:
+        """Hand a chunk of stderr from the reading thread to the loop, until there is more than would be shown."""
+        self._stderr_size += len(chunk)
+        if self._stderr_size <= MAX_LINE * MAX_LINES:
+            with contextlib.suppress(RuntimeError):  # The loop has closed.
+                self._loop.call_soon_threadsafe(self._heard, chunk)
 
     def _heard(self, chunk: bytes) -> None:
-        lines, _, self._unfinished = (self._unfinished + chunk).rpartition(b"\n")
+        lines, _, self._partial_line = (self._partial_line + chunk).rpartition(b"\n")
         self._say(lines)
         if self._timer is not None:
             self._timer.cancel()
-        if self._unfinished:
-            self._timer = self._loop.call_later(_REST_OF_LINE, self._say_the_rest)
+        self._timer = self._loop.call_later(_REST_OF_LINE, self._say_partial_line)
 
-    def _say_the_rest(self) -> None:
-        self._say(self._unfinished)
-        self._unfinished = b""
+    def _say_partial_line(self) -> None:
+        self._say(self._partial_line)
+        self._partial_line = b""
 
     def _say(self, data: bytes) -> None:
         if data and self._on_speech is not None:

@@ -1,13 +1,11 @@
 """SSH_ASKPASS: a program that puts a question to the person, and prints the answer."""
 
-import contextlib
 import logging
 import os
-import subprocess
 
 from tunnelkit.model.events import Prompt
-from tunnelkit.model.secrets import public_environ
 from tunnelkit.runtime.threads import in_thread
+from tunnelkit.ssh.program import Program
 
 log = logging.getLogger(__name__)
 
@@ -28,26 +26,17 @@ def is_wanted(has_terminal: bool) -> bool:
 
 async def ask(prompt: Prompt) -> str | None:
     """An `on_prompt`. A program that fails has been cancelled by the person."""
-    program = os.environ["SSH_ASKPASS"]
+    path = os.environ["SSH_ASKPASS"]
     try:
-        process = subprocess.Popen(
-            [program, prompt.text], stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, env=public_environ()
-        )
+        program = Program([path, prompt.text], stderr=None)
     except OSError as error:
-        log.warning("Cannot run SSH_ASKPASS, %s: %s.", program, error.strerror)
+        log.warning("Cannot run SSH_ASKPASS, %s: %s.", path, error.strerror)
         return None
     try:
-        return await in_thread(_answer_of, process)
+        answer = await in_thread(program.finish, None, MAX_ANSWER)
     finally:
-        with contextlib.suppress(OSError):
-            process.kill()
-
-
-def _answer_of(process: subprocess.Popen[bytes]) -> str | None:
-    assert process.stdout is not None
-    with process:
-        said = process.stdout.read(MAX_ANSWER)
-    return None if process.returncode else os.fsdecode([*said.splitlines(), b""][0])
+        program.process.kill()  # If we were cancelled, this closes its window, and the thread reaps it.
+    return None if program.process.returncode else os.fsdecode([*answer.splitlines(), b""][0])
 
 
 def _requirement() -> str:

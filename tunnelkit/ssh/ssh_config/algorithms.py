@@ -1,4 +1,4 @@
-"""ssh's syntax for lists of algorithms."""
+"""ssh_config's syntax for lists of algorithms, as in `Ciphers +aes128-cbc`."""
 
 from collections.abc import Sequence
 

@@ -2,17 +2,12 @@
 
 import re
 import socket
-from collections.abc import Callable
 from contextlib import suppress
 
 from tunnelkit.errors import GatewayError
 from tunnelkit.model.patterns import matches
-from tunnelkit.ssh.ssh_config import keywords, values
+from tunnelkit.ssh.ssh_config import keywords, network, values
 from tunnelkit.ssh.ssh_config.host_options import HostOptions
-from tunnelkit.ssh.ssh_config.values import Canonicalize
-
-LookUp = Callable[[str, values.AddressFamily], str | None]
-"""Gives the name at the end of a name's CNAME records, or None if it does not resolve."""
 
 _DEFAULT_MAX_DOTS = 1  # This is ssh's default.
 
@@ -21,12 +16,15 @@ _LIKE_AN_ADDRESS = re.compile(r".*[%:].*|[0-9.]+")
 
 
 def is_enabled(options: HostOptions) -> bool:
-    """Whether canonicalisation is on. If so the files are read twice, even where a proxy keeps the name as it is."""
-    return options.first(keywords.CANONICALIZE_HOSTNAME, Canonicalize.NO) is not Canonicalize.NO
+    """Return whether canonicalisation is on. If so, the files are read twice, even if the name stays as it is."""
+    return options.first(keywords.CANONICALIZE_HOSTNAME, "no") != "no"
 
 
-def final_host(options: HostOptions, look_up: LookUp) -> str:
-    """The host's name after the first pass over the files. Raises GatewayError where ssh gives up on a name."""
+def final_host(options: HostOptions) -> str:
+    """Return the host's name after the first pass over the files. Raises GatewayError where ssh gives up on a name.
+
+    Where ssh goes on with a name that does not resolve, this marks the `options` as provisional.
+    """
     host = options.host()
     if address := _usual_form(host):
         return address
@@ -34,8 +32,10 @@ def final_host(options: HostOptions, look_up: LookUp) -> str:
         host = values.lower_ascii(host)
 
     # Behind a proxy a name may mean something else than it does here, so only `always` looks it up.
-    is_direct = not options.first(keywords.PROXY_JUMP) and not options.has_proxy_command()
-    always = options.first(keywords.CANONICALIZE_HOSTNAME) is Canonicalize.ALWAYS
+    is_direct = (
+        not options.first(keywords.PROXY_JUMP) and options.first(keywords.PROXY_COMMAND, "none").lower() == "none"
+    )
+    always = options.first(keywords.CANONICALIZE_HOSTNAME) == "always"
     if not is_enabled(options) or not (is_direct or always):
         return host
 
@@ -43,8 +43,8 @@ def final_host(options: HostOptions, look_up: LookUp) -> str:
     candidates = _candidates(options, host)
     if candidates is not None:
         for name in candidates:
-            # The final dot keeps the system's own search domains out of it.
-            if target := look_up(f"{name}.", family):
+            # The final dot keeps the system's own search domains out of the lookup.
+            if target := network.look_up(f"{name}.", family):
                 return _follow_cname(options, name, target)
         if not options.first(keywords.CANONICALIZE_FALLBACK_LOCAL, True):
             raise GatewayError(
@@ -54,16 +54,16 @@ def final_host(options: HostOptions, look_up: LookUp) -> str:
             )
 
     # The system's search rules now apply, and may still lead to a permitted CNAME.
-    if options.first(keywords.CANONICALIZE_PERMITTED_CNAMES):
-        if target := look_up(host, family):
-            return _follow_cname(options, host, target)
-        if is_direct:
-            raise GatewayError(f"Cannot resolve {host}. Check the name, CanonicalDomains and the network.")
+    if target := network.look_up(host, family):
+        return _follow_cname(options, host, target)
+    if options.first(keywords.CANONICALIZE_PERMITTED_CNAMES, []) and is_direct:
+        raise GatewayError(f"Cannot resolve {host}. Check the name, CanonicalDomains and the network.")
+    options.is_provisional = is_direct
     return host
 
 
 def _candidates(options: HostOptions, host: str) -> list[str] | None:
-    """The full names to try, in order. None means that the name is not one to complete, which is no failure."""
+    """Return the full names to try, in order, or None for a name that ssh does not complete, which is no failure."""
     if _LIKE_AN_ADDRESS.fullmatch(host):
         return None
     if host.endswith("."):
@@ -74,19 +74,19 @@ def _candidates(options: HostOptions, host: str) -> list[str] | None:
 
 
 def _follow_cname(options: HostOptions, name: str, target: str) -> str:
-    """Give `target` if a rule lets it replace `name`. It comes from the network, so it must be a plain domain name."""
+    """Return `target` if a rule lets it replace `name`. It comes from the network, so it must be a plain domain."""
     if not values.is_domain(target):
         return name
     target = target.removesuffix(".")
-    for rule in options.first(keywords.CANONICALIZE_PERMITTED_CNAMES, []):
+    for sources, targets in options.first(keywords.CANONICALIZE_PERMITTED_CNAMES, []):
         # ssh lowers the case of the rules and not that of the target, so a capital matches only a wildcard.
-        if matches(name, rule.sources) and matches(target, rule.targets):
+        if matches(name, sources) and matches(target, targets):
             return target.lower()
     return name
 
 
 def _usual_form(host: str) -> str | None:
-    """An address as the system prints it, such as 127.0.0.1 for 127.1. None if `host` is not an address."""
+    """Return an address as the system prints it, such as 127.0.0.1 for 127.1, or None if `host` is not an address."""
     address, percent, zone = host.partition("%")
     with suppress(OSError, ValueError):
         return socket.inet_ntop(socket.AF_INET6, socket.inet_pton(socket.AF_INET6, address)) + percent + zone

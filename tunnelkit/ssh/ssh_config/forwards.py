@@ -1,4 +1,8 @@
-"""The values of LocalForward, RemoteForward, DynamicForward and PermitRemoteOpen."""
+"""The parsers of LocalForward, RemoteForward, DynamicForward and PermitRemoteOpen.
+
+A forward is read in two steps, as in ssh. Every line is split into a `ForwardText`, but only the lines that apply to
+the host are given to `parse`, because they may use variables that are set only for that host.
+"""
 
 import re
 from collections.abc import Callable, Sequence
@@ -12,10 +16,6 @@ from tunnelkit.ssh.ssh_config.tokens import expand_variables
 _FIELD = re.compile(r"(?:\[(?P<bracketed>[^\]]*)\]|(?!\[)(?P<plain>(?:\\.|[^:\\])*+))(?::|\Z)")
 _PERMISSION = re.compile(r"(?:\[(?P<bracketed>[^\]]*)\]|(?!\[)(?P<plain>[^:/]*)):(?P<port>.*)")
 
-_ANY = "any"
-_NONE = "none"
-_WILDCARD = "*"
-
 
 class ForwardEnds(NamedTuple):
     """Both ends of a forward, each in the command line's spelling. A SOCKS proxy has no target."""
@@ -28,17 +28,19 @@ class ForwardEnds(NamedTuple):
 
 
 class ForwardText(NamedTuple):
-    """A line's words, joined as on the command line. They are parsed only if the line applies to the host."""
+    """A line's words, joined with colons as on the command line, and whether they must include a target."""
 
     text: str
     needs_target: bool
 
 
 def local_line(line: Line) -> ForwardText:
+    """Read a LocalForward line."""
     return ForwardText(":".join(values.words(line, 2)), needs_target=True)
 
 
 def remote_line(line: Line) -> ForwardText:
+    """Read a RemoteForward line, which asks for a SOCKS proxy if it has no target."""
     # ssh takes an empty second word as no target.
     if line.words[1:] == [""]:
         return ForwardText(line.words[0], needs_target=False)
@@ -49,11 +51,15 @@ def remote_line(line: Line) -> ForwardText:
 
 
 def dynamic_line(line: Line) -> ForwardText:
+    """Read a DynamicForward line."""
     return ForwardText(values.word(line), needs_target=False)
 
 
 def parse(written: ForwardText, expand_path: Callable[[str], str]) -> ForwardEnds:
-    """Read a forward as ssh does: by the number of its fields, and by which of them hold a `/` and so are paths."""
+    """Parse a forward as ssh does: by the number of its fields, and by which of them hold a `/` and so are paths.
+
+    Raises Invalid.
+    """
     needs_target = written.needs_target
 
     def path(field: str) -> str:
@@ -63,7 +69,7 @@ def parse(written: ForwardText, expand_path: Callable[[str], str]) -> ForwardEnd
         return path(field) if "/" in field else str(values.port(field, lowest=0))
 
     def listen_on(host: str, port: str) -> str:
-        return f"{_bracketed(host or _WILDCARD, ':/')}:{values.port(port, lowest=0)}"
+        return f"{_bracketed(host or '*', ':/')}:{values.port(port, lowest=0)}"
 
     def target(host: str, port: str) -> str:
         return f"{_bracketed(host, ':/')}:{values.port(port)}"
@@ -86,7 +92,7 @@ def parse(written: ForwardText, expand_path: Callable[[str], str]) -> ForwardEnd
 
 
 def split_fields(text: str) -> list[str]:
-    """The fields between colons, without their brackets and backslashes. There are none if `text` is malformed."""
+    """Return the fields between colons, without brackets and backslashes. There are none if `text` is malformed."""
     fields = []
     position = 0
     while position < len(text):
@@ -104,9 +110,9 @@ def _bracketed(field: str, special: str) -> str:
 
 
 def permissions(line: Line) -> tuple[str, ...]:
-    """The entries of PermitRemoteOpen, with each service's name replaced by its port."""
+    """Parse the entries of PermitRemoteOpen, with each service's name replaced by its port."""
     entries = values.words(line)
-    if not {_ANY, _NONE} & {entry.lower() for entry in entries}:
+    if not {"any", "none"} & {entry.lower() for entry in entries}:
         return tuple(map(_permission, entries))
     if len(entries) > 1:
         raise Invalid("takes `any` or `none` only on its own. Remove it, or the other entries.")
@@ -117,21 +123,21 @@ def _permission(entry: str) -> str:
     found = _PERMISSION.fullmatch(entry)
     if not found:
         raise Invalid("needs `any`, `none`, or entries like web:80, web:* and [::1]:80.")
-    if found["port"] == _WILDCARD:
+    if found["port"] == "*":
         return entry
     return entry[: found.start("port")] + str(values.port(found["port"]))
 
 
 def permits_remote_open(entries: Sequence[str], host: str, port: int) -> bool:
-    """Whether `HostConfig.permit_remote_open` lets a client of a SOCKS proxy on the gateway reach this target.
+    """Return whether `HostConfig.permit_remote_open` lets a client of a SOCKS proxy on the gateway reach this target.
 
     As in ssh, the host is compared as the client wrote it, with no lookup and no folding of case. `*` stands for a
     whole host or a whole port, and is not a pattern.
     """
-    if tuple(entries) == (_ANY,):
+    if tuple(entries) == ("any",):
         return True
     for found in filter(None, map(_PERMISSION.fullmatch, entries)):
         permitted_host = found["bracketed"] or found["plain"]
-        if permitted_host in (_WILDCARD, host) and found["port"] in (_WILDCARD, str(port)):
+        if permitted_host in ("*", host) and found["port"] in ("*", str(port)):
             return True
     return False

@@ -1,15 +1,15 @@
-"""The options that apply to one host, and what the `%` tokens stand for as a result."""
+"""The ssh_config lines that apply to one host, and what the `%` tokens stand for as a result."""
 
 import os
 import socket
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Generic, TypeVar, cast, overload
+from hashlib import sha1
+from typing import Any, Generic, NamedTuple, TypeVar, overload
 
 from tunnelkit.model.account import expand_home, home, local_user
 from tunnelkit.ssh.ssh_config import keywords, shell, values
 from tunnelkit.ssh.ssh_config.keywords import Keyword
-from tunnelkit.ssh.ssh_config.syntax import Flag, Invalid, Origin, at
+from tunnelkit.ssh.ssh_config.syntax import Invalid, at
 from tunnelkit.ssh.ssh_config.tokens import ALL_TOKENS, NAME_TOKENS, USER_TOKENS, find_tokens, substitute
 
 T = TypeVar("T")
@@ -20,16 +20,15 @@ MAX_NAME = 1024
 """The longest host or user name, in characters. The C library's limit for a host name, NI_MAXHOST, is the same."""
 
 
-@dataclass(frozen=True)
-class Option(Generic[T]):
-    """One line's value, not yet expanded, and where it was written."""
+class Option(NamedTuple, Generic[T]):
+    """One line's value, not yet expanded, and where it was written: `path:line`, or a flag such as `-o`."""
 
     value: T
-    origin: Origin
+    origin: str
 
 
 class HostOptions:
-    """Owns every value that applies to one host, by keyword and in the order read, and that host's name.
+    """Every value that applies to one host, by keyword and in the order read, and that host's name.
 
     For most keywords only the first value counts. Values are expanded when they are asked for, because a later line
     can still change what a token stands for.
@@ -37,13 +36,16 @@ class HostOptions:
 
     def __init__(self, host: str) -> None:
         self.original_host = host
-        self.final_host: str | None = None  # The end of the first pass over the files sets this.
-        self._options: dict[Keyword[object], list[Option[object]]] = {}
+        self.final_host: str | None = None
+        """The name to connect to. It is set when the first pass over the files ends."""
+        self.is_provisional = False
+        """Whether canonicalisation found the host under no name."""
+        self._options: dict[Keyword[object], list[Option[Any]]] = {}
 
-    def __contains__(self, keyword: Keyword[object]) -> bool:
+    def __contains__(self, keyword: object) -> bool:
         return keyword in self._options
 
-    def add(self, keyword: Keyword[object], value: object, origin: Origin) -> None:
+    def add(self, keyword: Keyword[object], value: object, origin: str) -> None:
         """Keep a value that `keyword` parsed. None is dropped, which leaves the keyword open to a later line."""
         if value is not None and not self._is_too_late(keyword):
             self._options.setdefault(keyword, []).append(Option(value, origin))
@@ -57,7 +59,8 @@ class HostOptions:
         return keyword is keywords.HOST_NAME and self.final_host is not None
 
     def every(self, keyword: Keyword[T]) -> list[Option[T]]:
-        return cast("list[Option[T]]", self._options.get(keyword, []))
+        """Return all of a keyword's values, in the order read."""
+        return self._options.get(keyword, [])
 
     @overload
     def first(self, keyword: Keyword[T]) -> T | None: ...
@@ -66,58 +69,52 @@ class HostOptions:
     def first(self, keyword: Keyword[T], default: T) -> T: ...
 
     def first(self, keyword: Keyword[T], default: T | None = None) -> T | None:
+        """Return a keyword's first value, or `default` if it has none."""
         return self.every(keyword)[0].value if keyword in self else default
 
-    def origins(self) -> dict[Keyword[object], Origin]:
-        """Where each keyword's first value was written."""
+    def origins(self) -> dict[Keyword[object], str]:
+        """Return where each keyword's first value was written."""
         return {keyword: options[0].origin for keyword, options in self._options.items()}
 
-    def convert_all(self, keyword: Keyword[T], function: Callable[[T], R]) -> list[R]:
-        """Apply `function` to each value. An `Invalid` from it becomes a SettingsError that names the line."""
+    def convert_all(
+        self, keyword: Keyword[T], convert: Callable[["HostOptions", T], R], most: int | None = None
+    ) -> list[R]:
+        """Apply `convert` to each of a keyword's values. Invalid becomes a SettingsError that names the line."""
         results = []
-        for option in self.every(keyword):
-            with at(option.origin, keyword.name):
-                results.append(function(option.value))
+        for value, origin in self.every(keyword)[:most]:
+            with at(origin, keyword.name):
+                results.append(convert(self, value))
         return results
 
-    def convert_first(self, keyword: Keyword[T], function: Callable[[T], R]) -> R | None:
-        """As `convert_all`, for the first value only. Gives None if there is none."""
-        if keyword not in self:
-            return None
-        option = self.every(keyword)[0]
-        with at(option.origin, keyword.name):
-            return function(option.value)
+    def convert_first(self, keyword: Keyword[T], convert: Callable[["HostOptions", T], R]) -> R | None:
+        """Do as `convert_all` for the first value only. Return None if there is none."""
+        return next(iter(self.convert_all(keyword, convert, most=1)), None)
 
     def host(self) -> str:
-        """The name to connect to, as far as it is known."""
+        """Return the name to connect to, as far as the lines that have been read so far tell."""
 
-        def expand(text: str) -> str:
-            return _check_name(substitute(text, "h", lambda _: self.original_host, variables=False))
+        def expand(_: HostOptions, text: str) -> str:
+            return check_name(substitute(text, "h", lambda _: self.original_host, variables=False))
 
         return self.final_host or self.convert_first(keywords.HOST_NAME, expand) or self.original_host
 
     def host_key_alias(self) -> str | None:
+        """Return the HostKeyAlias in lower case, if there is one."""
         return values.lower_ascii(self.first(keywords.HOST_KEY_ALIAS, "")) or None
 
-    def has_proxy_command(self) -> bool:
-        return self.first(keywords.PROXY_COMMAND, "none").lower() != "none"
-
     def user(self) -> str | None:
-        """The name to log in as. None if none is configured and this account has no name either."""
-        if keywords.USER not in self:
-            return local_user()
-        if self.every(keywords.USER)[0].origin is Flag.USER:
-            # As in ssh, a name from the command line is taken literally.
-            return self.convert_first(keywords.USER, _check_user)
-        return self.convert_first(keywords.USER, self._expand_user)
+        """Return the name to log in as, or None if none is configured and this account has no name either."""
+        return self.convert_first(keywords.USER, HostOptions._expand_user) or local_user()
 
     def _expand_user(self, text: str) -> str:
+        if self.every(keywords.USER)[0].origin == "-l":  # As in ssh, a name from the command line is taken literally.
+            return check_name(text, "control characters or a leading `-`", is_refused=text.startswith("-"))
         # Older releases of ssh expand nothing here, so a `%` that cannot be a token is part of the name.
-        if all(letter and letter in f"%{USER_TOKENS}" for letter, _ in find_tokens(text)):
-            text = self.expand(text, USER_TOKENS)
-        return _check_name(text)
+        has_only_tokens = all(letter and letter in f"%{USER_TOKENS}" for letter, _ in find_tokens(text))
+        return check_name(self.expand(text, USER_TOKENS) if has_only_tokens else text)
 
     def expand(self, text: str, tokens: str = ALL_TOKENS, *, variables: bool = True) -> str:
+        """Replace these `tokens` in `text`, and `${VARIABLES}` if asked. Raises Invalid for any other token."""
         return substitute(text, tokens, self.token, variables=variables)
 
     def expand_path(self, text: str) -> str:
@@ -126,7 +123,7 @@ class HostOptions:
         return expand_home(path) if text.startswith("~") else path
 
     def expand_command(self, text: str, tokens: str = ALL_TOKENS) -> str:
-        """Expand the tokens of a command for a shell. Its variables are left to the shell."""
+        """Expand the tokens of a command for a shell, and check the names. Its variables are left to the shell."""
         expanded = self.expand(text, tokens, variables=False)
         self.check_names(text)
         return expanded
@@ -148,71 +145,42 @@ class HostOptions:
                 )
 
     def token(self, letter: str) -> str:
-        """What `%` and this letter stand for. Raises Invalid if this account has no such value."""
-        value: str | None
-        match letter:
-            case "C":
-                value = self._connection_hash()
-            case "d":
-                value = home()
-            case "h":
-                value = self.host()
-            case "i":
-                value = str(os.getuid()) if hasattr(os, "getuid") else None
-            case "j":
-                value = self._last_jump_host()
-            case "k":
-                value = self.host_key_alias() or self.original_host
-            case "L":
-                value = socket.gethostname().partition(".")[0]
-            case "l":
-                value = socket.gethostname()
-            case "n":
-                value = self.original_host
-            case "p":
-                value = str(self.first(keywords.PORT, DEFAULT_PORT))
-            case "r":
-                value = self.user()
-            case _:
-                value = local_user()
-        if value is None:
+        """Return what `%` and this letter stand for. Raises Invalid if this account has no such value."""
+        # Each value is worked out only when it is asked for, because some of them are made from other tokens.
+        meanings: dict[str, Callable[[], str | None]] = {
+            "C": self._connection_hash,
+            "d": home,
+            "h": self.host,
+            "i": lambda: str(os.getuid()) if hasattr(os, "getuid") else None,
+            "j": self._last_jump_host,
+            "k": lambda: self.host_key_alias() or self.original_host,
+            "L": lambda: socket.gethostname().partition(".")[0],
+            "l": socket.gethostname,
+            "n": lambda: self.original_host,
+            "p": lambda: str(self.first(keywords.PORT, DEFAULT_PORT)),
+            "r": self.user,
+            "u": local_user,
+        }
+        if (value := meanings[letter]()) is None:
             raise Invalid(f"uses %{letter}, which this account has no value for. Set HOME and USER, or write it out.")
         return value
 
     def _connection_hash(self) -> str:
-        from hashlib import sha1
-
         parts = "".join(map(self.token, "lhprj"))
         return sha1(parts.encode(errors="replace"), usedforsecurity=False).hexdigest()
 
     def _last_jump_host(self) -> str:
-        hops = self.first(keywords.PROXY_JUMP)
-        if not hops:
-            return ""
+        hops = self.first(keywords.PROXY_JUMP) or [""]
         address = hops[-1].removeprefix("ssh://").rpartition("@")[2]
-        if address.startswith("["):
-            return address[1:].partition("]")[0]
-        return address.partition(":")[0]
+        return address[1:].partition("]")[0] if address.startswith("[") else address.partition(":")[0]
 
 
-def check_host(name: str) -> str:
-    """Check the host that was asked for. As in ssh, names from the command line have stricter rules than a file's."""
-    if not _is_usable(name) or name.startswith("-") or " " in name:
-        raise Invalid("is not a usable name. Give one without spaces, control characters or a leading `-`.")
+def check_name(name: str, forbidden: str = "control characters", is_refused: bool = False) -> str:
+    """Return a host or user name, or raise Invalid if it is empty, too long, not printable or `is_refused`.
+
+    As in ssh, names from the command line have stricter rules than those in a file. Their callers pass the outcome as
+    `is_refused`, and say in `forbidden` what such a name must not have.
+    """
+    if is_refused or not 0 < len(name) <= MAX_NAME or not name.isprintable():
+        raise Invalid(f"is not a usable name. Give one without {forbidden}.")
     return name
-
-
-def _check_user(name: str) -> str:
-    if not _is_usable(name) or name.startswith("-"):
-        raise Invalid("is not a usable name. Give one without control characters or a leading `-`.")
-    return name
-
-
-def _check_name(name: str) -> str:
-    if not _is_usable(name):
-        raise Invalid("is not a usable name. Give one without control characters.")
-    return name
-
-
-def _is_usable(name: str) -> bool:
-    return 0 < len(name) <= MAX_NAME and name.isprintable()

@@ -1,4 +1,4 @@
-"""KnownHostsCommand: the arguments of the program that prints a host's keys. Running it is up to the caller."""
+"""KnownHostsCommand: the arguments of the program that prints a host's keys. `trust.evidence` runs it."""
 
 import logging
 import os
@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class KnownHostsCommand:
-    """Owns one host's command, split into words, with all expanded but the tokens that change from run to run."""
+    """One host's KnownHostsCommand, split into words. All is expanded but the tokens that change from run to run."""
 
     program: str
     """An absolute path. As in ssh, nothing in it is expanded."""
@@ -23,15 +23,16 @@ class KnownHostsCommand:
 
     @property
     def depends_on_key(self) -> bool:
-        """Whether its arguments differ once the host has shown a key."""
-        before = self.arguments(reason="ORDER", host="", key_type="", key_base64="", fingerprint="")
-        return before != self.arguments(reason="HOSTNAME", host="", key_type="t", key_base64="k", fingerprint="f")
+        """Whether the arguments differ once the host has shown a key."""
+        return self.arguments("ORDER", "") != self.arguments("HOSTNAME", "", "type", "key", "fingerprint")
 
-    def arguments(self, *, reason: str, host: str, key_type: str, key_base64: str, fingerprint: str) -> list[str]:
-        """The program and its arguments, to be run without a shell.
+    def arguments(
+        self, reason: str, host: str, key_type: str = "", key_base64: str = "", fingerprint: str = ""
+    ) -> list[str]:
+        """Return the program and its arguments, to be run without a shell.
 
         `reason` is ORDER, HOSTNAME or ADDRESS, and `host` is the name as it is looked up in known_hosts. For ORDER
-        there is no key yet, and ssh gives NONE for the other three; an empty string does the same here.
+        there is no key yet, so the other three are left empty and become NONE, as in ssh.
         """
         tokens = {
             "I": reason,
@@ -44,8 +45,8 @@ class KnownHostsCommand:
         return [self.program, *expanded]
 
 
-def parse(options: HostOptions, text: str) -> KnownHostsCommand | None:
-    """The command in `text`, or None if ssh would run nothing."""
+def parse_known_hosts_command(options: HostOptions, text: str) -> KnownHostsCommand | None:
+    """Return the command in `text`, or None if ssh would run nothing. Raises Invalid."""
     if text.lower() == "none":
         return None
     words = split_words(text, comments=False)

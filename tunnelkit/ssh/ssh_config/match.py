@@ -1,30 +1,28 @@
-"""The criteria of a `Match` line, parsed. `reader` tests them against a host."""
+"""The parser of a `Match` line's criteria. `reader` tests them against a host."""
 
 import re
 from contextlib import suppress
-from enum import StrEnum, auto
 from ipaddress import IPv4Network, IPv6Network, ip_network
-from typing import NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 from tunnelkit.ssh.ssh_config.syntax import Invalid
 
-
-class Criterion(StrEnum):
-    """What a `Match` line can ask about. Each value is the word in the file."""
-
-    ALL = auto()
-    CANONICAL = auto()
-    FINAL = auto()
-    HOST = auto()
-    ORIGINALHOST = auto()
-    USER = auto()
-    LOCALUSER = auto()
-    TAGGED = auto()
-    EXEC = auto()
-    COMMAND = auto()
-    SESSIONTYPE = auto()
-    VERSION = auto()
-    LOCALNETWORK = auto()
+Criterion = Literal[
+    "all",
+    "canonical",
+    "final",
+    "host",
+    "originalhost",
+    "user",
+    "localuser",
+    "tagged",
+    "exec",
+    "command",
+    "sessiontype",
+    "version",
+    "localnetwork",
+]
+"""What a `Match` line can ask about."""
 
 
 class Condition(NamedTuple):
@@ -35,23 +33,23 @@ class Condition(NamedTuple):
     argument: str
 
 
-_WITHOUT_ARGUMENT = (Criterion.ALL, Criterion.CANONICAL, Criterion.FINAL)
-_MAY_BE_EMPTY = (*_WITHOUT_ARGUMENT, Criterion.COMMAND, Criterion.TAGGED)
+_WITHOUT_ARGUMENT = ("all", "canonical", "final")
+_MAY_BE_EMPTY = (*_WITHOUT_ARGUMENT, "command", "tagged")
 
 
 def parse_conditions(words: list[str]) -> list[Condition]:
-    """The conditions in the words after `Match`. An argument is the next word, or follows an `=`."""
+    """Parse the words after `Match`. An argument is the next word, or follows an `=`. Raises Invalid."""
     conditions = []
     remaining = iter(words)
     for word in remaining:
         name, equals, inline = word.removeprefix("!").partition("=")
-        criterion = next((known for known in Criterion if known == name.lower()), None)
+        criterion = next((known for known in get_args(Criterion) if known == name.lower()), None)
         if criterion is None or (equals and criterion in _WITHOUT_ARGUMENT):
-            raise Invalid(f"has an unknown criterion. Use: {', '.join(Criterion)}.")
+            raise Invalid(f"has an unknown criterion. Use: {', '.join(get_args(Criterion))}.")
         argument = inline if equals or criterion in _WITHOUT_ARGUMENT else next(remaining, None)
         if argument is None or (not argument and criterion not in _MAY_BE_EMPTY):
             raise Invalid(f"{criterion} needs a value. Add one.")
-        if criterion is Criterion.LOCALNETWORK:
+        if criterion == "localnetwork":
             parse_networks(argument)  # As in ssh, a bad list is an error even where it is not tested.
         conditions.append(Condition(criterion, word.startswith("!"), argument))
     if not conditions:
@@ -59,13 +57,13 @@ def parse_conditions(words: list[str]) -> list[Condition]:
 
     # ssh takes `all` only as the last word, and after at most one other criterion, as in `Match final all`.
     *others, last = (condition.criterion for condition in conditions)
-    if Criterion.ALL in others or (last is Criterion.ALL and len(others) > 1):
+    if "all" in others or (last == "all" and len(others) > 1):
         raise Invalid("all cannot be combined with other criteria. Remove it.")
     return conditions
 
 
 def parse_networks(argument: str) -> list[IPv4Network | IPv6Network]:
-    """The networks of `Match localnetwork`. ssh takes no patterns, negations or netmasks here."""
+    """Parse the list of `Match localnetwork`, where ssh takes no patterns, negations or netmasks. Raises Invalid."""
     entries = argument.split(",")
     if all(re.fullmatch(r"[0-9A-Fa-f.:]+(?:/[0-9]+)?", entry) for entry in entries):
         with suppress(ValueError):

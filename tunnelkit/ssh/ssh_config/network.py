@@ -1,4 +1,4 @@
-"""The resolver's contact with the network: looking up names, and listing this machine's addresses. It all blocks."""
+"""The resolver's contact with the network: it looks up names and lists this machine's addresses. Every call blocks."""
 
 import os
 import socket
@@ -9,9 +9,8 @@ from ipaddress import IPv4Address, IPv6Address, ip_address
 from tunnelkit.errors import GatewayError
 from tunnelkit.ssh.ssh_config.values import AddressFamily
 
-Address = IPv4Address | IPv6Address
-
 FAMILIES = {"any": socket.AF_UNSPEC, "inet": socket.AF_INET, "inet6": socket.AF_INET6}
+"""The socket family for each value of AddressFamily."""
 
 # These come from <net/if.h> and <sys/ioctl.h>. A `struct ifreq` is a name, then a union that starts with the flags.
 _SIOCGIFFLAGS = 0x8913 if sys.platform == "linux" else 0xC0206911
@@ -20,7 +19,7 @@ _IFF_UP = 1
 
 
 def look_up(name: str, family: AddressFamily) -> str | None:
-    """The name at the end of `name`'s CNAME records, or None if it does not resolve.
+    """Return the name at the end of `name`'s CNAME records, or None if it does not resolve.
 
     As in ssh, a name server that does not answer counts as a name that does not resolve. A failure of this machine,
     such as a lack of descriptors, raises GatewayError.
@@ -39,26 +38,22 @@ def look_up(name: str, family: AddressFamily) -> str | None:
 
 
 def interface_addresses(name: str) -> list[str]:
-    """The addresses of an interface, for `BindInterface`. The list is empty if it is missing or down.
+    """Return the addresses of an interface, for `BindInterface`. The list is empty if it is missing or down.
 
     As in ssh, loopback and link-local addresses come last, so bind to the first that has the right family. A link-local
     IPv6 address has its zone, as in `fe80::1%eth0`. Blocks, and raises OSError if the system cannot list interfaces.
     """
-    addresses = _addresses_by_interface().get(name, [])
+    addresses = addresses_by_interface().get(name, [])
     addresses.sort(key=lambda address: address.is_loopback or (address.version == 6 and address.is_link_local))
     return [str(address) for address in addresses]
 
 
-def local_addresses() -> list[Address]:
-    """The addresses of every interface that is up, for `Match localnetwork`. Raises OSError as above."""
-    return [address for addresses in _addresses_by_interface().values() for address in addresses]
-
-
-def _addresses_by_interface() -> dict[str, list[Address]]:
-    # Few configs need ifaddr, and importing it runs a program to find the C library.
+def addresses_by_interface() -> dict[str, list[IPv4Address | IPv6Address]]:
+    """Return the addresses of every interface that is up. Raises OSError if the system cannot list interfaces."""
+    # This import is lazy because it runs a program to find the C library, and few configs need it.
     import ifaddr
 
-    interfaces: dict[str, list[Address]] = {}
+    interfaces: dict[str, list[IPv4Address | IPv6Address]] = {}
     for adapter in ifaddr.get_adapters():
         if not _is_up(adapter.name):
             continue
@@ -74,15 +69,15 @@ def _addresses_by_interface() -> dict[str, list[Address]]:
 
 
 def _is_up(name: str) -> bool:
-    """Whether an interface is up. One that is down can keep its address, and ifaddr does not tell them apart."""
+    """Return whether an interface is up. One that is down can keep its address, and ifaddr lists it all the same."""
     if sys.platform == "win32":
         return True
-    import fcntl
+    import fcntl  # Windows does not have it.
 
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
         try:
             reply = fcntl.ioctl(probe, _SIOCGIFFLAGS, _IFREQ.pack(os.fsencode(name), 0))
         except OSError:
-            return False  # It has gone since it was listed.
+            return False  # The interface has gone since it was listed.
     _, flags = _IFREQ.unpack(reply)
     return bool(flags & _IFF_UP)

@@ -1,4 +1,4 @@
-"""Which host and user names may be put into a command that a shell reads.
+"""The rules for which host and user names may be put into a command that a shell reads.
 
 A name is checked and never quoted, because the command may put its own quotes around the token, and may hand the
 result to a second shell, as `ssh jump nc %h %p` does. Characters fall into three groups:
@@ -20,7 +20,7 @@ _WORD = re.compile(rf"{_FIRST}(?:\\*+{_LATER})*+")
 
 # These are wildcards and braces, and `^`, which is a pipe in the oldest shells.
 _INERT_IN_QUOTES = "*?[]{}^"
-# These open a quoting of their own, which `_quote_around` does not follow.
+# Each of these starts a nested context with its own quoting rules, which `_quote_around` does not follow.
 _NESTING = ("`", "$(", "${", "$'")
 _PIECE = re.compile(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*"|.""")
 _QUOTED_ARGUMENT = re.compile(r"""['"][\w.:@%+,/\\-]*['"]""")
@@ -28,7 +28,7 @@ _END_OF_ARGUMENT = re.compile(r"""['"]?(?:\s|$)""")
 
 
 def is_safe(name: str, command: str, token: slice) -> bool:
-    """Whether `name` may replace `command[token]`."""
+    """Return whether `name` may replace `command[token]` with no risk that a shell acts on it."""
     if not name.isprintable():
         return False
     quote = _quote_around(command, token)
@@ -45,7 +45,7 @@ def is_safe(name: str, command: str, token: slice) -> bool:
 
 
 def _quote_around(command: str, token: slice) -> str | None:
-    """The quote that encloses the token in a single argument, as in `'%r@%h'`.
+    """Return the quote that encloses the token in a single argument, as in `'%r@%h'`, or None.
 
     Quotes around more than that, as in `sh -c 'nc %h'`, do not count, because they hold a script for another shell.
     """
@@ -56,5 +56,5 @@ def _quote_around(command: str, token: slice) -> str | None:
 
 
 def _decodes_escapes(command: str, quote: str | None) -> bool:
-    r"""Whether `\x3b` could become `;` for a second shell. It does within `$'...'`, and outside quotes in fish."""
+    r"""Return whether `\x3b` could become `;` for a second shell, as it does in `$'...'`, and unquoted in fish."""
     return "$'" in command or (not quote and os.path.basename(os.environ.get("SHELL", "")) == "fish")

@@ -1,12 +1,11 @@
-"""Bytes to lines, and a line to its keyword and arguments. No I/O.
+"""The syntax of ssh_config: from bytes to lines, and from a line to its keyword and arguments. It does no I/O.
 
-A message never quotes the text that it is about: the file may be a private key, given by mistake.
+An error message never quotes the text that it is about, because the file may be a private key given by mistake.
 """
 
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from enum import StrEnum
 from typing import NamedTuple
 
 import webencodings
@@ -25,30 +24,8 @@ _PIECE = re.compile(r"""\\["'\\ ]|[^"'\\ \t]+|.""", re.DOTALL)
 _KEY_OPENINGS = ("-----BEGIN", "---- BEGIN", "PuTTY-User-Key-File", "ssh-", "ecdsa-sha2-")
 
 
-class Flag(StrEnum):
-    """The command-line flag that a value came from."""
-
-    USER = "-l"
-    PORT = "-p"
-    JUMP = "-J"
-    OPTION = "-o"
-
-
-class FileLine(NamedTuple):
-    """The line of a file that a value came from."""
-
-    path: str
-    number: int
-
-    def __str__(self) -> str:
-        return f"{self.path}:{self.number}"
-
-
-Origin = Flag | FileLine
-
-
 class Invalid(Exception):
-    """A cause and its fix, from code that does not know which line it is working on."""
+    """A mistake in ssh_config and its fix, raised by code that does not know the line. `at` adds the line."""
 
 
 @contextmanager
@@ -61,13 +38,12 @@ def about(subject: str) -> Iterator[None]:
 
 
 @contextmanager
-def at(origin: Origin, subject: str = "") -> Iterator[None]:
-    """Turn `Invalid` into a SettingsError that says where, and about what if `subject` is given."""
+def at(origin: str, subject: str = "") -> Iterator[None]:
+    """Turn `Invalid` into a SettingsError that starts with the `origin`, and then the `subject` if one is given."""
     try:
         yield
     except Invalid as error:
-        message = f"{subject} {error}" if subject else error
-        raise SettingsError(f"{origin}: {message}") from None
+        raise SettingsError(f"{origin}: {subject} {error}" if subject else f"{origin}: {error}") from None
 
 
 class Line(NamedTuple):
@@ -77,10 +53,11 @@ class Line(NamedTuple):
     rest: str
     """The text as written, with any comment, because a command is the shell's to split."""
     words: list[str]
+    """The text split into words, without quotes or a comment."""
 
 
 def split_lines(data: bytes, path: str) -> list[str]:
-    """The lines of a file. Bytes that are not UTF-8 are kept, because they may be part of a file's name."""
+    """Return the lines of a file. Bytes that are not UTF-8 are kept, because they may be part of a file's name."""
     try:
         text = webencodings.decode(data, "utf-8", "surrogateescape")[0]
     except UnicodeDecodeError:
@@ -89,7 +66,7 @@ def split_lines(data: bytes, path: str) -> list[str]:
 
 
 def parse_line(text: str) -> Line | None:
-    """Split a line, or give None for a blank line or a comment."""
+    """Split a line, or return None for a blank line or a comment. Raises Invalid."""
     if len(text) > MAX_LINE:
         raise Invalid(f"the line is longer than {MAX_LINE} characters. Is this an ssh_config file?")
     text = text.lstrip(" \t\ufeff").rstrip(" \t\r\n\f")
@@ -107,7 +84,7 @@ def parse_line(text: str) -> Line | None:
 
 
 def split_words(text: str, *, comments: bool = True) -> list[str]:
-    """Split at spaces outside quotes.
+    """Split `text` at the spaces outside quotes. Raises Invalid if a quote is not closed.
 
     Unlike in a shell, a backslash before an ordinary character stays. A `#` starts a comment only at a word's start.
     """

@@ -1,4 +1,4 @@
-"""Replacing `%` tokens and `${VARIABLES}` in a value. What each token stands for is up to the caller."""
+"""The `%` tokens and `${VARIABLES}` of ssh_config values. The caller says what each token stands for."""
 
 import os
 import re
@@ -23,7 +23,8 @@ _VARIABLE = r"\$\{[^}]*\}?"
 def substitute(text: str, tokens: str, lookup: Callable[[str], str], *, variables: bool) -> str:
     """Replace each of `tokens` with what `lookup` gives for its letter, and variables too if asked.
 
-    It takes one pass, so that what a token or variable yields is never expanded again.
+    It takes one pass, so that what a token or variable yields is never expanded again. Raises Invalid for
+    any other token, and for a variable that is not set.
     """
     lookup = cache(lookup)
 
@@ -55,13 +56,13 @@ def substitute_except(text: str, tokens: str, lookup: Callable[[str], str], *, k
 
 
 def find_tokens(text: str) -> Iterator[tuple[str, slice]]:
-    """The letter and place of each token. The letter of `%%` is `%`, and that of a final `%` is empty."""
+    """Yield the letter and place of each token. The letter of `%%` is `%`, and that of a final `%` is empty."""
     for found in re.finditer(_TOKEN, text):
         yield found[0][1:], slice(*found.span())
 
 
 def expand_variables(text: str) -> str:
-    """Replace variables, and leave tokens as they are."""
+    """Replace variables, and leave tokens as they are. Raises Invalid for one that is not set."""
     return re.sub(_VARIABLE, lambda found: _variable(found[0]), text)
 
 

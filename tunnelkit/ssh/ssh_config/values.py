@@ -1,15 +1,17 @@
-"""Parsers for a keyword's arguments. The message of an `Invalid` reads on from the keyword's name."""
+"""The parsers of keywords' values.
+
+Each raises Invalid for a bad value, with a message that reads on from the keyword's name, as in "needs a value".
+"""
 
 import re
 import socket
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from enum import Enum, auto
-from typing import Literal, NamedTuple, TypeVar
+from typing import Literal, TypeVar, get_args
 
 from tunnelkit.ssh.ssh_config.syntax import Invalid, Line
 
-T = TypeVar("T")
+T = TypeVar("T", bound=str)
 
 AddressFamily = Literal["any", "inet", "inet6"]
 HostKeyChecking = Literal["ask", "yes", "accept-new", "no"]
@@ -40,52 +42,12 @@ _HOP = re.compile(
 
 _SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 _SIZE_UNITS = "bkmgtpe"  # Each unit is 1024 times the one before.
-_FLAGS = {"yes": True, "no": False, "true": True, "false": False}
-_FAMILIES: dict[str, AddressFamily] = {"any": "any", "inet": "inet", "inet6": "inet6"}
-_CHECKING: dict[str, HostKeyChecking] = {
-    "ask": "ask",
-    "yes": "yes",
-    "true": "yes",
-    "accept-new": "accept-new",
-    "no": "no",
-    "off": "no",
-    "false": "no",
-}
-_SESSION_TYPES: dict[str, SessionType] = {"default": "default", "none": "none", "subsystem": "subsystem"}
-_TTY_REQUESTS: dict[str, RequestTTY] = {
-    "auto": "auto",
-    "no": "no",
-    "false": "no",
-    "yes": "yes",
-    "true": "yes",
-    "force": "force",
-}
-
-
-class Canonicalize(Enum):
-    """Which connections CanonicalizeHostname applies to."""
-
-    NO = auto()
-    DIRECT = auto()
-    ALWAYS = auto()
-
-
-class CnameRule(NamedTuple):
-    """One rule of CanonicalizePermittedCNAMEs: patterns for a name, and for the names that may replace it."""
-
-    sources: list[str]
-    targets: list[str]
-
-
-class RekeyLimit(NamedTuple):
-    """The two values of a RekeyLimit line. A size of 0 is the cipher's own limit, and None is no time given."""
-
-    size: int
-    seconds: float | None
+_YES_OR_NO = {"true": "yes", "false": "no"}
+"""ssh takes these two words wherever it takes `yes` and `no`."""
 
 
 def words(line: Line, most: int | None = None) -> list[str]:
-    """One word or more, none of them empty."""
+    """Parse one word or more, none of them empty."""
     if not line.words or not all(line.words):
         raise Invalid(NEEDS_VALUE)
     if most and len(line.words) > most:
@@ -94,16 +56,17 @@ def words(line: Line, most: int | None = None) -> list[str]:
 
 
 def word(line: Line) -> str:
+    """Parse exactly one word."""
     return words(line, 1)[0]
 
 
 def host_patterns(line: Line) -> list[str]:
-    """The patterns of a Host line. ssh allows a line with only a comment, which matches no host."""
+    """Parse the patterns of a Host line. ssh allows a line with only a comment, which matches no host."""
     return words(line) if line.words else []
 
 
 def list_or_none(line: Line) -> list[str]:
-    """A list, which is empty for `none`."""
+    """Parse a list of words, which is empty for `none`."""
     if "none" not in map(str.lower, words(line)):
         return line.words
     if len(line.words) > 1:
@@ -112,6 +75,7 @@ def list_or_none(line: Line) -> list[str]:
 
 
 def domains(line: Line) -> list[str]:
+    """Parse the list of CanonicalDomains."""
     names = list_or_none(line)
     if not all(map(is_domain, names)):
         raise Invalid("needs domains like example.com, with spaces between them.")
@@ -119,16 +83,18 @@ def domains(line: Line) -> list[str]:
 
 
 def is_domain(name: str) -> bool:
+    """Return whether `name` has only the characters of a domain name, and no empty label."""
     return bool(_DOMAIN.fullmatch(name))
 
 
-def cname_rules(line: Line) -> list[CnameRule]:
+def cname_rules(line: Line) -> list[tuple[list[str], list[str]]]:
+    """Parse CanonicalizePermittedCNAMEs. A rule is patterns for a name, and patterns for what may replace it."""
     rules = []
     for text in list_or_none(line):
         sources, _, targets = ("*:*" if text == "*" else text.lower()).partition(":")
         if not targets:
             raise Invalid("needs rules like *.a.example.com:*.b.example.com, or `*`, or `none`.")
-        rules.append(CnameRule(sources.split(","), targets.split(",")))
+        rules.append((sources.split(","), targets.split(",")))
     return rules
 
 
@@ -138,44 +104,48 @@ def lower_ascii(name: str) -> str:
 
 
 def command(line: Line) -> str:
-    """The rest of the line, with its quotes and any comment."""
+    """Return the rest of the line, with its quotes and any comment."""
     return line.rest.lstrip(" \t=")
 
 
-def choice(choices: Mapping[str, T]) -> Callable[[Line], T]:
-    """A parser for one of these words, in any case."""
+def choice(names: Sequence[T], **synonyms: str) -> Callable[[Line], T]:
+    """Return a parser for one of these `names`, in any case. `synonyms` maps further spellings to a name."""
 
     def parse(line: Line) -> T:
-        try:
-            return choices[word(line).lower()]
-        except KeyError:
-            names = [name for name in choices if name not in ("true", "false")]
-            raise Invalid(f"must be one of: {', '.join(names)}.") from None
+        text = word(line).lower()
+        for name in names:
+            if name == (_YES_OR_NO | synonyms).get(text, text):
+                return name
+        raise Invalid(f"must be one of: {', '.join([*names, *synonyms])}.")
 
     return parse
 
 
-flag = choice(_FLAGS)
-address_family = choice(_FAMILIES)
-host_key_checking = choice(_CHECKING)
-session_type = choice(_SESSION_TYPES)
-request_tty = choice(_TTY_REQUESTS)
-canonicalize = choice(
-    {name: Canonicalize.DIRECT if is_on else Canonicalize.NO for name, is_on in _FLAGS.items()}
-    | {"always": Canonicalize.ALWAYS}
-)
+address_family: Callable[[Line], AddressFamily] = choice(get_args(AddressFamily))
+host_key_checking: Callable[[Line], HostKeyChecking] = choice(get_args(HostKeyChecking), off="no")
+session_type: Callable[[Line], SessionType] = choice(get_args(SessionType))
+request_tty: Callable[[Line], RequestTTY] = choice(get_args(RequestTTY))
+canonicalize = choice(("yes", "no", "always"))
 
 
 def switch(*also_on: str) -> Callable[[Line], bool]:
-    """A parser for a flag that has more ways to say yes."""
-    return choice(_FLAGS | dict.fromkeys(also_on, True))
+    """Return a parser for `yes` or `no`, which takes the words `also_on` as yes too."""
+    parse = choice(("yes", "no", *also_on))
+    return lambda line: parse(line) != "no"
+
+
+flag = switch()
 
 
 def flag_or_path(line: Line) -> bool | str:
-    return _FLAGS.get(word(line).lower(), word(line))
+    """Parse `yes` or `no`, and take any other word as a path."""
+    with suppress(Invalid):
+        return flag(line)
+    return word(line)
 
 
 def number(line: Line) -> int:
+    """Parse a whole number that is not negative."""
     text = word(line)
     if not _NUMBER.fullmatch(text) or int(text) > _MAX_NUMBER:
         raise Invalid("must be a whole number, 0 or more.")
@@ -183,7 +153,7 @@ def number(line: Line) -> int:
 
 
 def port(text: str, lowest: int = 1) -> int:
-    """A port, given as a number or as the name of a service."""
+    """Parse a port, given as a number or as the name of a service."""
     if _NUMBER.fullmatch(text) and lowest <= int(text) <= _MAX_PORT:
         return int(text)
     with suppress(OSError, ValueError):
@@ -192,11 +162,12 @@ def port(text: str, lowest: int = 1) -> int:
 
 
 def time(line: Line) -> float | None:
+    """Parse a time such as `1h30m` into seconds, or `none` into None."""
     return _seconds(word(line))
 
 
 def _seconds(text: str) -> float | None:
-    """A time in seconds. `none` gives None, because in ssh it leaves the keyword open to a later line."""
+    """Parse a time into seconds. `none` gives None, because in ssh it leaves the keyword open to a later line."""
     if text == "none":
         return None
     if re.fullmatch(f"(?:{_TIME})++", text.lower()):
@@ -206,9 +177,10 @@ def _seconds(text: str) -> float | None:
     raise Invalid("needs a time such as 30, 90s or 1h30m.")
 
 
-def rekey_limit(line: Line) -> RekeyLimit:
+def rekey_limit(line: Line) -> tuple[int, float | None]:
+    """Parse RekeyLimit into bytes and seconds. A size of 0 is the cipher's own limit, and None is no time given."""
     size, *interval = words(line, 2)
-    return RekeyLimit(_rekey_size(size), _seconds(interval[0]) if interval else None)
+    return _rekey_size(size), _seconds(interval[0]) if interval else None
 
 
 def _rekey_size(text: str) -> int:
@@ -222,7 +194,7 @@ def _rekey_size(text: str) -> int:
 
 
 def hops(line: Line) -> list[str]:
-    """The jump hosts of a ProxyJump line, not yet checked. The list is empty for `none`."""
+    """Split a ProxyJump line into jump hosts, which `hop` checks later. The list is empty for `none`."""
     text = command(line).partition("#")[0].strip(" \t\"'")
     if text.lower() == "none":
         return []
@@ -233,7 +205,7 @@ def hops(line: Line) -> list[str]:
 
 
 def hop(text: str) -> str:
-    """Check one jump host, after its tokens are expanded."""
+    """Check one jump host whose tokens have been expanded, and return it with a numeric port."""
     found = _HOP.fullmatch(text)
     if not found or not text.isprintable():
         raise Invalid("needs hops like [user@]host[:port], with commas between them and IPv6 in brackets.")

@@ -1,20 +1,20 @@
 """What is on record about one hop's host key. It is gathered anew for every connection, from the files as they are."""
 
+import base64
 import errno
 import hashlib
 import logging
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import asyncssh
 
 from tunnelkit.config.values import is_known_hosts_text
-from tunnelkit.errors import HostKeyError
+from tunnelkit.errors import HostKeyError, TunnelError
 from tunnelkit.runtime import files
 from tunnelkit.ssh.chain import Hop
+from tunnelkit.ssh.program import Program
 from tunnelkit.ssh.trust import known_hosts, pin_types
-from tunnelkit.ssh.trust.command import CommandFailed, known_lines
 from tunnelkit.ssh.trust.known_hosts import Marker, Record
 from tunnelkit.ssh.trust.revocation import RevocationList
 
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 _MAX_WARNINGS = 10
 _SSH_PORT = 22
-_COMMAND = "KnownHostsCommand"
+_COMMAND_TIMEOUT = 30.0
 
 
 class Lookup:
@@ -123,19 +123,34 @@ class HostMemory:
         command = lookup.hop.config.known_hosts_command
         if command is None:
             return []
+        shown = (key.get_algorithm(), base64.b64encode(key.public_data).decode(), key.get_fingerprint()) if key else ()
         records: list[Record] = []
         for name in names:
-            if name == lookup.host and records:  # As in ssh, the bare host is a fallback.
-                continue
-            reason = "HOSTNAME" if name in (lookup.name, lookup.host) else "ADDRESS"
-            try:
-                lines = known_lines(command, reason, name, key)
-            except CommandFailed as problem:
-                # On a reconnect it is like any other outage: the directory behind it may be down.
-                kind = HostKeyError if self.proved is None else files.Unavailable
-                raise kind(f"The KnownHostsCommand of {lookup.hop}, {command.program}, {problem}.") from None
-            records += known_hosts.find(lines, _COMMAND, [name], partial(self._skipped, _COMMAND))
+            if name != lookup.host or not records:  # As in ssh, the bare host is only a fallback for `[host]:port`.
+                reason = "ORDER" if not key else "HOSTNAME" if name in (lookup.name, lookup.host) else "ADDRESS"
+                records += self._find(self._run(command.arguments(reason, name, *shown)), "KnownHostsCommand", [name])
         return records
+
+    def _run(self, arguments: list[str]) -> bytes:
+        """Run the KnownHostsCommand, and return what it prints."""
+        try:
+            program = Program(arguments)
+            lines = program.finish(_COMMAND_TIMEOUT, known_hosts.MAX_FILE)
+        except TimeoutError:
+            raise self._command_failed(arguments[0], f"did not finish in {_COMMAND_TIMEOUT:g} s") from None
+        except OSError as error:
+            raise self._command_failed(arguments[0], f"cannot be run: {error.strerror}") from None
+        if len(lines) > known_hosts.MAX_FILE:
+            raise self._command_failed(arguments[0], f"printed more than {known_hosts.MAX_FILE >> 20} MiB")
+        if status := program.process.returncode:
+            said = program.said and f" and said: {program.said}"
+            raise self._command_failed(arguments[0], f"exited with status {status}{said}")
+        return lines
+
+    def _command_failed(self, program: str, problem: str) -> TunnelError:
+        # On a reconnect the failure is retried like any outage, because the directory behind the command may be down.
+        kind = HostKeyError if self.proved is None else files.Unavailable
+        return kind(f"The KnownHostsCommand of {self.lookup.hop}, {program}, {problem}.")
 
     def _search(self, source: str, names: list[str]) -> list[Record]:
         if is_known_hosts_text(source):
@@ -151,7 +166,7 @@ class HostMemory:
         scan = (hashlib.sha256(data).digest(), names)  # A large file is slow to search again.
         before, found = self._scans.get(source, (None, []))
         if before != scan:
-            found = known_hosts.find(data, label, names, partial(self._skipped, label))
+            found = self._find(data, label, names)
             self._scans[source] = (scan, found)
         return found
 
@@ -164,9 +179,12 @@ class HostMemory:
             raise files.Unavailable(f"Cannot read {path}", error) from None
         self.warn(f"Cannot read {path}: {error.strerror}.")
 
-    def _skipped(self, label: str, line: int, why: str) -> None:
-        if len(self._warned) < _MAX_WARNINGS:
-            self.warn(f"Skipping {label}:{line}: {why}.")
+    def _find(self, data: bytes, label: str, names: list[str]) -> list[Record]:
+        def skipped(line: int, why: str) -> None:
+            if len(self._warned) < _MAX_WARNINGS:
+                self.warn(f"Skipping {label}:{line}: {why}.")
+
+        return known_hosts.find(data, label, names, skipped)
 
 
 def _pinned_types(pins: Sequence[str], records: Sequence[Record]) -> set[str]:

@@ -8,8 +8,8 @@ import subprocess
 from asyncssh.public_key import get_certificate_algs, get_public_key_algs
 
 from tunnelkit.errors import HostKeyError, TunnelError
-from tunnelkit.model.secrets import public_environ
 from tunnelkit.runtime import files
+from tunnelkit.ssh.program import Program
 from tunnelkit.ssh.trust import known_hosts
 
 _KRL_MAGIC = b"SSHKRL\n\0"
@@ -33,18 +33,16 @@ class RevocationList:
     def krl_revokes(self, blob: bytes) -> bool:
         """Whether a key or certificate, in wire format, is in the KRL. Blocks: it runs ssh-keygen."""
         line = known_hosts.wire_type(blob) + b" " + base64.b64encode(blob) + b"\n"
-        command = ["ssh-keygen", "-Q", "-f", self.path, "/dev/stdin"]
         try:
-            done = subprocess.run(
-                command, input=line, capture_output=True, timeout=_KEYGEN_TIMEOUT, env=public_environ()
-            )
-        except subprocess.TimeoutExpired:
+            program = Program(["ssh-keygen", "-Q", "-f", self.path, "/dev/stdin"], stdin=subprocess.PIPE)
+            answer = program.finish(_KEYGEN_TIMEOUT, known_hosts.MAX_LINE, line)
+        except TimeoutError:
             raise files.Unavailable(f"ssh-keygen took over {_KEYGEN_TIMEOUT:g} s to read {self.path}.") from None
         except OSError as error:
             raise self._unusable("it is a KRL, which takes OpenSSH's ssh-keygen to read", error) from None
-        if done.returncode and b"REVOKED" not in done.stdout:
+        if program.process.returncode and b"REVOKED" not in answer:
             raise self._unusable("ssh-keygen cannot read it")
-        return done.returncode != 0
+        return program.process.returncode != 0
 
     def _key(self, number: int, line: bytes) -> bytes:
         try:
