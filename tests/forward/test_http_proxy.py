@@ -5,13 +5,16 @@ import hashlib
 import http.client
 import socket
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
+import h11
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import tunnelkit
 from tests.fuzz.wire_parsers import check_exchange, check_proxy, parse_proxy_request
+from tests.lab import target
 from tests.lab.programs import need
 from tests.lab.target import dial, read_all, web
 from tests.lab.waiting import free_port, until
@@ -78,6 +81,70 @@ def test_large_bodies_pass_both_ways(proxy, make_target):
     client = http.client.HTTPConnection(proxy.host, proxy.port, timeout=30)
     client.request("PUT", f"http://{make_target(mirror).address}/", body)
     assert client.getresponse().read() == body
+
+
+@pytest.mark.parametrize("server_half_closes", [False, True])
+@pytest.mark.parametrize("is_chunked", [False, True])
+def test_a_body_is_delivered_whole_though_the_server_answers_first(proxy, make_target, is_chunked, server_half_closes):
+    body = hashlib.shake_128().digest(4 << 20)
+    received = []
+
+    async def answer_first(reader, writer):
+        parser = h11.Connection(h11.SERVER)
+        parser.receive_data(head := await reader.readuntil(b"\r\n\r\n"))
+        assert b"close" not in head  # Node's server would take that as leave to ignore the body.
+        writer.write(reply(b"early"))
+        if server_half_closes:
+            writer.write_eof()
+        parser.receive_data(await reader.read())
+        received.append(b"".join(getattr(event, "data", b"") for event in iter(parser.next_event, h11.EndOfMessage())))
+
+    framing = b"Transfer-Encoding: chunked\r\n" if is_chunked else b"Content-Length: %d\r\n" % len(body)
+    with dial(proxy.address) as sock:
+        sock.sendall(get(make_target(answer_first).address, framing).replace(b"GET", b"POST"))
+        assert sock.recv(1000).endswith(b"early")
+        sock.sendall(b"%x\r\n%b\r\n0\r\n\r\n" % (len(body), body) if is_chunked else body)
+        assert read_all(sock) == b""
+    assert until(lambda: received) == [body]
+    until(lambda: not proxy.status().connections)
+    assert proxy.status().errors == {}
+
+
+@pytest.mark.parametrize("early", [b"", b"early"])
+@pytest.mark.parametrize("content", [b"", b"body"])
+def test_an_upgrade_leaves_a_plain_stream(proxy, make_target, early, content):
+    seen = []
+    agreement = b"HTTP/1.1 101 Switching Protocols\r\nUpgrade: websocket\r\nConnection: Upgrade\r\n\r\nhello"
+
+    async def upgrade(reader, writer):
+        seen.append(await reader.readuntil(b"\r\n\r\n"))
+        writer.write(agreement)
+        await target.echo(reader, writer)
+
+    offer = b"Upgrade: websocket\r\nX-Offer: 1\r\nContent-Length: %d\r\n" % len(content)
+    hop = b"Connection: keep-alive, Upgrade, X-Offer\r\nProxy-Authorization: Basic eA==\r\n"
+    data = hashlib.shake_128().digest(4 << 20)
+    with dial(proxy.address) as sock, ThreadPoolExecutor() as pool:
+        sock.sendall(get(make_target(upgrade).address, offer + hop) + content + early)
+        assert sock.recv(1, socket.MSG_PEEK)
+        answer = pool.submit(read_all, sock)
+        sock.sendall(data)
+        sock.shutdown(socket.SHUT_WR)
+        assert answer.result() == agreement + content + early + data
+    assert seen[0].endswith(offer + b"Connection: Upgrade, x-offer\r\n\r\n")
+
+
+def test_after_an_upgrade_that_is_declined_nothing_more_reaches_the_server(proxy, make_target):
+    seen = []
+
+    async def decline(reader, writer):
+        await reader.readuntil(b"\r\n\r\n")
+        writer.write(reply(b"no"))
+        seen.append(await reader.read())
+
+    offer = b"Upgrade: websocket\r\nConnection: Upgrade\r\n"
+    assert ask(proxy, get(make_target(decline).address, offer) + get("other:80")).endswith(b"close\r\n\r\nno")
+    assert until(lambda: seen) == [b""]
 
 
 def test_a_chunked_upload_waits_for_100_continue(proxy, make_target):

@@ -123,7 +123,7 @@ def check_exchange(data):
         target.on_change()
         while exchange.backlog:
             exchange.take()
-        assert exchange.closed and target.closed
+        assert exchange.eof or (exchange.closed and target.closed)
 
     sent, _, answer = data.partition(b"\0")
     target = _Target()
@@ -134,7 +134,8 @@ def check_exchange(data):
         parser.receive_data(target.written)
         while parser.next_event() not in (h11.NEED_DATA, h11.PAUSED):
             pass
-        assert parser.their_state is h11.SEND_BODY or parser.trailing_data[0] == b""
+        has_switched = b" 101" in answer and b"upgrade" in sent.lower()
+        assert parser.their_state is h11.SEND_BODY or has_switched or parser.trailing_data[0] == b""
 
 
 def check_unit(data):

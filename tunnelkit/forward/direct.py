@@ -57,6 +57,10 @@ class DirectUpstream(Upstream, asyncio.Protocol):
         return 0 if self.closed else self._transport.get_write_buffer_size()
 
     @property
+    def is_delivered(self) -> bool:
+        return not self.unsent
+
+    @property
     def buffered(self) -> int:
         return self._buffered
 
@@ -91,7 +95,7 @@ class DirectUpstream(Upstream, asyncio.Protocol):
         self._transport.close()
 
     def _let_go(self, flush: bool) -> None:
-        if flush or self.eof:
+        if flush:
             self._transport.close()
         elif not self._transport.is_closing():
             sockets.reset_on_close(self._sock)
@@ -101,6 +105,7 @@ class DirectUpstream(Upstream, asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
+        self._transport.set_write_buffer_limits(0)  # The relay then reads no EOF until the kernel has all before it.
 
     def data_received(self, data: bytes) -> None:
         self.backlog.append(data)

@@ -12,7 +12,7 @@ import h11
 
 from tunnelkit.errors import TargetError, TunnelError
 from tunnelkit.forward.handshake import Answered, BadRequest, ProxyRequest, Read, is_password
-from tunnelkit.forward.http_exchange import MAX_HEAD, Exchange, end_to_end, error_response
+from tunnelkit.forward.http_exchange import MAX_HEAD, Exchange, error_response, onward_headers
 from tunnelkit.model.addresses import Endpoint, is_host
 
 _ESTABLISHED = b"HTTP/1.1 200 Connection established\r\n\r\n"
@@ -41,7 +41,7 @@ async def read_request(read: Read, password: str | None = None) -> ProxyRequest:
         raise _bad("this is a proxy, which takes CONNECT or a whole http:// URL")
     authority, path = url.groups()
     target = _target(authority, _HTTP_PORT)
-    headers = [(b"Host", authority), *(line for line in end_to_end(request) if line[0].lower() != b"host")]
+    headers = [(b"Host", authority), *(line for line in onward_headers(request) if line[0].lower() != b"host")]
     onward = h11.Request(method=request.method, target=path if path.startswith(b"/") else b"/" + path, headers=headers)
     return ProxyRequest(target, b"", _refusal, partial(Exchange, client, onward, target))
 
