@@ -77,9 +77,11 @@ def test_sync_takes_a_whole_folder_or_nothing(run, agent, home):
         (home / name).parent.mkdir(parents=True, exist_ok=True)
         (home / name).write_bytes(b"")
     (home / "d/link").symlink_to("../elsewhere")
-    assert json.loads(run("kv", "sync", "p", "d", "--json"))["created"] == ["p/.hidden", "p/a/b", "p/link/c"]
+    assert "'d/link' is a link that leads out" in run("kv", "sync", "p", "d", status=2)
+    created = json.loads(run("kv", "sync", "p", "d", "--json", "--include=link"))["created"]
+    assert created == ["p/.hidden", "p/a/b", "p/link/c"]
     before = agent.snapshot()
-    assert run("kv", "sync", "p", "d") == "No changes.\n"
+    assert run("kv", "sync", "p", "d", "--include=link") == "No changes.\n"
 
     (home / "empty").mkdir()
     assert "--allow-empty" in run("kv", "sync", "p", "empty", status=2)
@@ -148,14 +150,10 @@ def test_put_takes_a_file_only_with_its_flag(run, home, caplog):
         assert "either a VALUE or --from-file" in run("kv", "put", "k", *words, status=2)
 
 
-def test_sync_warns_of_strays_and_neither_reads_nor_deletes_what_is_excluded(run, agent, home, caplog):
+def test_sync_neither_reads_nor_deletes_what_is_excluded(run, agent, home):
     (home / "d/cache").mkdir(parents=True)
     for name in ("a.conf", ".env", ".env.example", ".a.conf.swp"):
         (home / "d" / name).write_text("SECRET=1")
-    run("kv", "sync", "p", "d", "--dry-run")
-    assert "This sync writes 'p/.a.conf.swp', 'p/.env'. " in caplog.text and "SECRET" not in caplog.text
-
-    caplog.clear()
     (home / "d/cache/broken").symlink_to("nowhere")
     for key in ("p/.env", "p/cache/x", "p/gone"):
         agent.call("PUT", f"kv/{key}", b"theirs")
@@ -163,9 +161,8 @@ def test_sync_warns_of_strays_and_neither_reads_nor_deletes_what_is_excluded(run
     changes = json.loads(run("kv", "sync", "p", "d", "--json", "--exclude", ".*", "--exclude=cache/"))
     assert changes == {"created": ["p/a.conf"], "updated": [], "deleted": ["p/gone"], "dry_run": False}
     assert all(agent.snapshot()[key] == before[key] for key in ("p/.env", "p/cache/x"))
-    assert "This sync writes" not in caplog.text
     assert "--allow-empty" in run("kv", "sync", "p", "d", "--exclude", "*", status=2)
-    assert "would exclude nothing" in run("kv", "sync", "p", "d", "--exclude", "./.env", status=2)
+    assert "would fit nothing" in run("kv", "sync", "p", "d", "--exclude", "./.env", status=2)
 
 
 def test_a_long_sync_shows_progress_only_on_a_terminal(sshd, agent, home):

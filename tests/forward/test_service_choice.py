@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import re
 import signal
 from collections import Counter
 
@@ -13,6 +14,7 @@ from tests.lab.consul import Agent
 from tests.lab.named import own_folder  # noqa: F401
 from tests.lab.target import dial, exchange
 from tests.lab.waiting import until
+from tests.lab.web import read_request, reply
 
 PRIMARY = "consul://db?tag=primary"
 
@@ -197,3 +199,21 @@ def test_hundreds_of_services_take_few_connections_and_are_all_followed(start, c
         register(consul, names[249], servers["c"], service=names[249])
         link.restore()
         assert client.recv(1) == b"c"
+
+
+def test_a_link_that_keeps_failing_leaves_no_long_queries_at_the_agent(start, link, make_target):
+    waits = []
+
+    async def agent(reader, writer):
+        while True:
+            wait = re.search(r"wait=(\d+)s", (await read_request(reader))[1])
+            if wait:
+                waits.append(int(wait[1]))
+                return await reader.read()
+            writer.write(reply(b"[]", 200, b"X-Consul-Index: 1\r\n"))
+
+    start(link.address, "consul://db", agent=make_target(agent))
+    until(lambda: waits)
+    link.cut()
+    until(lambda: len(waits) > 1)
+    assert max(waits) < 10

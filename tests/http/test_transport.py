@@ -1,5 +1,6 @@
 import asyncio
 
+import httpx
 import httpx2
 import pytest
 
@@ -196,3 +197,16 @@ def test_a_blocking_tunnel_is_refused_with_the_fix(sshd):
     with tunnelkit.open(sshd.address, **sshd.settings) as tunnel:
         with pytest.raises(tunnelkit.SettingsError, match=r"asyncio\.run"):
             Transport(tunnel)
+
+
+async def test_a_client_that_cannot_use_it_is_told_so_before_anything_is_sent(tunnel, echo):
+    url = f"http://{echo.address}/"
+    with pytest.raises(tunnelkit.SettingsError, match=r"only with httpx2\.AsyncClient"):
+        async with httpx.AsyncClient(transport=Transport(tunnel)) as client:
+            await client.post(url, content=b"x")
+    for library in (httpx, httpx2):
+        with pytest.raises(tunnelkit.SettingsError, match="blocking client"):
+            library.Client(transport=Transport(tunnel)).get(url)
+        with pytest.raises(tunnelkit.SettingsError, match="blocking"), library.Client(transport=Transport(tunnel)):
+            pass
+    assert tunnel.status().connections_total == 0

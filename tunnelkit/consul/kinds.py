@@ -1,4 +1,4 @@
-"""All that we know about the kinds of config entry, as data. It is read from agent/structs in Consul's source.
+"""All that we know about the kinds of config entry, as data. The facts come from agent/structs in Consul's source.
 
 This is no schema: the server judges fields. A field is listed only if the stored entry cannot be compared with the
 document without knowing about it. A kind or a field that is missing here can still be applied.
@@ -44,11 +44,13 @@ class Inherited(enum.Enum):
 
     ALWAYS = enum.auto()
     IF_LOCAL = enum.auto()
-    """Only in a record that names no peer or sameness group."""
+    """The default is inherited only in a record that names no peer or sameness group."""
 
 
 @dataclass(frozen=True)
 class Field:
+    """How the server treats one field of a config entry."""
+
     shape: Shape = Shape.PLAIN
     form: Form | None = None
     default: str | int | Inherited | None = None
@@ -58,14 +60,19 @@ class Field:
     ignored: bool = False
     """Whether the value is the server's own, or only says where the entry is."""
     secret: bool = False
+    """Whether a diff shows only the value's hash."""
 
 
 @dataclass(frozen=True)
 class Kind:
+    """How the server treats one kind of config entry."""
+
     fields: Mapping[str, Field] = field(default_factory=dict)
+    """The fields that need special treatment, by the names that the top of this module describes."""
     only_name: str | None = None
     """The name of the one entry that the kind can have. A document need not give it."""
     has_name_field: bool = True
+    """Whether the server takes a Name in the entry itself."""
     named_after_partition: bool = False
     """Whether an entry is kept in the default namespace of the partition that it is named after."""
 
@@ -107,7 +114,7 @@ KINDS = {
     ),
     "exported-services": Kind({"Consumers": _LIST, "Consumers.Partition": _PLAIN}, named_after_partition=True),
     "inline-certificate": Kind(),
-    "file-system-certificate": Kind({"PrivateKey": _PLAIN}),  # Here it is a path.
+    "file-system-certificate": Kind({"PrivateKey": _PLAIN}),  # In this kind the key is a path, and no secret.
     "api-gateway": Kind(
         {
             ".Status": _IGNORED,
@@ -148,7 +155,7 @@ KINDS = {
     ),
     "rate-limit": Kind({"ReadRate WriteRate": _POINTER}, only_name="global"),
 }
-"""Each kind may rely on those before it, so this is the order in which they are applied."""
+"""The kinds that we know, in the order in which they are applied, because each may rely on those before it."""
 
 _IN_ANY_KIND = {
     ".CreateIndex .ModifyIndex .Hash .Namespace .Partition": _IGNORED,
@@ -164,23 +171,24 @@ _IN_ANY_KIND = {
     "PassiveHealthCheck *Consecutive5xx *ConsecutiveGatewayFailure MaxEjectionPercent": _POINTER,
     "Limits Limits.MaxConnections Limits.Max*Requests MaxRequestHeadersKB CookieConfig ExtAuthz": _POINTER,
 }
-"""These hold wherever the kind says nothing else. Here and there, the first name that fits counts."""
+"""The fields of every kind, unless its own table names them too. In each table, the first name that fits counts."""
 
 _UNKNOWN_KIND = Kind({".Config": Field(Shape.OPAQUE)})
 
 
 def fold(key: str) -> str:
-    """The one spelling that a field's name has in snake_case, CamelCase and any other case."""
+    """Return the one spelling that a field's name has in snake_case, CamelCase and any other case."""
     return key.replace("_", "").lower()
 
 
 def kind_called(name: str) -> Kind:
+    """Return what is known about a kind, which for an unknown one is next to nothing."""
     return KINDS.get(name, _UNKNOWN_KIND)
 
 
 @functools.lru_cache(maxsize=1024)
 def field_at(kind: str, path: str) -> Field:
-    """What is known about a field. `path` is its folded name after those of its parents, each with a dot before it."""
+    """Return what is known about a field. `path` joins its parents' folded names and its own, each after a dot."""
     for table in (kind_called(kind).fields, _IN_ANY_KIND):
         for names, found in table.items():
             for name in fold(names).split():

@@ -1,24 +1,21 @@
-"""The key-value store."""
+"""Consul's key-value store."""
 
 import asyncio
 import builtins
 import contextlib
 import logging
 from collections.abc import AsyncGenerator, Callable, Iterable, Mapping
-from http import HTTPStatus
 from typing import TYPE_CHECKING, Literal, overload
-from urllib.parse import quote
+from urllib.parse import unquote
 
 import httpx2
 
-from tunnelkit.consul import doubts, keys, sync
-from tunnelkit.consul.exclusions import Exclusions
-from tunnelkit.consul.keys import Entry
-from tunnelkit.consul.sync import Changes
+from tunnelkit.consul import sync
+from tunnelkit.consul.keys import Entry, as_bytes, checked, entry_from_json, folder, kv_path
+from tunnelkit.consul.patterns import LEFTOVERS, SECRET_NAMES, KeyPatterns
 from tunnelkit.discovery.consul_api import ConsulAPI
 from tunnelkit.discovery.watch import Watches
 from tunnelkit.errors import ConsulError, SettingsError, TunnelError
-from tunnelkit.http.service import Params
 
 if TYPE_CHECKING:
     from tunnelkit.api.tunnel import Tunnel
@@ -28,12 +25,9 @@ log = logging.getLogger("tunnelkit.consul")
 _MAX_BLOCKING = 100
 """Watches of one client that hold a connection each. The client's other connections stay free for other calls."""
 
-_UINT64_LIMIT = 2**64
-"""Consul keeps indexes and flags as unsigned 64-bit numbers."""
-
 
 class KV:
-    """`Consul.kv`. It borrows the client's connections, and owns its watches' share of them.
+    """The key-value store, as `Consul.kv`. It uses the connections of that client, and raises what it does.
 
     A prefix is always a folder: `a` means `a/`, and never matches `ab/`.
     """
@@ -44,34 +38,31 @@ class KV:
         self._watches = Watches(api, _MAX_BLOCKING)
 
     async def get(self, key: str) -> Entry | None:
-        """The key's entry, or None if there is no such key."""
-        reply = await self._api.query(_path(keys.checked(key)), {})
-        return _first(self._entries(reply))
+        """Return the key's entry, or None if there is no such key."""
+        return next(iter(self._entries(await self._api.query(kv_path(checked(key)), {}))), None)
 
     async def put(self, key: str, value: bytes | str, *, cas: int | None = None, flags: int = 0) -> bool:
-        """Returns False, having written nothing, if `cas` is not the key's modify_index. 0 means that it is new."""
-        path = _path(keys.checked(key))
+        """Set a key, and return True.
+
+        With `cas`, it writes nothing and returns False unless that is the key's modify_index, or 0 for a new key.
+        """
         params = _number_params(cas=cas, flags=flags or None)
-        reply = await self._api.request("PUT", path, params=params, content=keys.as_bytes(key, value))
+        reply = await self._api.request("PUT", kv_path(checked(key)), params=params, content=as_bytes(key, value))
         return self._api.succeeded(reply)
 
     async def delete(self, key: str, *, cas: int | None = None, recurse: bool = False) -> bool:
         """Delete a key or, with `recurse`, a prefix. A missing one is no error. Returns False only if `cas` fails."""
-        params: Params = _number_params(cas=cas)
-        if recurse:
-            key = keys.folder(key)
-            params = {"recurse": ""}
-            if not key:
-                raise SettingsError("Refusing to delete the root, which is every key in Consul. Name a prefix.")
-            if cas is not None:
-                raise SettingsError("cas is for one key, so it cannot go with recurse.")
-        reply = await self._api.request("DELETE", _path(keys.checked(key)), params=params)
-        return self._api.succeeded(reply)
+        key = folder(key) if recurse else checked(key)
+        if not key:
+            raise SettingsError("Refusing to delete the root, which is every key in Consul. Name a prefix.")
+        if recurse and cas is not None:
+            raise SettingsError("cas is for one key, so it cannot go with recurse.")
+        params = {"recurse": ""} if recurse else _number_params(cas=cas)
+        return self._api.succeeded(await self._api.request("DELETE", kv_path(key), params=params))
 
     async def list(self, prefix: str = "") -> builtins.list[Entry]:
-        """Every entry under a prefix, at any depth, in the order of their keys."""
-        reply = await self._api.query(_path(keys.folder(prefix)), {"recurse": ""})
-        return self._entries(reply)
+        """Return every entry under a prefix, at any depth, in the order of their keys."""
+        return self._entries(await self._api.query(kv_path(folder(prefix)), {"recurse": ""}))
 
     async def sync(
         self,
@@ -82,7 +73,7 @@ class KV:
         allow_empty: bool = False,
         dry_run: bool = False,
         progress: Callable[[int, int], object] | None = None,
-    ) -> Changes:
+    ) -> sync.Changes:
         """Make the keys under `prefix` exactly those of `mapping`, whose keys are relative to it.
 
         A change that fits in one transaction is atomic. A larger one writes before it deletes, and if it fails, the
@@ -91,46 +82,44 @@ class KV:
         A key that fits `exclude`, which holds patterns in gitignore's syntax, is neither written nor deleted.
         `progress` is called after each request with the number of changes that are done, and that of all.
         """
-        prefix = keys.folder(prefix)
-        exclusions = Exclusions(exclude)
-        wanted = sync.wanted(prefix, mapping, exclusions, allow_empty)
+        prefix = folder(prefix)
+        excluded = KeyPatterns(exclude)
+        wanted = _wanted_values(prefix, mapping, excluded, allow_empty)
         if "*" in (self._api.params.get("ns"), self._api.params.get("partition")):
             raise SettingsError("A sync is for one namespace and partition, so neither can be *.")
-        reply = await self._api.query(_path(prefix), {"recurse": "", "consistent": ""})
+        reply = await self._api.query(kv_path(prefix), {"recurse": "", "consistent": ""})
         if reply.headers.get("X-Consul-Results-Filtered-By-ACLs") == "true":
             raise ConsulError(f"The token may not read all of {prefix}, so cannot make it match. Nothing was changed.")
-        entries = self._entries(reply)
-        if not entries and not wanted:
+        live = {each.key: each for each in self._entries(reply) if not excluded.covers(each.key.removeprefix(prefix))}
+        if not live and not wanted:
             # A prefix that the token may not read is listed as empty. Reading it as one key raises the refusal.
             await self.get(prefix)
-        live = {entry.key: entry for entry in entries if not exclusions.covers(entry.key.removeprefix(prefix))}
         steps = sync.plan(live, wanted)
-        doubts.warn_of(prefix, [step.key for step in steps if step.new is not None])
+        _warn_of_odd_names(prefix, [step.key.removeprefix(prefix) for step in steps if step.new is not None])
         if not dry_run:
             await sync.carry_out(self._api, prefix, steps, progress)
         return sync.summarise(steps)
 
     @overload
-    def watch(self, key: str, *, recurse: Literal[False] = False) -> AsyncGenerator[Entry | None, None]: ...
+    def watch(self, key: str, *, recurse: Literal[False] = False) -> AsyncGenerator[Entry | None, None]:
+        """Watch one key."""
+
     @overload
-    def watch(self, key: str, *, recurse: Literal[True]) -> AsyncGenerator[builtins.list[Entry], None]: ...
+    def watch(self, key: str, *, recurse: Literal[True]) -> AsyncGenerator[builtins.list[Entry], None]:
+        """Watch a prefix."""
 
     async def watch(self, key: str, *, recurse: bool = False) -> AsyncGenerator[object, None]:
-        """What `get` (or with `recurse`, `list`) gives: now, and then whenever that changes.
+        """Yield what `get` (or with `recurse`, `list`) returns: at once, and then whenever that changes.
 
         After the first answer it outlasts any outage of the link or the agent, and then gives the latest state.
+        It raises if the tunnel or the client is closed, or if Consul rejects the query.
         """
-        if recurse:
-            key = keys.folder(key)
-            params = {"recurse": ""}
-        else:
-            key = keys.checked(key)
-            params = {}
+        path, params = (kv_path(folder(key)), {"recurse": ""}) if recurse else (kv_path(checked(key)), {})
         reported = None
         is_failing = False
         first_answer_wanted = asyncio.Event()
         first_answer_wanted.set()
-        async with contextlib.aclosing(self._watches.follow(_path(key), params, first_answer_wanted)) as outcomes:
+        async with contextlib.aclosing(self._watches.follow(path, params, first_answer_wanted)) as outcomes:
             async for result, _ in outcomes:
                 if isinstance(result, TunnelError):
                     if reported is None or not self._is_temporary(result):
@@ -140,39 +129,60 @@ class KV:
                 elif (entries := self._entries(result)) != reported:
                     reported = entries
                     # The caller gets a copy of the list, so that changing it cannot affect the next comparison.
-                    yield entries.copy() if recurse else _first(entries)
+                    yield entries.copy() if recurse else next(iter(entries), None)
                 is_failing = isinstance(result, TunnelError)
 
-    def _is_temporary(self, error: Exception) -> bool:
+    def _is_temporary(self, error: TunnelError) -> bool:
         """Whether the query that failed with this error may yet succeed if it is repeated."""
         if self._api.closed or (self._tunnel and self._tunnel.status().state in ("closed", "failed")):
             return False
-        if not isinstance(error, ConsulError) or error.status is None:
-            return True
-        return error.status == HTTPStatus.TOO_MANY_REQUESTS or error.status >= HTTPStatus.INTERNAL_SERVER_ERROR
+        status = error.status if isinstance(error, ConsulError) else None
+        return status is None or status == httpx2.codes.TOO_MANY_REQUESTS or httpx2.codes.is_server_error(status)
 
     def _entries(self, reply: httpx2.Response) -> builtins.list[Entry]:
-        if reply.status_code == HTTPStatus.NOT_FOUND:
+        if reply.status_code == httpx2.codes.NOT_FOUND:
             return []
         with self._api.reading(reply) as items:
-            return [keys.entry_from_json(item) for item in items]
+            return [entry_from_json(item) for item in items]
 
 
-def _path(checked_key: str) -> str:
-    return f"/v1/kv/{quote(checked_key)}"
+def _wanted_values(
+    prefix: str, mapping: Mapping[str, bytes | str], excluded: KeyPatterns, allow_empty: bool
+) -> dict[str, bytes]:
+    """Return a sync's mapping with whole keys and no excluded ones. Raises SettingsError for one that is unfit."""
+    if not prefix:
+        raise SettingsError("Refusing to sync the root, as that would delete every other key in Consul. Name a prefix.")
+    if not isinstance(mapping, Mapping):
+        raise SettingsError(f"sync takes a mapping of keys to values, not {type(mapping).__name__}.")
+    # Each key is checked a second time for its length, to which the prefix adds.
+    wanted = {
+        checked(prefix + checked(key)): as_bytes(key, value)
+        for key, value in mapping.items()
+        if not (isinstance(key, str) and excluded.covers(key))
+    }
+    if not wanted and not allow_empty:
+        raise SettingsError(
+            f"There is nothing to sync, so every key under {prefix} would be deleted. "
+            "If that is meant, add --allow-empty (allow_empty=True in Python)."
+        )
+    return wanted
 
 
-def _first(entries: list[Entry]) -> Entry | None:
-    return next(iter(entries), None)
+def _warn_of_odd_names(prefix: str, keys: list[str]) -> None:
+    """Warn of the relative keys that a sync is about to write, and that the caller may not have meant to send."""
+    strays = [key for key in keys if SECRET_NAMES.covers(key.lower()) or LEFTOVERS.covers(key.lower())]
+    unreadable = [key for key in keys if key != key.strip() or ".." in unquote(key).split("/")]
+    for found, doubt in (
+        (strays, "Such a name suggests a secret or an editor's leftover"),
+        (unreadable, "Newer versions of Consul refuse to look up a key with a space at either end, or an encoded '..'"),
+    ):
+        if found:
+            log.warning("This sync writes %d key(s) such as %r. %s.", len(found), prefix + found[0], doubt)
 
 
-def _number_params(**given: int | None) -> dict[str, int]:
-    """The arguments that are not None. Raises SettingsError for one that Consul cannot hold."""
-    params = {}
+def _number_params(**given: int | None) -> dict[str, str]:
+    """Return the arguments that are not None. Raises SettingsError for one that Consul cannot hold."""
     for name, number in given.items():
-        if number is None:
-            continue
-        if type(number) is not int or not 0 <= number < _UINT64_LIMIT:
+        if number is not None and (type(number) is not int or not 0 <= number < 2**64):
             raise SettingsError(f"{name} must be a whole number from 0 to 2**64 - 1.")
-        params[name] = number
-    return params
+    return {name: str(number) for name, number in given.items() if number is not None}

@@ -1,4 +1,4 @@
-"""Finding where a field of a config entry was written, so that a message can name the file and line. It does no I/O."""
+"""Finding where a field of a config entry was written, so that a message can name the file and line."""
 
 import re
 from collections.abc import Mapping

@@ -11,59 +11,47 @@ from dataclasses import dataclass, field
 from http import HTTPStatus
 from typing import NamedTuple
 
-from tunnelkit.consul import keys
-from tunnelkit.consul.exclusions import Exclusions
-from tunnelkit.consul.keys import Entry
+from tunnelkit.consul.keys import Entry, kv_path
 from tunnelkit.discovery.consul_api import ConsulAPI
-from tunnelkit.errors import ConsulError, SettingsError, TunnelError, reworded
+from tunnelkit.errors import ConsulError, TunnelError, reworded
 from tunnelkit.http.diffs import diff
 from tunnelkit.http.transport import is_outcome_unknown
 from tunnelkit.model.secrets import printable
 
 MAX_OPERATIONS = 64
-"""The most that Consul takes in one transaction before 1.14. Later versions take more."""
+"""The most operations that Consul takes in one transaction before 1.14. Later versions take more."""
 
 MAX_TRANSACTION = 512 * 1024
 """Consul's limit on the encoded body of a transaction, in bytes."""
 
-_SCOPE_FIELDS = {"ns": "Namespace", "partition": "Partition"}
-"""A transaction ignores these parameters of its URL, and takes both only from each operation."""
-
 _RACE = "Something else is writing there."
 
 
-@dataclass(frozen=True)
-class Step:
+class KeyChange(NamedTuple):
     """The change to one key. `old` is None if the key is created, and `new` is None if it is deleted."""
 
     key: str
     old: Entry | None
     new: bytes | None
 
-    @property
-    def index(self) -> int:
-        """The index that the key must still have. To Consul, 0 means that it must not exist."""
-        return self.old.modify_index if self.old else 0
-
-    @property
-    def flags(self) -> int:
-        """The flags to write, so that an update keeps those that the key had."""
-        return self.old.flags if self.old else 0
-
     def encode(self, scope: Mapping[str, str]) -> bytes:
-        """The step as one operation of a transaction, in the namespace and partition of the client's parameters."""
-        operation = {"Verb": "delete-cas", "Key": self.key, "Index": self.index}
-        operation |= {name: scope[parameter] for parameter, name in _SCOPE_FIELDS.items() if parameter in scope}
+        """Return the change as one operation of a transaction. `scope` holds the client's URL parameters."""
+        # To Consul, the index 0 means that the key must not exist.
+        operation = {"Verb": "delete-cas", "Key": self.key, "Index": self.old.modify_index if self.old else 0}
+        # A transaction ignores the namespace and partition in its URL, and takes them only from each operation.
+        operation |= {
+            name: scope[key] for key, name in (("ns", "Namespace"), ("partition", "Partition")) if key in scope
+        }
         if self.new is not None:
-            operation |= {"Verb": "cas", "Value": base64.b64encode(self.new).decode(), "Flags": self.flags}
+            flags = self.old.flags if self.old else 0
+            operation |= {"Verb": "cas", "Value": base64.b64encode(self.new).decode(), "Flags": flags}
         return json.dumps({"KV": operation}, separators=(",", ":")).encode()
 
-
-class Batch(NamedTuple):
-    """The steps of one request, and the transaction's body. With no body, it is one value that fits in none."""
-
-    steps: list[Step]
-    body: bytes | None
+    def diff(self) -> str:
+        """Return the change as a unified diff."""
+        old, new = _as_text(self.old.value if self.old else None), _as_text(self.new)
+        # Two binary values of one length are described alike, and the change would not show.
+        return diff(self.key, old, f"{new}(with other content)\n" if new == old else new)
 
 
 @dataclass(frozen=True)
@@ -73,140 +61,81 @@ class Changes:
     created: list[str]
     updated: list[str]
     deleted: list[str]
-    _steps: list[Step] = field(repr=False, compare=False)
+    _steps: list[KeyChange] = field(repr=False, compare=False)
 
     def __bool__(self) -> bool:
         return bool(self._steps)
 
     @property
     def diff(self) -> str:
-        """The same as a unified diff. It shows the values."""
-        parts = []
-        for step in sorted(self._steps, key=lambda step: step.key):
-            old = _as_text(step.old.value if step.old else None)
-            new = _as_text(step.new)
-            if new == old:
-                # Two binary values of one length are described alike, and the change would not show.
-                new = f"{new}(with other content)\n"
-            parts.append(diff(step.key, old, new))
-        return "".join(parts)
+        """The changes as a unified diff, which shows the values."""
+        return "".join(step.diff() for step in sorted(self._steps, key=lambda step: step.key))
 
 
-def wanted(
-    prefix: str, mapping: Mapping[str, bytes | str], exclusions: Exclusions, allow_empty: bool
-) -> dict[str, bytes]:
-    """The mapping with whole keys and no excluded ones, checked before anything is sent. Raises SettingsError."""
-    if not prefix:
-        raise SettingsError("Refusing to sync the root, as that would delete every other key in Consul. Name a prefix.")
-    if not isinstance(mapping, Mapping):
-        raise SettingsError(f"sync takes a mapping of keys to values, not {type(mapping).__name__}.")
-    mapping = {key: value for key, value in mapping.items() if not (isinstance(key, str) and exclusions.covers(key))}
-    if not mapping and not allow_empty:
-        raise SettingsError(
-            f"There is nothing to sync, so every key under {prefix} would be deleted. "
-            "If that is meant, add --allow-empty (allow_empty=True in Python)."
-        )
-    values = {}
-    for key, value in mapping.items():
-        # The second check is for the length, to which the prefix adds.
-        whole_key = keys.checked(prefix + keys.checked(key))
-        values[whole_key] = keys.as_bytes(key, value)
-    return values
+def plan(live: Mapping[str, Entry], wanted: Mapping[str, bytes]) -> list[KeyChange]:
+    """Return the steps from `live` to `wanted`: the writes and then the deletions, each in the order of their keys."""
+    written = [key for key in sorted(wanted) if key not in live or live[key].value != wanted[key]]
+    deleted = sorted(live.keys() - wanted.keys())
+    return [KeyChange(key, live.get(key), wanted.get(key)) for key in written + deleted]
 
 
-def plan(live: Mapping[str, Entry], wanted: Mapping[str, bytes]) -> list[Step]:
-    """The steps from `live` to `wanted`: the writes and then the deletions, each in the order of their keys."""
-    steps = []
-    for key in sorted(wanted):
-        old = live.get(key)
-        if old is None or old.value != wanted[key]:
-            steps.append(Step(key, old, wanted[key]))
-    for key in sorted(live.keys() - wanted.keys()):
-        steps.append(Step(key, live[key], None))
-    return steps
-
-
-def summarise(steps: list[Step]) -> Changes:
-    """What the caller is told of a plan."""
-    created = []
-    updated = []
-    deleted = []
-    for step in steps:
-        if step.old is None:
-            created.append(step.key)
-        elif step.new is None:
-            deleted.append(step.key)
-        else:
-            updated.append(step.key)
-    return Changes(created, updated, deleted, steps)
+def summarise(steps: list[KeyChange]) -> Changes:
+    """Return a plan in the form that the caller of a sync gets."""
+    return Changes(
+        created=[step.key for step in steps if step.old is None],
+        updated=[step.key for step in steps if step.old is not None and step.new is not None],
+        deleted=[step.key for step in steps if step.new is None],
+        _steps=steps,
+    )
 
 
 async def carry_out(
-    api: ConsulAPI, prefix: str, steps: list[Step], progress: Callable[[int, int], object] | None
+    api: ConsulAPI, prefix: str, steps: list[KeyChange], progress: Callable[[int, int], object] | None
 ) -> None:
     """Send a plan, one batch at a time. The first failure stops it, and is raised with how far it got."""
-    done: list[Step] = []
-    for batch in batches(steps, api.params):
+    done: list[KeyChange] = []
+    for batch, body in batches(steps, api.params):
         try:
-            if batch.body is None:
-                await _put(api, batch.steps[0])
-            else:
-                await _transact(api, batch.body)
+            await (_put(api, batch[0]) if body is None else _transact(api, body))
         except TunnelError as error:
-            unsure = 0
-            if is_outcome_unknown(error.__cause__):
-                unsure = len(batch.steps)
-            how_far = _how_far(steps, done, unsure)
+            how_far = _how_far(steps, done, unsure=len(batch) if is_outcome_unknown(error.__cause__) else 0)
             raise reworded(error, f"The sync of {prefix} stopped. {error}\n{how_far}") from error.__cause__
-        done += batch.steps
+        done += batch
         if progress:
             progress(len(done), len(steps))
 
 
-def batches(steps: list[Step], scope: Mapping[str, str]) -> Iterator[Batch]:
-    """Split a plan into requests within Consul's limits. Values that fit in no transaction come first."""
-    oversized = []
-    fitting = []
-    for step in steps:
-        operation = step.encode(scope)
-        if _fits([], operation):
-            fitting.append((step, operation))
-        else:
-            oversized.append(step)
+def batches(steps: list[KeyChange], scope: Mapping[str, str]) -> Iterator[tuple[list[KeyChange], bytes | None]]:
+    """Split a plan into requests within Consul's limits, and yield the steps of each with its transaction's body.
 
-    # The largest goes first, so that if the agent's limit refuses any value, it does so before anything has changed.
+    A value that fits in no transaction has a request of its own, with None for a body. Those come first, from the
+    largest down, so that if the agent's limit refuses any value, it does so before anything has changed.
+    """
+    encoded = {step: step.encode(scope) for step in steps}
+    oversized = [step for step in steps if not _fits([encoded[step]])]
     for step in sorted(oversized, key=lambda step: len(step.new or b""), reverse=True):
-        yield Batch([step], None)
+        del encoded[step]
+        yield [step], None
 
-    gathered: list[Step] = []
-    operations: list[bytes] = []
-    for step, operation in fitting:
-        if not _fits(operations, operation):
-            yield Batch(gathered, _transaction(operations))
-            gathered = []
-            operations = []
-        gathered.append(step)
-        operations.append(operation)
-    if gathered:
-        yield Batch(gathered, _transaction(operations))
+    batch: dict[KeyChange, bytes] = {}
+    for step, operation in encoded.items():
+        if not _fits([*batch.values(), operation]):
+            yield list(batch), b"[%b]" % b",".join(batch.values())
+            batch = {}
+        batch[step] = operation
+    if batch:
+        yield list(batch), b"[%b]" % b",".join(batch.values())
 
 
-def _fits(operations: list[bytes], another: bytes) -> bool:
-    """Whether a transaction of these operations has room for another."""
-    commas = len(operations)
-    size = len(b"[]") + commas + sum(map(len, operations)) + len(another)
-    return len(operations) < MAX_OPERATIONS and size <= MAX_TRANSACTION
+def _fits(operations: list[bytes]) -> bool:
+    """Whether these operations fit in one transaction, with its brackets and commas."""
+    return len(operations) <= MAX_OPERATIONS and sum(map(len, operations)) + len(operations) + 1 <= MAX_TRANSACTION
 
 
-def _transaction(operations: list[bytes]) -> bytes:
-    return b"[" + b",".join(operations) + b"]"
-
-
-async def _put(api: ConsulAPI, step: Step) -> None:
-    params = {"cas": step.index, "flags": step.flags}
-    reply = await api.request("PUT", f"/v1/kv/{keys.in_url(step.key)}", params=params, content=step.new)
-    if not api.succeeded(reply):
-        raise ConsulError(f"The key {step.key} changed after it was read. {_RACE}", 409)
+async def _put(api: ConsulAPI, step: KeyChange) -> None:
+    params = {"cas": step.old.modify_index, "flags": step.old.flags} if step.old else {"cas": 0}
+    if not api.succeeded(await api.request("PUT", kv_path(step.key), params=params, content=step.new)):
+        raise ConsulError(f"The key {step.key} changed after it was read. {_RACE}", HTTPStatus.CONFLICT.value)
 
 
 async def _transact(api: ConsulAPI, body: bytes) -> None:
@@ -214,35 +143,27 @@ async def _transact(api: ConsulAPI, body: bytes) -> None:
     reply = await api.request("PUT", "/v1/txn", content=body, allow=[HTTPStatus.CONFLICT])
     with api.reading(reply) as outcome:
         problems = [printable(problem["What"]) for problem in outcome["Errors"] or ()]
-    if not problems:
-        return
-    summary = problems[0]
-    if len(problems) > 1:
-        summary += f" (and {len(problems) - 1} more)"
-    # Consul gives a lost race and a missing permission the same status, so only its words tell them apart.
-    advice = _RACE if "stale" in problems[0] else "Check that the token may write there."
-    raise ConsulError(f"Consul refused a transaction: {summary}. {advice}", reply.status_code)
+    if problems:
+        others = f" (and {len(problems) - 1} more)" if len(problems) > 1 else ""
+        # Consul gives a lost race and a missing permission the same status, so only its words tell them apart.
+        advice = _RACE if "stale" in problems[0] else "Check that the token may write there."
+        raise ConsulError(f"Consul refused a transaction: {problems[0]}{others}. {advice}", reply.status_code)
 
 
-def _how_far(steps: list[Step], done: list[Step], unsure: int) -> str:
-    """How far a sync got. `unsure` counts the steps after `done` that Consul may or may not have applied."""
+def _how_far(steps: list[KeyChange], done: list[KeyChange], unsure: int) -> str:
+    """Say how far a sync got. `unsure` counts the steps after `done` that Consul may or may not have applied."""
     if not done and not unsure:
         return "Nothing was changed."
-    writes = sum(step.new is not None for step in steps)
-    written = sum(step.new is not None for step in done)
-    text = f"Done: {written} of {writes} writes and {len(done) - written} of {len(steps) - writes} deletions"
-    if done:
-        text += f", up to {done[-1].key!r}"
-    if unsure:
-        text += f"; perhaps also the next {unsure}"
-    return f"{text}. Run it again to finish."
+    writes, written = (sum(step.new is not None for step in some) for some in (steps, done))
+    counts = f"{written} of {writes} writes and {len(done) - written} of {len(steps) - writes} deletions"
+    last = f", up to {done[-1].key!r}" if done else ""
+    perhaps = f"; perhaps also the next {unsure}" if unsure else ""
+    return f"Done: {counts}{last}{perhaps}. Run it again to finish."
 
 
 def _as_text(value: bytes | None) -> str | None:
-    """A value as a diff shows it: exactly if it is UTF-8 text, and otherwise only its size."""
-    if value is None:
-        return None
-    if b"\0" not in value:
+    """Return a value as a diff shows it: exactly if it is UTF-8 text, and otherwise only its size."""
+    if value is not None and b"\0" not in value:
         with contextlib.suppress(UnicodeError):
             return value.decode()
-    return f"(binary, {len(value)} bytes)\n"
+    return None if value is None else f"(binary, {len(value)} bytes)\n"

@@ -5,7 +5,6 @@ import weakref
 from collections import Counter
 from collections.abc import AsyncGenerator
 
-import anyio
 import anyio.abc
 import httpx2
 
@@ -14,7 +13,7 @@ from tunnelkit.discovery.health import instance_from_json, weight_from_json
 from tunnelkit.discovery.watch import Outcome, Watches
 from tunnelkit.errors import TunnelError
 from tunnelkit.forward.instances import Instances
-from tunnelkit.http.service import Params
+from tunnelkit.http.rest import Params
 from tunnelkit.links.pool import LinkPool
 from tunnelkit.model.addresses import Endpoint, Service, is_host, parse_endpoint
 from tunnelkit.relay.counters import Counters
@@ -29,10 +28,7 @@ MAX_CONNECTIONS = 30
 """Connections from one tunnel to the agent, however many services it follows."""
 
 MAX_BLOCKING = 10
-"""Services that are followed with a blocking query.
-
-The number is low because the agent goes on counting such a query for up to a minute after its link was lost.
-"""
+"""Services that are followed with a blocking query. The other connections are for polls, and for clients' queries."""
 
 _TIMEOUT = 15.0
 """Seconds for which the agent may stay silent, beyond the wait of a blocking query."""
@@ -82,7 +78,7 @@ class Catalog:
 
     async def _watch_until_outage(self) -> None:
         async with anyio.create_task_group() as self._group:
-            # A loop over the values would leave a variable that keeps the last of them alive.
+            # This loop goes by name, because a variable that held an `Instances` would keep it in use.
             for service in self.followed:
                 self._start_watch(self.followed[service])
             await self._pool.changes.until(lambda: not _is_answering(self._link))

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from tunnelkit.http.service import UncheckedJSON
+from tunnelkit.http.rest import UncheckedJSON
 
 
 @dataclass(frozen=True)

@@ -16,13 +16,10 @@ import httpx2
 
 from tunnelkit.discovery.consul_api import INDEX_HEADER, ConsulAPI
 from tunnelkit.errors import TunnelError
-from tunnelkit.http.service import Params
+from tunnelkit.http.rest import Params
 
-_WAIT = 60
+_MAX_WAIT = 30
 """Seconds for which the agent may hold a blocking query. It bounds how long a silent agent goes unnoticed."""
-
-_LONGEST_WAIT = _WAIT + _WAIT / 16
-"""The agent adds up to a sixteenth to the wait, at random."""
 
 _PACE = 0.1
 """Seconds between a watch's blocking queries in the long run, so that a key that never rests cannot flood the agent."""
@@ -67,6 +64,7 @@ class Watches:
         pause = self._count / _POLLS_PER_SECOND
         index = 0
         backoff = due = 0.0
+        started = time.monotonic()
         self._count += 1
         try:
             while True:
@@ -74,7 +72,9 @@ class Watches:
                     await wanted.wait()
                 wanted.clear()
                 asked_at = time.monotonic()
-                result = await self._ask(path, params, index)
+                # The agent counts a query whose link was lost until its wait is over. A young watch therefore waits
+                # briefly, or a link that keeps failing would use up the agent's connections.
+                result = await self._ask(path, params, index, wait=min(1 + int(asked_at - started), _MAX_WAIT))
                 pause = self._count / _POLLS_PER_SECOND
                 if isinstance(result, TunnelError):
                     # A restarted agent counts from the start, and would sit on an index that is ahead of its own.
@@ -95,11 +95,11 @@ class Watches:
             self._count -= 1
             self._blocking.discard(wanted)
 
-    async def _ask(self, path: str, params: Params, index: int) -> httpx2.Response | TunnelError:
-        """Send one query. With an index other than 0, the agent holds it until its answer is newer than that."""
+    async def _ask(self, path: str, params: Params, index: int, wait: int) -> httpx2.Response | TunnelError:
+        """Send one query. With an index other than 0, the agent holds it for up to `wait` s until something changes."""
         try:
-            if index:
-                return await self._api.query(path, {**params, "index": index, "wait": f"{_WAIT}s"}, _LONGEST_WAIT)
+            if index:  # The agent adds up to a sixteenth to the wait, at random.
+                return await self._api.query(path, {**params, "index": index, "wait": f"{wait}s"}, wait * 17 / 16)
             return await self._api.query(path, params)
         except TunnelError as error:
             return error

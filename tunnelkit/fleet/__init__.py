@@ -1,7 +1,10 @@
 """CoreOS fleet through a tunnel: machines, units and their states.
 
-async with Fleet(tunnel) as fleet:
-    await fleet.apply("www.service", unit_text, state="launched")
+    async with Fleet(tunnel) as fleet:
+        await fleet.apply("www.service", unit_text, state="launched")
+
+`client` makes the requests and returns the values in `records`. Before it sends a unit, `unit_file` parses it and
+`rules` checks it. `socket_transport` finds a way to fleet's unix socket on the gateway.
 """
 
 from tunnelkit.fleet.client import Fleet

@@ -1,4 +1,4 @@
-"""The fleet client."""
+"""The `Fleet` class, which is the entry point of the adapter."""
 
 import asyncio
 import contextlib
@@ -16,8 +16,7 @@ from tunnelkit.fleet import records, rules
 from tunnelkit.fleet.records import Applied, Machine, State, Unit, UnitState
 from tunnelkit.fleet.socket_transport import SocketTransport
 from tunnelkit.fleet.unit_file import Option, parse_unit, unit_text
-from tunnelkit.http import Transport, diffs, service
-from tunnelkit.http.service import Client, Params, Service, UncheckedJSON, variable
+from tunnelkit.http import Transport, diffs, rest
 from tunnelkit.model.secrets import printable
 
 if TYPE_CHECKING:
@@ -29,19 +28,15 @@ T = TypeVar("T")
 
 DEFAULT_ENDPOINT = "unix:///var/run/fleet.sock"
 
+_NO_SUCH_UNIT = "unit does not exist"
+"""The words by which fleet's own 404 is told from that of another server."""
+
 MAX_PAGES = 10_000
 """This is far more than any cluster fills. It ends the listing of a server that always offers another page."""
 
-_FIRST_POLL = 0.1
-"""Seconds before `wait` asks again. It starts short, so that a quick change is seen quickly."""
 
-_POLL_GROWTH = 1.5
-_MAX_POLL = 1.0
-"""The pause grows by this factor up to this many seconds, so that a long wait puts little load on fleet."""
-
-
-class _API(Service):
-    """Owns the transport to fleet, and knows how fleet words a refusal."""
+class _FleetAPI(rest.RestAPI):
+    """The transport to fleet, with the knowledge of how fleet words a refusal."""
 
     name = "fleet"
     prefix = "/fleet/v1"
@@ -53,15 +48,14 @@ class _API(Service):
             said = str(reply.json()["error"]["message"])
         if not said and reply.status_code == HTTPStatus.INTERNAL_SERVER_ERROR:
             said = "It gives no reason: see fleet's log. A unit that always fails so must be removed in etcd"
-        if not said:
-            return ""
-        return printable(said).rstrip(".") + "."
+        return said and printable(said).rstrip(".") + "."
 
 
-class Fleet(Client):
+class Fleet(rest.Adapter):
     """fleet's API, at an endpoint as the gateway sees it: a socket's path, or a unix, http or https URL.
 
-    It owns its connections to fleet, but not the tunnel.
+    It owns its connections to fleet, but not the tunnel. Use it with `async with`, or call `aclose`.
+
     What is not given comes from the FLEETCTL_* variables. `timeout` is how long fleet may stay silent.
     Calls raise FleetError, the tunnel's own errors, or SettingsError for input that is refused before it is sent.
     """
@@ -74,48 +68,40 @@ class Fleet(Client):
         ca_file: Path | None = None,
         cert_file: Path | None = None,
         key_file: Path | None = None,
-        timeout: float = service.DEFAULT_TIMEOUT,
+        timeout: float = rest.DEFAULT_TIMEOUT,
     ) -> None:
-        tls_given = bool(ca_file or cert_file or key_file)
-        address = _address(endpoint or variable("FLEETCTL_ENDPOINT") or DEFAULT_ENDPOINT, tls_given)
+        endpoint = endpoint or rest.variable("FLEETCTL_ENDPOINT") or DEFAULT_ENDPOINT
+        address = _address(str(endpoint), tls_given=bool(ca_file or cert_file or key_file))
         transport: httpx2.AsyncBaseTransport
-        if address.uses_tls:
+        if address.target.startswith("/"):
+            transport = SocketTransport(tunnel, address.target)
+        else:
             transport = Transport(
                 tunnel,
                 address.target,
-                ca_file=ca_file or variable("FLEETCTL_CA_FILE"),
-                cert_file=cert_file or variable("FLEETCTL_CERT_FILE"),
-                key_file=key_file or variable("FLEETCTL_KEY_FILE"),
+                ca_file=ca_file or address.tls_variable("FLEETCTL_CA_FILE"),
+                cert_file=cert_file or address.tls_variable("FLEETCTL_CERT_FILE"),
+                key_file=key_file or address.tls_variable("FLEETCTL_KEY_FILE"),
             )
-        elif address.is_socket:
-            transport = SocketTransport(tunnel, address.target)
-        else:
-            transport = Transport(tunnel, address.target)
-        self._api = _API(transport, address, timeout)
-        super().__init__(self._api)
-
-    def __repr__(self) -> str:
-        return f"<Fleet {self._api.address.target}>"
+        self._api = _FleetAPI(transport, address, timeout)
 
     async def machines(self) -> list[Machine]:
+        """Return the machines of the cluster."""
         return await self._pages("/machines", "machines", records.machine_from_json, {})
 
     async def units(self) -> list[Unit]:
+        """Return every unit that fleet holds, in the order of their names."""
         return await self._pages("/units", "units", records.unit_from_json, {})
 
     async def states(self, name: str | None = None, *, machine_id: str | None = None) -> list[UnitState]:
-        """One for each unit and machine, or only those of one unit or one machine."""
-        filters = {}
-        if name:
-            filters["unitName"] = name
-        if machine_id:
-            filters["machineID"] = machine_id
+        """Return what systemd says of each unit on each machine, or only of one unit or on one machine."""
+        filters = {key: value for key, value in (("unitName", name), ("machineID", machine_id)) if value}
         return await self._pages("/state", "states", records.unit_state_from_json, filters)
 
     async def unit(self, name: str) -> Unit | None:
-        """The unit, or None if fleet has no such unit."""
+        """Return the unit, or None if fleet has no such unit."""
         reply = await self._api.request("GET", _path(name), allow=[HTTPStatus.NOT_FOUND])
-        if self._is_missing(reply):
+        if self._api.is_missing(reply, _NO_SUCH_UNIT):
             return None
         with self._api.reading(reply) as item:
             return records.unit_from_json(item)
@@ -137,8 +123,7 @@ class Fleet(Client):
         if state is None:
             state = _default_state(name, live)
             rules.check_state(name, state)
-        live_text = live.text if live else None
-        diff = diffs.diff(name, live_text, unit_text(options))
+        diff = diffs.diff(name, live.text if live else None, unit_text(options))
 
         if live and not diff:
             if live.desired_state == state:
@@ -168,7 +153,7 @@ class Fleet(Client):
     async def destroy(self, name: str) -> bool:
         """Stop and remove a unit. Returns whether there was one."""
         reply = await self._api.request("DELETE", _path(name), allow=[HTTPStatus.NOT_FOUND])
-        return not self._is_missing(reply)
+        return not self._api.is_missing(reply, _NO_SUCH_UNIT)
 
     async def wait(self, name: str, state: State | None = None, *, timeout: float = 60) -> Unit:
         """Wait until a unit is in `state` (by default its desired one) with its present content, or raise FleetError.
@@ -178,8 +163,8 @@ class Fleet(Client):
         rules.check_name(name)
         if state is not None:
             rules.check_state(name, state)
-        timeout = service.seconds(timeout, "timeout")
-        pause = _FIRST_POLL
+        timeout = rest.seconds(timeout, "timeout")
+        pause = 0.1
         obstacle: str | None = "fleet has not answered"
         try:
             async with asyncio.timeout(timeout):
@@ -188,20 +173,14 @@ class Fleet(Client):
                     if unit is None:
                         raise no_such_unit(name)
                     state = state or unit.desired_state
-                    reports = await self.states(name)
-                    obstacle = _obstacle(state, unit, reports)
+                    obstacle = _obstacle(state, unit, await self.states(name))
                     if obstacle is None:
                         return unit
                     await asyncio.sleep(pause)
-                    pause = min(pause * _POLL_GROWTH, _MAX_POLL)
+                    # The pause grows, so that a quick change is seen quickly and a long wait puts little load on fleet.
+                    pause = min(pause * 1.5, 1.0)
         except TimeoutError:
             raise FleetError(f"{name} is not {state or 'ready'} after {timeout:g} s: {obstacle}.") from None
-
-    async def request(
-        self, method: str, path: str, *, params: Params | None = None, json: object = None, content: bytes | None = None
-    ) -> httpx2.Response:
-        """Any other call, such as `PATCH /machines`, unchecked. A status other than 2xx raises FleetError."""
-        return await self._api.request(method, path, params=params, json=json, content=content)
 
     async def _write(self, name: str, options: list[Option], state: State, replace: bool) -> None:
         """Create a unit or replace its content. Where fleet cannot replace in place, destroy it and create it again."""
@@ -224,9 +203,9 @@ class Fleet(Client):
             raise reworded(error, message) from error.__cause__
 
     async def _pages(
-        self, path: str, key: str, from_json: Callable[[UncheckedJSON], T], filters: dict[str, str]
+        self, path: str, key: str, from_json: Callable[[rest.UncheckedJSON], T], filters: dict[str, str]
     ) -> list[T]:
-        """The items under `key` on every page of a listing. Each comes once, though fleet may repeat one."""
+        """Return the items under `key` on every page of a listing, each once, though fleet may repeat one."""
         found: dict[object, T] = {}
         params = filters
         for _ in range(MAX_PAGES):
@@ -240,56 +219,40 @@ class Fleet(Client):
             params = {**filters, "nextPageToken": token}
         raise FleetError(f"fleet's list of {key} has not ended after {MAX_PAGES} pages. Check the endpoint.")
 
-    def _is_missing(self, reply: httpx2.Response) -> bool:
-        """Whether fleet says that there is no such unit. Any other server's 404 raises FleetError."""
-        if reply.status_code != HTTPStatus.NOT_FOUND:
-            return False
-        if "unit does not exist" not in reply.text:
-            raise self._api.foreign(reply)
-        return True
-
 
 def no_such_unit(name: str) -> FleetError:
+    """Return the error to raise for a unit that fleet does not have."""
     return FleetError(f"fleet has no unit {name}. Check the name, or apply its unit file first.", 404)
 
 
-def _address(endpoint: str, tls_given: bool) -> service.Address:
-    """Of a list with commas only the first is used, as in fleetctl. A comma in a bare path is part of it."""
-    first, _, others = str(endpoint).partition(",")
-    if first.startswith("/"):
-        first = endpoint
-        others = ""
-    address = service.parse_address(first, "fleet endpoint", None, tls_given)
-    service.check_tls(address, tls_given)
-    if others:
+def _address(endpoint: str, tls_given: bool) -> rest.BaseURL:
+    """Parse an endpoint. Of a list with commas only the first is used, but a comma in a bare path is part of it."""
+    first, *others = [endpoint] if endpoint.startswith("/") else endpoint.split(",")
+    address = rest.parse_address(first, "fleet endpoint", None, tls_given)
+    if any(others):
         log.warning("Several fleet endpoints were given. As in fleetctl, only the first is used: %s.", address.target)
     return address
 
 
 def _path(name: str) -> str:
-    """Where a unit is read and written. Raises SettingsError for a bad name."""
+    """Return the URL path of a unit. Raises SettingsError for a bad name."""
     return "/units/" + quote(rules.check_name(name), safe="")
 
 
-def _identity(listing: str, item: UncheckedJSON) -> tuple[object, ...]:
-    """What tells an item from the others of its listing, so that one that a change between pages repeats is known."""
-    identity = (item.get("id"), item.get("name"))
-    if listing == "states":
-        # A unit has one state on each machine. In the list of units, one that has moved is still the same unit.
-        return (*identity, item.get("machineID"))
-    return identity
+def _identity(listing: str, item: rest.UncheckedJSON) -> tuple[object, ...]:
+    """Return what tells an item from the others of its listing. A change between two pages can repeat an item."""
+    # A unit has one state on each machine. In the list of units, one that has moved is still the same unit.
+    return item.get("id"), item.get("name"), item.get("machineID") if listing == "states" else None
 
 
 def _default_state(name: str, live: Unit | None) -> State:
     if rules.is_template(name):
         return "inactive"
-    if live:
-        return live.desired_state
-    return "launched"
+    return live.desired_state if live else "launched"
 
 
 def _obstacle(state: State, unit: Unit, reports: list[UnitState]) -> str | None:
-    """Why the unit does not yet count as being in `state`, or None if it does."""
+    """Say why the unit does not yet count as being in `state`, or return None if it does."""
     if state != "inactive" and any(report.hash not in ("", unit.hash) for report in reports):
         return "a machine still has its old content"
     active_states = {report.active_state for report in reports}

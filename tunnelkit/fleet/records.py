@@ -1,4 +1,4 @@
-"""What fleet reports. It leaves every empty field out; here they are all present."""
+"""The values that the fleet adapter returns. fleet's JSON leaves every empty field out; here they are all present."""
 
 import hashlib
 from collections.abc import Mapping
@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from tunnelkit.fleet.unit_file import Option, unit_text
-from tunnelkit.http.service import UncheckedJSON
+from tunnelkit.http.rest import UncheckedJSON
 
 State = Literal["inactive", "loaded", "launched"]
+"""How far a unit goes: only known to fleet, placed on a machine, or also started there."""
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class Unit:
     name: str
     desired_state: State
     current_state: State | None
-    """It means nothing for a global unit: see `Fleet.states`."""
+    """The state that the unit has reached. For a global unit it means nothing: see `Fleet.states`."""
     machine_id: str | None
     options: list[Option] = field(repr=False)
 
@@ -38,7 +39,7 @@ class Unit:
 
     @property
     def hash(self) -> str:
-        """The `hash` of a UnitState once its machine has this content."""
+        """The hash of the content. A `UnitState` has the same once its machine has this content."""
         return hashlib.sha1(self.text.encode(errors="replace"), usedforsecurity=False).hexdigest()
 
 
@@ -62,14 +63,16 @@ class Applied:
     action: Literal["created", "replaced", "updated", "unchanged"]
     state: State
     diff: str = field(repr=False)
-    """A unified diff of the content, or nothing."""
+    """A unified diff of the content. It is empty if the content is the same."""
 
 
 def machine_from_json(item: UncheckedJSON) -> Machine:
+    """Return the machine that an item of `/machines` describes."""
     return Machine(id=item["id"], primary_ip=item.get("primaryIP"), metadata=item.get("metadata") or {})
 
 
 def unit_from_json(item: UncheckedJSON) -> Unit:
+    """Return the unit that an item of `/units` describes."""
     return Unit(
         name=item["name"],
         desired_state=item.get("desiredState", "inactive"),
@@ -80,6 +83,7 @@ def unit_from_json(item: UncheckedJSON) -> Unit:
 
 
 def unit_state_from_json(item: UncheckedJSON) -> UnitState:
+    """Return the state that an item of `/state` describes."""
     return UnitState(
         name=item["name"],
         machine_id=item.get("machineID", ""),

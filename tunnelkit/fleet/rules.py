@@ -1,6 +1,7 @@
-"""What is checked before a unit is sent. No I/O.
+"""fleet's rules for the names, states and options of units. This module does no I/O.
 
-fleet cannot be left to it: a wrong state corrupts a unit for good, and a replacement is not validated at all.
+They are checked before a unit is sent, because fleet's own checks have holes: a wrong state corrupts a unit for good,
+and a replacement is not validated at all.
 """
 
 import re
@@ -17,9 +18,6 @@ TYPES = (*TEMPLATE_TYPES, "automount", "busname", "device", "mount", "scope", "s
 MAX_NAME = 256
 """fleet's own limit on a unit's name."""
 
-_SHOWN = 80
-"""Characters of a bad name or state that a message quotes, which is enough to recognise it."""
-
 _TRUE = ("true", "yes", "1", "on", "t")
 
 _EXCLUSIVE = {
@@ -35,7 +33,7 @@ _OLD_NAMES = {
     "X-ConditionMachineOf": "MachineOf",
     "X-Conflicts": "Conflicts",
 }
-"""fleet still reads these, and holds them to the rules of the options that replaced them."""
+"""Deprecated names that fleet still reads, each with the option whose rules it follows."""
 
 
 def check_name(name: str) -> str:
@@ -51,7 +49,7 @@ def check_name(name: str) -> str:
         problem = f"it is longer than {MAX_NAME} characters"
     else:
         return name
-    raise SettingsError(f"Bad unit name {str(name)[:_SHOWN]!r}: {problem}.")
+    raise SettingsError(f"Bad unit name {str(name)[:80]!r}: {problem}.")
 
 
 def is_template(name: str) -> bool:
@@ -62,7 +60,7 @@ def is_template(name: str) -> bool:
 
 
 def template_of(name: str) -> str | None:
-    """The template's name, if this is an instance such as www@1.service."""
+    """Return the name of the template behind an instance such as www@1.service, or None for any other unit."""
     if "@" not in name or is_template(name):
         return None
     return f"{name.partition('@')[0]}@.{name.rpartition('.')[2]}"
@@ -71,7 +69,7 @@ def template_of(name: str) -> str | None:
 def check_state(name: str, state: str) -> None:
     """Raise SettingsError unless this is a state that a unit of this name can be in."""
     if state not in STATES:
-        raise SettingsError(f"Bad state {str(state)[:_SHOWN]!r}: a unit is inactive, loaded or launched.")
+        raise SettingsError(f"Bad state {str(state)[:80]!r}: a unit is inactive, loaded or launched.")
     if is_template(name) and state != "inactive":
         raise SettingsError(f"{name} is a template, so cannot be {state}. Use an instance: {name.replace('@', '@1')}.")
 
@@ -108,9 +106,9 @@ def check_options(name: str, options: list[Option]) -> None:
 
 
 def _requirements(options: list[Option]) -> tuple[dict[str, list[str]], dict[str, str]]:
-    """The words of each option in [X-Fleet], and the name that the file has for it, both by its present name.
+    """Return the words of each option in [X-Fleet], and how the file spells its name, both by its current name.
 
-    An empty option asks for nothing, nor does a Global that is false.
+    An empty option is left out, as is a Global that is false, because they ask for nothing.
     """
     requirements: dict[str, list[str]] = {}
     spellings = {}
@@ -125,6 +123,6 @@ def _requirements(options: list[Option]) -> tuple[dict[str, list[str]], dict[str
 
 
 def _last_value(options: Iterable[Option], section: str, name: str) -> str:
-    """An option's value in lower case, or nothing. If it is given more than once, the last one counts."""
+    """Return an option's last value in lower case, or the empty string if it has none."""
     values = ["", *(option.value for option in options if (option.section, option.name) == (section, name))]
     return values[-1].strip('"').lower()

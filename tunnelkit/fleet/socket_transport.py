@@ -8,10 +8,10 @@ import httpx2
 
 from tunnelkit.errors import TargetError
 from tunnelkit.http import Transport
-from tunnelkit.http.network import Connection
+from tunnelkit.http.backend import PooledStream
 from tunnelkit.http.transport import PooledTransport
 from tunnelkit.model.secrets import printable
-from tunnelkit.runtime.tasks import Job, TaskScope
+from tunnelkit.runtime.tasks import TaskScope
 
 if TYPE_CHECKING:
     from tunnelkit.api.tunnel import Tunnel
@@ -20,14 +20,14 @@ if TYPE_CHECKING:
 log = logging.getLogger("tunnelkit.fleet")
 
 IDLE_SESSION = 1.0
-"""How long an unused session is kept. Sessions are few (MaxSessions), and others may be waiting for one."""
+"""Seconds for which an unused SSH session is kept. sshd allows few (MaxSessions), and others may be waiting."""
 
 _CANNOT_RUN = (126, 127)
 """A shell exits with these for a command that is not executable, and for one that it cannot find."""
 
 
 class SocketTransport(httpx2.AsyncBaseTransport):
-    """Owns a transport for each way, and the choice between them. Once the command has worked, it is always used."""
+    """A transport that forwards the socket or, if that is refused, runs the command, and from then on always does."""
 
     def __init__(self, tunnel: "Tunnel", path: str) -> None:
         self._forwarded = Transport(tunnel, path)
@@ -70,17 +70,18 @@ class SocketTransport(httpx2.AsyncBaseTransport):
 
 
 class _CommandTransport(PooledTransport):
-    """Owns one session of `fleetctl fd-forward`, and the task that closes it when it is idle.
+    """A transport over one SSH session of `fleetctl fd-forward`, which it closes when that is idle.
 
     Requests take the session in turn. With more sessions, idle ones would hold the places that others wait for.
     """
 
     def __init__(self, tunnel: "Tunnel", path: str) -> None:
-        super().__init__(self._start_command, max_connections=1)
+        super().__init__(self._start_command, max_connections=1, idle_expiry=IDLE_SESSION)
         self._tunnel = tunnel
         self._path = path
-        self._tasks = TaskScope()
-        self._closer: Job | None = None
+        # This scope belongs to the fleet client, which only borrows the tunnel. So a crash in it is logged and fails
+        # no tunnel; it would merely leave the session open until `aclose`.
+        self._closer = TaskScope()
 
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
         try:
@@ -90,33 +91,32 @@ class _CommandTransport(PooledTransport):
                 # The pool saw a read fail, which leaves a write in doubt. We know that fleet never got the request.
                 raise httpx2.ConnectError(str(error.__cause__)) from error.__cause__
             raise
-        finally:
-            if self._closer is not None:
-                self._closer.cancel()
-            self._closer = self._tasks.spawn(self._close_when_idle)
 
     async def aclose(self) -> None:
-        self._tasks.cancel()
+        self._closer.cancel()
         await super().aclose()
 
-    async def _start_command(self, origin: str) -> Connection:
+    async def _start_command(self, origin: str) -> PooledStream:
         stream = await self._tunnel.open_remote(["fleetctl", "fd-forward", self._path], forward_agent=False)
-        return _CommandConnection(stream)
+        if not self._closer:
+            self._closer.spawn(self._close_when_idle)
+        return _CommandStream(stream)
 
     async def _close_when_idle(self) -> None:
+        """Close the session once it has expired. The pool itself would do so only at its next request."""
         while any(not connection.is_closed() for connection in self.pool.connections):
-            await asyncio.sleep(IDLE_SESSION)
+            await asyncio.sleep(IDLE_SESSION / 4)
             for connection in self.pool.connections:
-                if connection.is_idle():
+                if connection.has_expired():
                     await connection.aclose()
 
 
 class _NeverConnected(TargetError):
-    """The command did not get as far as the socket."""
+    """`fleetctl fd-forward` did not get as far as the socket, so fleet has seen no request."""
 
 
-class _CommandConnection(Connection):
-    """Owns one run of the command, whose stdin and stdout stand in for the socket."""
+class _CommandStream(PooledStream):
+    """One run of `fleetctl fd-forward`, whose stdin and stdout stand in for the socket."""
 
     def __init__(self, stream: "RemoteStream") -> None:
         super().__init__(stream)

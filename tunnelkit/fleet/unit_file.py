@@ -1,7 +1,7 @@
-"""Unit files, read as fleet reads them. No I/O.
+"""Reading unit files as fleet does. This module does no I/O.
 
 fleet stores the options as text and parses that again, so the rule here is that what `parse_unit` returns survives the
-round trip. What would not, and what fleet would silently drop, is refused.
+round trip. A line that would not survive it, or that fleet would silently drop, is refused.
 """
 
 import re
@@ -30,7 +30,7 @@ class Option(NamedTuple):
 
 
 def parse_unit(text: str) -> list[Option]:
-    """A unit file's options, grouped by section as fleet keeps them. Raises SettingsError, naming the line."""
+    """Return a unit file's options, grouped by section as fleet keeps them. Raises SettingsError, naming the line."""
     if not isinstance(text, str) or len(text) > MAX_UNIT:
         raise SettingsError(f"A unit file is text, of at most {MAX_UNIT} characters.")
     text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
@@ -55,7 +55,7 @@ def parse_unit(text: str) -> list[Option]:
 
 
 def unit_text(options: Iterable[Option]) -> str:
-    """The text that fleet stores. Its SHA-1 is the unit's hash."""
+    """Return the text that fleet stores for these options. Its SHA-1 is the unit's hash."""
     sections = []
     for section, group in _grouped(options).items():
         lines = "".join(f"{option.name}={option.value}\n" for option in group)
@@ -64,7 +64,7 @@ def unit_text(options: Iterable[Option]) -> str:
 
 
 def _parse_header(number: int, line: str) -> str:
-    """The name of the section that this line opens."""
+    """Return the name of the section that this line opens."""
     header = _SECTION_HEADER.fullmatch(line)
     if not header:
         _refuse(number, "is not a section header. Write [Name], alone on its line")
@@ -73,7 +73,7 @@ def _parse_header(number: int, line: str) -> str:
 
 
 def _parse_option(number: int, raw: str, section: str | None) -> Option:
-    """The option on a logical line. `raw` is not stripped, because a space after a last backslash matters."""
+    """Parse the option on a logical line. `raw` is not stripped, because a space after a last backslash matters."""
     name, equals, value = raw.partition("=")
     name = name.strip()
     value = value.strip()
@@ -92,7 +92,7 @@ def _parse_option(number: int, raw: str, section: str | None) -> Option:
 
 
 def _logical_lines(text: str) -> Iterator[tuple[int, str]]:
-    """Each line's number, and its text with its continuations, up to any blank line.
+    """Yield each line's number, and its text together with its continuations, which end at any blank line.
 
     Backslashes and line breaks stay in the text. Comments continue too.
     """

@@ -1,8 +1,11 @@
-"""Unified diffs, in near-linear time. No I/O.
+"""Unified diffs, in near-linear time. This module does no I/O.
 
 difflib's matching is at least quadratic in the number of changes, which takes seconds for a value that Consul accepts.
 Here the lines that occur once on each side are matched first, as in a patience diff, and each gap between them is
 crossed in one pass. The result is always a correct diff, though not always the shortest.
+
+The libraries do not fit: rapidfuzz is quadratic too, diff-match-patch gives up at a timeout, and patiencediff, which is
+fast, is under the GPL and matches nothing where no line is unique.
 """
 
 import bisect
@@ -14,26 +17,23 @@ from collections.abc import Iterator, Sequence
 _Pair = tuple[int, int]
 """The position of a line in the old text, and of one in the new."""
 
-_CONTEXT = 3
-"""Unchanged lines around each change, as in `diff -u`."""
-
 
 def diff(name: str, before: str | None, after: str | None) -> str:
-    """A unified diff that is safe to print. None is for something that does not exist."""
+    """Return a unified diff that is safe to print. None stands for something that does not exist."""
     if before == after:
         return ""
     # The labels come even if no line differs, so that it shows when something empty is created or deleted.
-    lines = [
-        f"--- {'/dev/null' if before is None else name}\n",
-        f"+++ {'/dev/null' if after is None else name}\n",
-    ]
-    for line in _hunks(_lines(before), _lines(after)):
-        lines.append(line if line.endswith("\n") else line + "\n\\ No newline at end of file\n")
-    return "".join(map(_escaped, "".join(lines)))
+    text = f"--- {'/dev/null' if before is None else name}\n+++ {'/dev/null' if after is None else name}\n"
+    # Only a line feed ends a line. `str.splitlines` would also split at form feeds and the like.
+    old, new = (re.findall(r"[^\n]*\n|[^\n]+", side or "") for side in (before, after))
+    text += "".join(
+        line if line[-1] == "\n" else line + "\n\\ No newline at end of file\n" for line in _hunks(old, new)
+    )
+    return "".join(char if char.isprintable() or char in "\n\t" else ascii(char)[1:-1] for char in text)
 
 
 def matching_lines(old: Sequence[str], new: Sequence[str]) -> Iterator[_Pair]:
-    """The lines that stay, in rising order on both sides."""
+    """Yield the positions of the lines that stay, in rising order on both sides."""
     start = (0, 0)
     for anchor in _anchors(old, new):
         yield from _cross(old, new, start, anchor)
@@ -43,20 +43,17 @@ def matching_lines(old: Sequence[str], new: Sequence[str]) -> Iterator[_Pair]:
 
 
 def _anchors(old: Sequence[str], new: Sequence[str]) -> list[_Pair]:
-    """The most lines that occur once on each side and keep their order: a longest increasing subsequence."""
-    old_counts = Counter(old)
-    new_counts = Counter(new)
+    """Return the most lines that occur once on each side and keep their order: a longest increasing subsequence."""
+    old_counts, new_counts = Counter(old), Counter(new)
     positions = {line: j for j, line in enumerate(new) if old_counts[line] == new_counts[line] == 1}
     # `ends[n]` is the last pair of the best run of n + 1 pairs so far.
     ends: list[_Pair] = []
     previous: dict[_Pair, _Pair] = {}
-    for i, line in enumerate(old):
-        if line in positions:
-            pair = (i, positions[line])
-            length = bisect.bisect(ends, pair[1], key=lambda end: end[1])
-            ends[length : length + 1] = [pair]
-            if length:
-                previous[pair] = ends[length - 1]
+    for pair in ((i, positions[line]) for i, line in enumerate(old) if line in positions):
+        length = bisect.bisect(ends, pair[1], key=lambda end: end[1])
+        ends[length : length + 1] = [pair]
+        if length:
+            previous[pair] = ends[length - 1]
     run = ends[-1:]
     while run and run[-1] in previous:
         run.append(previous[run[-1]])
@@ -77,27 +74,21 @@ def _cross(old: Sequence[str], new: Sequence[str], start: _Pair, end: _Pair) -> 
             new_seen.setdefault(new[j], j)
             shared = new[j] if new[j] in old_seen else shared
         if shared is not None:
-            i = old_seen[shared]
-            j = new_seen[shared]
+            i, j = old_seen[shared], new_seen[shared]
             yield i, j
-            old_seen.clear()
-            new_seen.clear()
-        i += 1
-        j += 1
+            old_seen, new_seen = {}, {}
+        i, j = i + 1, j + 1
 
 
 class _Matcher(difflib.SequenceMatcher[str]):
-    """difflib's grouping of changes into hunks, over our own matches."""
+    """A SequenceMatcher with our own matches, which lets difflib group the changes into hunks."""
 
     def __init__(self, old: list[str], new: list[str]) -> None:
         super().__init__()
         self._blocks: list[difflib.Match] = []
         for i, j in matching_lines(old, new):
-            size = 0
-            if self._blocks:
-                last = self._blocks[-1]
-                if (last.a + last.size, last.b + last.size) == (i, j):
-                    size = self._blocks.pop().size
+            last = self._blocks[-1] if self._blocks else None
+            size = self._blocks.pop().size if last and (last.a + last.size, last.b + last.size) == (i, j) else 0
             self._blocks.append(difflib.Match(i - size, j - size, size + 1))
         self._blocks.append(difflib.Match(len(old), len(new), 0))
 
@@ -106,31 +97,16 @@ class _Matcher(difflib.SequenceMatcher[str]):
 
 
 def _hunks(old: list[str], new: list[str]) -> Iterator[str]:
-    for hunk in _Matcher(old, new).get_grouped_opcodes(_CONTEXT):
+    for hunk in _Matcher(old, new).get_grouped_opcodes():
         _, old_start, _, new_start, _ = hunk[0]
         _, _, old_end, _, new_end = hunk[-1]
         yield f"@@ -{_span(old_start, old_end)} +{_span(new_start, new_end)} @@\n"
         for change, old_from, old_to, new_from, new_to in hunk:
-            if change == "equal":
-                yield from (" " + line for line in old[old_from:old_to])
-            else:
-                yield from ("-" + line for line in old[old_from:old_to])
+            yield from ((" " if change == "equal" else "-") + line for line in old[old_from:old_to])
+            if change != "equal":
                 yield from ("+" + line for line in new[new_from:new_to])
 
 
 def _span(start: int, end: int) -> str:
-    """A hunk's lines as its header gives them. An empty span is named by the line before it."""
-    if end - start == 1:
-        return str(end)
-    return f"{min(start + 1, end)},{end - start}"
-
-
-def _lines(text: str | None) -> list[str]:
-    """The lines with their endings. Unlike in `str.splitlines`, only a line feed ends one."""
-    return re.findall(r"[^\n]*\n|[^\n]+", text or "")
-
-
-def _escaped(character: str) -> str:
-    if character.isprintable() or character in "\n\t":
-        return character
-    return ascii(character)[1:-1]
+    """Return a hunk's lines as its header gives them. An empty span is named by the line before it."""
+    return str(end) if end - start == 1 else f"{min(start + 1, end)},{end - start}"

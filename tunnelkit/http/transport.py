@@ -1,11 +1,11 @@
-"""The httpx2 transport: pooling, and the one decision on what may be sent again."""
+"""The httpx2 transport: a pool of connections, and the rule for which requests may be sent again."""
 
 import asyncio
 import contextlib
 import inspect
 import ssl
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator
-from typing import Protocol, cast
+from collections.abc import AsyncIterator, Iterator
+from typing import Any, NoReturn
 
 import anyio
 import httpcore2
@@ -13,19 +13,17 @@ import httpx2
 
 from tunnelkit.config.options import Path
 from tunnelkit.errors import GatewayError, SettingsError
-from tunnelkit.http.network import Connect, Connection, Connector, Network, tls_context
+from tunnelkit.http.backend import Connect, Connector, PooledStream, TunnelBackend, tls_context
 from tunnelkit.model.addresses import parse_target
 
 READS = ("GET", "HEAD", "OPTIONS")
 """The methods that change nothing on the server, and so may be sent again."""
 
 READ_TRIES = 3
-"""Tries in all. That gets past a stale connection and a lost link, yet gives up on a server that always hangs up."""
+"""How often a read is sent. That outlasts a stale connection and a lost link, but not a server that always hangs up."""
 
 _IDLE_EXPIRY = 30.0
 """Seconds for which an idle connection may be reused. The older it is, the likelier the server is to drop it."""
-
-_UNKNOWN_OUTCOME = "The outcome is unknown: the request may have been carried out, so it was not sent again."
 
 _POOL_ERRORS = (
     httpcore2.TimeoutException,
@@ -43,26 +41,30 @@ _AFTER_SENDING = (
 
 
 class PooledTransport(httpx2.AsyncBaseTransport):
-    """Owns a pool of the connections that `connect` opens, and sends a read again if its connection is cut."""
+    """A transport that pools the connections which `connect` opens, and sends a read again if its connection is cut."""
 
     def __init__(
         self,
         connect: Connect,
         *,
         max_connections: int,
+        idle_expiry: float = _IDLE_EXPIRY,
         ssl_context: ssl.SSLContext | None = None,
         server_name: str | None = None,
     ) -> None:
-        self._server_name = server_name
+        self._extensions = {"sni_hostname": server_name} if server_name else {}
         self.pool = httpcore2.AsyncConnectionPool(
             ssl_context,
             max_connections=max_connections,
-            keepalive_expiry=_IDLE_EXPIRY,
-            network_backend=Network(connect),
+            keepalive_expiry=idle_expiry,
+            network_backend=TunnelBackend(connect),
         )
 
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
         """Send a request and return once its reply begins. The caller closes the reply."""
+        # A client of the older httpx would pass its request on, and only then fail on a reply of another class.
+        if not isinstance(request, httpx2.Request):
+            self._refuse_client()
         # Only a body that is held in memory can be sent twice, as the first try uses up an iterator.
         if request.method in READS and isinstance(request.stream, httpx2.ByteStream):
             for _ in range(READ_TRIES - 1):
@@ -74,28 +76,35 @@ class PooledTransport(httpx2.AsyncBaseTransport):
         return await self._send(request)
 
     async def aclose(self) -> None:
+        """Close the connections. The tunnel stays open."""
         await self.pool.aclose()
+
+    def _refuse_client(self, *_: object) -> NoReturn:
+        raise SettingsError(
+            "This transport works only with httpx2.AsyncClient, not with httpx or a blocking client. Nothing was sent. "
+            "Use `import httpx2`, or point the other client at a forward or a -D port."
+        )
+
+    # A blocking client starts by calling one of these.
+    __enter__ = handle_request = _refuse_client
 
     async def _send(self, request: httpx2.Request) -> httpx2.Response:
         url = request.url
-        extensions = dict(request.extensions)
-        if self._server_name:
-            extensions.setdefault("sni_hostname", self._server_name)
         pool_request = httpcore2.Request(
             request.method,
             httpcore2.URL(scheme=url.raw_scheme, host=url.raw_host, port=url.port, target=url.raw_path),
             headers=request.headers.raw,
             content=request.stream,
-            extensions=extensions,
+            extensions={**self._extensions, **request.extensions},
         )
         with _as_httpx(request):
             reply = await self.pool.handle_async_request(pool_request)
-        body = _Body(cast(_PoolBody, reply.stream), request)
+        body = _ReplyBody(reply.stream, request)
         return httpx2.Response(reply.status, headers=reply.headers, stream=body, extensions=reply.extensions)
 
 
 class Transport(PooledTransport):
-    """An httpx2 transport whose connections are SSH channels. The gateway resolves each URL's host.
+    """A transport for `httpx2.AsyncClient` whose connections are SSH channels. The gateway resolves each URL's host.
 
     target: `host:port` or a socket's path, to send every request there whatever its URL.
     ca_file: the authorities to trust in place of the system's: a PEM file, or a folder of them.
@@ -104,8 +113,9 @@ class Transport(PooledTransport):
     verify: False to accept any certificate, or an SSLContext to use in place of the three files.
     max_connections: more requests than this wait their turn.
 
-    It raises httpx2's errors; where the tunnel was at fault, `__cause__` is the TunnelError. A read whose connection
-    is lost before the reply begins is sent again, and nothing else ever is. Closing it leaves the tunnel open.
+    Bad arguments, or another kind of client, raise SettingsError. A request raises httpx2's errors; where the tunnel
+    was at fault, `__cause__` is the TunnelError. A read whose connection is lost before the reply begins is sent again,
+    and nothing else ever is. The client closes the transport, which leaves the tunnel open.
     """
 
     def __init__(
@@ -126,36 +136,24 @@ class Transport(PooledTransport):
             )
         if max_connections < 1:
             raise SettingsError("max_connections must be at least 1.")
-        self._tunnel = tunnel
-        self._target: str | None = None
-        if target is not None:
-            self._target = str(parse_target(target))
-        context = None
-        if isinstance(verify, ssl.SSLContext):
-            if ca_file or cert_file or key_file:
+        fixed_target = None if target is None else str(parse_target(target))
+        context = verify if isinstance(verify, ssl.SSLContext) else None
+        if ca_file or cert_file or key_file or verify is False:
+            if context:
                 raise SettingsError("Give either an SSLContext as `verify` or the TLS files, not both.")
-            context = verify
-        elif ca_file or cert_file or key_file or verify is False:
             context = tls_context(ca_file, cert_file, key_file, verify is not False)
-        super().__init__(self._connect, max_connections=max_connections, ssl_context=context, server_name=server_name)
 
-    async def _connect(self, origin: str) -> Connection:
-        stream = await self._tunnel.connect(self._target or origin)
-        return Connection(stream)
+        async def connect(origin: str) -> PooledStream:
+            return PooledStream(await tunnel.connect(fixed_target or origin))
 
-
-class _PoolBody(Protocol):
-    """The body of a reply as the pool gives it. httpcore declares only an iterable, which could not be closed."""
-
-    def __aiter__(self) -> AsyncGenerator[bytes, None]: ...
-
-    async def aclose(self) -> None: ...
+        super().__init__(connect, max_connections=max_connections, ssl_context=context, server_name=server_name)
 
 
-class _Body(httpx2.AsyncByteStream):
-    """Owns the body of one reply, which holds a connection until it is closed. It raises httpx2's errors."""
+class _ReplyBody(httpx2.AsyncByteStream):
+    """The body of one reply, which holds a connection of the pool until it is closed. It raises httpx2's errors."""
 
-    def __init__(self, chunks: _PoolBody, request: httpx2.Request) -> None:
+    def __init__(self, chunks: Any, request: httpx2.Request) -> None:
+        # httpcore declares the body as a mere iterable, though both it and its iterator have to be closed.
         self._chunks = chunks
         self._request = request
 
@@ -187,25 +185,16 @@ def _as_httpx(request: httpx2.Request) -> Iterator[None]:
     except _POOL_ERRORS as error:
         # The two libraries give their errors the same names.
         kind = getattr(httpx2, type(error).__name__, httpx2.TransportError)
-        cause = _cause_of(error)
+        cause = next((argument for argument in error.args if isinstance(argument, Exception)), error)
         message = _describe(cause).rstrip(".") + "."
         if request.method not in READS and issubclass(kind, _AFTER_SENDING):
-            message += " " + _UNKNOWN_OUTCOME
+            message += " The outcome is unknown: the request may have been carried out, so it was not sent again."
         raise kind(message, request=request) from cause
-
-
-def _cause_of(error: Exception) -> Exception:
-    """The exception that a pool's error carries as an argument, or the error itself if it carries none."""
-    for argument in error.args:
-        if isinstance(argument, Exception):
-            return argument
-    return error
 
 
 def _describe(cause: Exception) -> str:
     if isinstance(cause, ssl.SSLError):
-        reason = getattr(cause, "verify_message", None) or cause.reason or cause
-        return f"TLS failed: {reason}"
+        return f"TLS failed: {getattr(cause, 'verify_message', None) or cause.reason or cause}"
     if isinstance(cause, httpcore2.PoolTimeout):
         return "Timed out waiting for one of max_connections."
     if isinstance(cause, anyio.BrokenResourceError) and isinstance(cause.__cause__, GatewayError):

@@ -1,34 +1,21 @@
-"""What `tunnelkit consul`'s own options leave for its subcommands."""
+"""Connecting the subcommands of `tunnelkit consul` to Consul."""
 
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TypeVar
 
 import typer
 
 from tunnelkit.config.environment import variable
+from tunnelkit.consul import Consul
 from tunnelkit.errors import SettingsError
 from tunnelkit_cli.adapters import through_tunnel
-from tunnelkit_cli.options import Flags
-
-if TYPE_CHECKING:
-    from tunnelkit.consul import Consul
+from tunnelkit_cli.consul.group import ConsulOptions
 
 T = TypeVar("T")
 
 
-@dataclass(frozen=True)
-class ConsulOptions:
-    """The shared flags, the gateway, and the arguments for Consul."""
-
-    flags: Flags
-    gateway: str | None
-    arguments: dict[str, Any]
-
-
-def with_consul(context: typer.Context, work: Callable[["Consul"], Awaitable[T]]) -> T:
-    from tunnelkit.consul import Consul
-
+def with_consul(context: typer.Context, work: Callable[[Consul], Awaitable[T]]) -> T:
+    """Run `work` with a client for the gateway and the agent that the options name, and return its result."""
     options: ConsulOptions = context.obj
     gateway = options.gateway or variable("gateway")
     if not gateway:

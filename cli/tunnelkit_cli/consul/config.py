@@ -1,21 +1,30 @@
-"""`tunnelkit consul config`."""
+"""`tunnelkit consul config`, which reads and changes config entries."""
 
 import json
+import os
+from collections.abc import Mapping
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
-from tunnelkit.errors import ConsulError
+from tunnelkit.consul import hcl
+from tunnelkit.consul.comparison import Comparison
+from tunnelkit.consul.documents import placement, prepare
+from tunnelkit.consul.kinds import kind_called
+from tunnelkit.consul.origins import FromFile
+from tunnelkit.errors import ConsulError, SettingsError
+from tunnelkit.http.diffs import diff
+from tunnelkit.model.secrets import shown
 from tunnelkit_cli import output
 from tunnelkit_cli.adapters import DryRun
 from tunnelkit_cli.consul.client import with_consul
-from tunnelkit_cli.consul.files import read_entries
+from tunnelkit_cli.consul.folders import Include, Upload
 from tunnelkit_cli.help import App
+from tunnelkit_cli.inputs import about, parse_json, read_text
 
-if TYPE_CHECKING:
-    from tunnelkit.consul import Consul
-    from tunnelkit.consul.documents import Document
+_NOT_ENTRIES = ["*", "!*/", "!*.[hH][cC][lL]", "!*.[jJ][sS][oO][nN]", ".*"]
+"""The patterns for what `apply` leaves out of a folder: all but HCL and JSON files, and anything hidden."""
 
 app = App(help="Config entries, such as proxy-defaults and service-router.")
 
@@ -29,13 +38,19 @@ def apply(
     paths: Annotated[
         list[str], typer.Argument(metavar="PATH...", help="Files in HCL or JSON, or folders of them; - is stdin.")
     ],
+    exclude: Annotated[
+        list[str] | None, typer.Option(metavar="PATTERN", help="Skip a folder's files that fit this, as in .gitignore.")
+    ] = None,
+    include: Include = None,
     dry_run: DryRun = False,
     as_json: output.Json = False,
 ) -> None:
     """Make entries match these files, in dependency order, writing only those that differ."""
-    from tunnelkit.consul.documents import placement
-
-    entries = read_entries(paths)
+    files = [file for path in paths for file in _files_at(path, exclude or [], include or [])]
+    entries = [entry for file in files for entry in _entries_in(file)]
+    # The entries are checked here as well as when they are applied, so that a mistake is reported before any login.
+    for entry in entries:
+        prepare(entry)
     results = with_consul(context, lambda consul: consul.config.apply_all(entries, dry_run=dry_run))
     if as_json:
         given = [{key: value for key, value in asdict(applied).items() if value is not None} for applied in results]
@@ -69,8 +84,6 @@ def ls(
     as_json: output.Json = False,
 ) -> None:
     """List entries; with --json, whole."""
-    from tunnelkit.consul.kinds import kind_called
-
     entries = with_consul(context, lambda consul: consul.config.list(kind))
     if as_json:
         output.print_json(entries)
@@ -84,15 +97,9 @@ def delete(
     context: typer.Context, kind: Kind, name: Name, dry_run: DryRun = False, as_json: output.Json = False
 ) -> None:
     """Delete an entry. A missing one is no error."""
-    from tunnelkit.consul.comparison import Comparison
-    from tunnelkit.http.diffs import diff
-
-    async def work(consul: "Consul") -> "Document | bool | None":
-        if dry_run:
-            return await consul.config.get(kind, name)
-        return await consul.config.delete(kind, name)
-
-    found = with_consul(context, work)
+    found: object = with_consul(
+        context, lambda consul: consul.config.get(kind, name) if dry_run else consul.config.delete(kind, name)
+    )
     label = f"{kind}/{name}"
     action = "deleted" if found else "absent"
     if as_json:
@@ -102,3 +109,27 @@ def delete(
         print(f"{removal}{label} would be deleted")
     else:
         print(f"{label} {action}")
+
+
+def _files_at(path: str, exclude: list[str], include: list[str]) -> list[str]:
+    """Return the path itself or, for a folder, the paths of the entry files in it."""
+    if path == "-" or not os.path.isdir(path):
+        return [path]
+    # An inline-certificate entry is there to give Consul a private key. Any file that is no entry is refused later.
+    names = Upload(path, [*_NOT_ENTRIES, *exclude], include, allow_keys=True).files
+    if not names:
+        raise SettingsError(f"The folder {shown(path)} holds no .hcl or .json file.")
+    return [os.path.join(path, name) for name in names]
+
+
+def _entries_in(path: str) -> list[Mapping[str, object]]:
+    """Parse a file. As in `consul config write`, its content tells JSON from HCL, and its name does not."""
+    text = read_text(path)
+    if not text.lstrip().startswith(("{", "[")):
+        return [hcl.parse(text, path)]
+    with about(path):
+        found = parse_json(text)
+        documents = found if isinstance(found, list) else [found]
+        if not all(isinstance(document, dict) for document in documents):
+            raise SettingsError("Each item of the list must be an object with a kind and a name.")
+        return [FromFile(path, document) for document in documents]

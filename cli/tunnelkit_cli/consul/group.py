@@ -1,28 +1,26 @@
-"""`tunnelkit consul`, and its `services` and `instances`."""
+"""The options of `tunnelkit consul` itself, which all of its subcommands share."""
 
-import logging
-from dataclasses import asdict
-from typing import Annotated
+from typing import Annotated, Any, NamedTuple
 
 import typer
 
 from tunnelkit.errors import SettingsError
-from tunnelkit.model.addresses import Endpoint
-from tunnelkit.model.secrets import printable
-from tunnelkit_cli import output
-from tunnelkit_cli.adapters import OptionsAnywhere, Timeout
-from tunnelkit_cli.consul import config, kv
-from tunnelkit_cli.consul.client import ConsulOptions, with_consul
+from tunnelkit_cli.adapter_group import AdapterGroup
+from tunnelkit_cli.adapters import Timeout
 from tunnelkit_cli.help import App
 from tunnelkit_cli.options import LISTENER_SETTINGS, Flags, with_flags
 
-log = logging.getLogger("tunnelkit.cli")
-
 app = App()
-group = App(cls=OptionsAnywhere)
+group = App(cls=AdapterGroup)
 app.add_typer(group, name="consul")
-group.add_typer(kv.app, name="kv")
-group.add_typer(config.app, name="config")
+
+
+class ConsulOptions(NamedTuple):
+    """What a subcommand finds in its context: the tunnel's flags and gateway, and the arguments for `Consul`."""
+
+    flags: Flags
+    gateway: str | None
+    arguments: dict[str, Any]
 
 
 @group.callback()
@@ -78,33 +76,3 @@ def consul(
         "timeout": timeout,
     }
     context.obj = ConsulOptions(flags, via, arguments)
-
-
-@group.command()
-def services(context: typer.Context, as_json: output.Json = False) -> None:
-    """List the services in the catalog, with their tags."""
-    found = with_consul(context, lambda consul: consul.services())
-    if as_json:
-        output.print_json(found)
-    elif found:
-        print(output.table([("SERVICE", "TAGS"), *((name, ",".join(tags)) for name, tags in found.items())]))
-    else:
-        log.warning("The catalog has no service that this token may see.")
-
-
-@group.command()
-def instances(
-    context: typer.Context,
-    name: Annotated[str, typer.Argument(metavar="NAME", help="The service.")],
-    tag: Annotated[list[str] | None, typer.Option(metavar="TAG", help="Only those with this tag.")] = None,
-    as_json: output.Json = False,
-) -> None:
-    """List the healthy instances of a service."""
-    found = with_consul(context, lambda consul: consul.instances(name, tags=tag or ()))
-    if as_json:
-        output.print_json([asdict(each) for each in found])
-    elif found:
-        rows = [(Endpoint(each.address, each.port), each.node, each.id, ",".join(each.tags)) for each in found]
-        print(output.table([("ADDRESS", "NODE", "ID", "TAGS"), *rows]))
-    else:
-        log.warning("%s has no healthy instance that this token may see.", printable(name))

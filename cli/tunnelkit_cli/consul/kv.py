@@ -1,32 +1,31 @@
-"""`tunnelkit consul kv`."""
+"""`tunnelkit consul kv`, which reads and changes keys."""
 
 import base64
 import contextlib
 import logging
 import os
 import sys
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
+import anyio
 import typer
 
+from tunnelkit.consul import Changes, Consul, Entry
+from tunnelkit.consul.keys import MAX_KEY
+from tunnelkit.consul.sync import plan, summarise
 from tunnelkit.errors import ConsulError, SettingsError
 from tunnelkit.model.secrets import printable, shown
+from tunnelkit.service import signals
 from tunnelkit_cli import output
 from tunnelkit_cli.adapters import DryRun
 from tunnelkit_cli.consul.client import with_consul
-from tunnelkit_cli.consul.files import read_folder
+from tunnelkit_cli.consul.folders import Include, Upload
 from tunnelkit_cli.help import App
 from tunnelkit_cli.inputs import read_bytes
 
-if TYPE_CHECKING:
-    from tunnelkit.consul import Changes, Consul, Entry
-
 log = logging.getLogger("tunnelkit.cli")
-
-_SHOWN_KEY = 10_000
-"""This is above the length of the longest key that we accept, so that `watch` prints a key whole."""
 
 app = App(help="Keys and values.")
 
@@ -65,14 +64,12 @@ def put(
     """Set a key."""
     data = _value_to_put(value, from_file)
 
-    async def work(consul: "Consul") -> "Changes | None":
+    async def work(consul: Consul) -> Changes | None:
         if not dry_run:
-            written = await consul.kv.put(key, data, cas=cas, flags=flags)
-            _check_cas(written, key, cas)
+            _check_cas(await consul.kv.put(key, data, cas=cas, flags=flags), key, cas)
             return None
         entry = await consul.kv.get(key)
-        index = entry.modify_index if entry else 0
-        _check_cas(cas in (None, index), key, cas)
+        _check_cas(cas in (None, entry.modify_index if entry else 0), key, cas)
         return _preview(key, entry, {key: data})
 
     _report_write(key, with_consul(context, work), as_json)
@@ -89,10 +86,9 @@ def delete(
 ) -> None:
     """Delete a key, or all under a prefix. A missing one is no error."""
 
-    async def work(consul: "Consul") -> "Changes | None":
+    async def work(consul: Consul) -> Changes | None:
         if not dry_run:
-            deleted = await consul.kv.delete(key, cas=cas, recurse=recurse)
-            _check_cas(deleted, key, cas)
+            _check_cas(await consul.kv.delete(key, cas=cas, recurse=recurse), key, cas)
             return None
         if recurse:
             return await consul.kv.sync(key, {}, allow_empty=True, dry_run=True)
@@ -120,27 +116,17 @@ def ls(
 @app.command()
 def watch(context: typer.Context, key: Key, recurse: Recurse = False, as_json: output.Json = False) -> None:
     """Print a key now and whenever it changes, one line each time, through any outage."""
-    import anyio
 
-    from tunnelkit.service import signals
-
-    async def states(consul: "Consul") -> AsyncIterator[Mapping[str, "Entry | None"]]:
-        if recurse:
-            async for entries in consul.kv.watch(key, recurse=True):
-                yield {entry.key: entry for entry in entries}
-        else:
-            async for entry in consul.kv.watch(key):
-                yield {key: entry}
-
-    async def follow(consul: "Consul") -> None:
+    async def follow(consul: Consul) -> None:
         before: Mapping[str, Entry | None] = {}
-        async for now in states(consul):
+        async for found in consul.kv.watch(key, recurse=True) if recurse else consul.kv.watch(key):
+            now = {entry.key: entry for entry in found} if isinstance(found, list) else {key: found}
             for name in sorted(before.keys() | now.keys()):
                 if name not in before or before[name] != now.get(name):
                     _print_change(name, now.get(name), as_json)
             before = now
 
-    async def work(consul: "Consul") -> None:
+    async def work(consul: Consul) -> None:
         with anyio.CancelScope() as following, signals.handling(["SIGTERM"], lambda number: following.cancel()):
             await follow(consul)
 
@@ -156,21 +142,19 @@ def sync(
         list[str] | None,
         typer.Option(metavar="PATTERN", help="Neither write nor delete the keys that fit this, as in .gitignore."),
     ] = None,
+    include: Include = None,
     allow_empty: Annotated[bool, typer.Option("--allow-empty", help="Let an empty DIR empty the prefix.")] = False,
     dry_run: DryRun = False,
     as_json: output.Json = False,
 ) -> None:
     """Make the keys under PREFIX exactly the files under DIR. Other keys there are deleted."""
-    patterns = exclude or []
-    mapping = read_folder(folder, patterns)
-
-    async def work(consul: "Consul") -> "Changes":
-        with _progress_bar() as progress:
-            return await consul.kv.sync(
-                prefix, mapping, exclude=patterns, allow_empty=allow_empty, dry_run=dry_run, progress=progress
-            )
-
-    changes = with_consul(context, work)
+    files = Upload(folder, exclude or [], include or []).files
+    changes = with_consul(
+        context,
+        lambda consul: consul.kv.sync(
+            prefix, files, exclude=exclude or [], allow_empty=allow_empty, dry_run=dry_run, progress=_show_progress
+        ),
+    )
     _report(changes, dry_run, as_json)
 
 
@@ -180,40 +164,21 @@ def _value_to_put(value: str | None, file: str | None) -> bytes:
     if value is None or file is not None:
         raise SettingsError("Give either a VALUE or --from-file FILE.")
     if value.startswith("@") and os.path.isfile(value[1:]):
-        log.warning(
-            "The value is stored as typed, whereas `consul` would read the file %s. For that, use --from-file.",
-            shown(value[1:]),
-        )
+        # `consul kv put` would read the file. We do not, or a value from elsewhere could upload any file of the user's.
+        log.warning("The value %s is stored as typed. To store that file, use --from-file.", shown(value))
     return read_bytes("-") if value == "-" else os.fsencode(value)
 
 
-@contextlib.contextmanager
-def _progress_bar() -> Iterator[Callable[[int, int], None]]:
-    """Gives a sync's `progress`. The bar appears only on a terminal, and only if one request was not enough."""
-    from rich.console import Console
-    from rich.progress import BarColumn, MofNCompleteColumn, Progress
-
-    console = Console(stderr=True)
-    hidden = not (sys.stderr and sys.stderr.isatty() and console.is_interactive)
-    bar = Progress("Syncing", BarColumn(), MofNCompleteColumn(), console=console, transient=True, auto_refresh=False)
-    task = bar.add_task("")
-
-    with contextlib.ExitStack() as showing:
-
-        def advance(done: int, total: int) -> None:
-            bar.update(task, completed=done, total=total, refresh=True)
-            if done < total and not hidden and not bar.live.is_started:
-                showing.enter_context(bar)
-
-        yield advance
+def _show_progress(done: int, total: int) -> None:
+    """On a terminal, keep a count of a sync's changes on one line, and erase it at the end."""
+    if sys.stderr and sys.stderr.isatty():
+        line = f"Syncing {done}/{total}"
+        print(line if done < total else " " * len(line), end="\r", file=sys.stderr, flush=True)
 
 
-def _preview(key: str, entry: "Entry | None", wanted: Mapping[str, bytes]) -> "Changes":
-    """What would change if one key, which now has `entry`, were made to match `wanted`."""
-    from tunnelkit.consul.sync import plan, summarise
-
-    live = {key: entry} if entry else {}
-    return summarise(plan(live, wanted))
+def _preview(key: str, entry: Entry | None, wanted: Mapping[str, bytes]) -> Changes:
+    """Return what would change if one key, which now has `entry`, were made to match `wanted`."""
+    return summarise(plan({key: entry} if entry else {}, wanted))
 
 
 def _check_cas(held: bool, key: str, cas: int | None) -> None:
@@ -223,7 +188,7 @@ def _check_cas(held: bool, key: str, cas: int | None) -> None:
         )
 
 
-def _report_write(key: str, planned: "Changes | None", as_json: bool) -> None:
+def _report_write(key: str, planned: Changes | None, as_json: bool) -> None:
     """Print what a dry run has planned. A real write has no plan, and prints only with --json."""
     if planned is not None:
         _report(planned, dry_run=True, as_json=as_json)
@@ -231,7 +196,7 @@ def _report_write(key: str, planned: "Changes | None", as_json: bool) -> None:
         output.print_json({"key": key})
 
 
-def _report(changes: "Changes", dry_run: bool, as_json: bool) -> None:
+def _report(changes: Changes, dry_run: bool, as_json: bool) -> None:
     lists = {"created": changes.created, "updated": changes.updated, "deleted": changes.deleted}
     if as_json:
         output.print_json({**lists, "dry_run": dry_run})
@@ -244,20 +209,20 @@ def _report(changes: "Changes", dry_run: bool, as_json: bool) -> None:
         print(output.table([(action, key) for action, keys in lists.items() for key in keys]))
 
 
-def _print_change(key: str, entry: "Entry | None", as_json: bool) -> None:
+def _print_change(key: str, entry: Entry | None, as_json: bool) -> None:
     if as_json and entry is None:
         output.print_json({"key": key, "exists": False})
     elif entry is None:
-        print(printable(key, _SHOWN_KEY), "is absent", flush=True)
+        print(printable(key, MAX_KEY), "is absent", flush=True)
     elif as_json:
         output.print_json({**_as_json(entry), "exists": True})
     else:
         value = entry.value.decode(errors="backslashreplace")
-        print(printable(key, _SHOWN_KEY), f"= {value!r}", flush=True)
+        print(printable(key, MAX_KEY), f"= {value!r}", flush=True)
 
 
-def _as_json(entry: "Entry") -> dict[str, object]:
-    """The entry's fields, with its value both as text and in base64. The text is null if it is not UTF-8."""
+def _as_json(entry: Entry) -> dict[str, object]:
+    """Return the entry's fields, with its value both in base64 and as text, which is None if it is not UTF-8."""
     text = None
     with contextlib.suppress(UnicodeError):
         text = entry.value.decode()

@@ -4,14 +4,12 @@ import contextlib
 import logging
 import os
 import re
-from typing import TYPE_CHECKING
 
 from tunnelkit.errors import SettingsError
+from tunnelkit.fleet import Fleet, Unit, parse_unit, rules
+from tunnelkit.fleet.client import no_such_unit
 from tunnelkit.model.secrets import shown
 from tunnelkit_cli.inputs import about, read_text
-
-if TYPE_CHECKING:
-    from tunnelkit.fleet import Fleet, Unit
 
 log = logging.getLogger("tunnelkit.cli")
 
@@ -23,7 +21,7 @@ _DOUBTFUL = {
 
 
 def read_units(paths: list[str]) -> dict[str, str]:
-    """Each file's text by its unit's name. It warns of doubtful values, and raises SettingsError for a bad file."""
+    """Return each file's text by its unit's name. Warns of doubtful values, and raises SettingsError for a bad file."""
     texts: dict[str, str] = {}
     for path in paths:
         name = os.path.basename(path)
@@ -33,16 +31,13 @@ def read_units(paths: list[str]) -> dict[str, str]:
     return texts
 
 
-async def text_for_new_unit(fleet: "Fleet", name: str, folder: str) -> str:
-    """The content for a unit that fleet lacks: its file in `folder`, or else its template in fleet or in `folder`.
+async def text_for_new_unit(fleet: Fleet, name: str, folder: str) -> str:
+    """Return the content for a unit that fleet lacks: its file in `folder`, or else its template in fleet or there.
 
     Raises FleetError if there is none of these.
     """
-    from tunnelkit.fleet.client import no_such_unit
-    from tunnelkit.fleet.rules import template_of
-
     path = _find_file(name, folder)
-    template_name = template_of(name)
+    template_name = rules.template_of(name)
     if template_name and path != os.path.join(folder, name):
         template = await fleet.unit(template_name)
         if template:
@@ -53,10 +48,8 @@ async def text_for_new_unit(fleet: "Fleet", name: str, folder: str) -> str:
     return _read_unit(path)
 
 
-def warn_if_file_differs(unit: "Unit", folder: str) -> None:
+def warn_if_file_differs(unit: Unit, folder: str) -> None:
     """Warn if `folder` has other content for this unit, as the user may believe that it is being started."""
-    from tunnelkit.fleet import parse_unit
-
     path = _find_file(unit.name, folder)
     # The file is not going to be used, so a fault in it stops nothing.
     with contextlib.suppress(SettingsError):
@@ -67,16 +60,12 @@ def warn_if_file_differs(unit: "Unit", folder: str) -> None:
 
 
 def _find_file(name: str, folder: str) -> str | None:
-    """The path of the unit's own file or, failing that, of its template's."""
-    from tunnelkit.fleet.rules import template_of
-
-    paths = [os.path.join(folder, each) for each in (name, template_of(name)) if each]
+    """Return the path of the unit's own file or, failing that, of its template's."""
+    paths = [os.path.join(folder, each) for each in (name, rules.template_of(name)) if each]
     return next(filter(os.path.isfile, paths), None)
 
 
 def _read_unit(path: str) -> str:
-    from tunnelkit.fleet import parse_unit, rules
-
     name = os.path.basename(path)
     text = read_text(path)
     with about(path):

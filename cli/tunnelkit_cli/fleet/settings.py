@@ -1,14 +1,14 @@
-"""fleetctl's SSH settings, turned into a tunnelkit plan.
+"""Connecting the subcommands of `tunnelkit fleet` to fleet, with fleetctl's SSH settings and known hosts.
 
-tunnelkit's own flags come first, then fleetctl's, then FLEETCTL_* variables, then tunnelkit's other sources.
+tunnelkit's own flags win over fleetctl's, those over the FLEETCTL_* variables, and those over any other source.
 """
 
 import contextlib
 import os
 import socket
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, TypeVar
+from dataclasses import replace
+from typing import Any, TypeVar
 
 import typer
 import webencodings
@@ -17,16 +17,15 @@ from tunnelkit.config import values
 from tunnelkit.config.environment import variable
 from tunnelkit.config.plan import Plan
 from tunnelkit.errors import HostKeyError, SettingsError
+from tunnelkit.fleet import Fleet
 from tunnelkit.model.addresses import is_ip_address, local_path, parse_gateway, parse_gateways
 from tunnelkit.model.patterns import matches
 from tunnelkit.model.secrets import shown
+from tunnelkit.ssh.chain import Hop, plan_chains
 from tunnelkit_cli.adapters import through_tunnel
+from tunnelkit_cli.fleet.group import FleetOptions
 from tunnelkit_cli.inputs import read_bytes
 from tunnelkit_cli.options import Flags, flag_of
-
-if TYPE_CHECKING:
-    from tunnelkit.fleet import Fleet
-    from tunnelkit.ssh.chain import Hop
 
 T = TypeVar("T")
 
@@ -34,57 +33,49 @@ DEFAULT_USER = "core"
 DEFAULT_KNOWN_HOSTS = "~/.fleetctl/known_hosts"
 
 
-@dataclass(frozen=True)
-class FleetOptions:
-    """The options of `tunnelkit fleet` itself, which its subcommands go by."""
-
-    flags: Flags
-    fleetctl: dict[str, str | None]
-    """fleetctl's SSH flags as they were given."""
-    arguments: dict[str, Any]
-
-    def get(self, name: str, parse: Callable[[object], Any] = values.word) -> Any:
-        flag = self.fleetctl[name]
-        full_name = f"FLEETCTL_{name.upper()}"
-        given = flag or os.environ.get(full_name, "").strip()
-        try:
-            return parse(given) if given else None
-        except ValueError as problem:
-            origin = flag_of(name) if flag else full_name
-            raise SettingsError(f"Bad value {shown(given)} for {origin}: {problem}.") from None
-
-
-def with_fleet(context: typer.Context, work: Callable[["Fleet"], Awaitable[T]]) -> T:
-    from tunnelkit.fleet import Fleet
-
+def with_fleet(context: typer.Context, work: Callable[[Fleet], Awaitable[T]]) -> T:
+    """Run `work` with a client for the gateway and the endpoint that the options name, and return its result."""
     options: FleetOptions = context.obj
     gateway, flags = _gateway_and_flags(options)
-    translated = None
+    fleetctl_line = None
 
     def own_plan() -> Plan:
-        nonlocal translated
-        plan, translated = _as_fleetctl(flags.plan(gateway), options.get("known_hosts_file"))
+        nonlocal fleetctl_line
+        plan, fleetctl_line = _as_fleetctl(flags.plan(gateway), _setting(options, "known_hosts_file"))
         return plan
 
     choice = replace(flags.choice(gateway), plan=own_plan)
     try:
         return through_tunnel(choice, lambda tunnel: Fleet(tunnel, **options.arguments), work)
     except HostKeyError as error:
-        if translated:
-            error.args = (f"{error}\nThe line that fleetctl wrote for this host is {translated}.",)
+        if fleetctl_line:
+            error.args = (f"{error}\nThe line that fleetctl wrote for this host is {fleetctl_line}.",)
         raise
 
 
+def _setting(options: FleetOptions, name: str, parse: Callable[[object], Any] = values.word) -> Any:
+    """Return one of fleetctl's settings from its flag or its variable, or None. Raises SettingsError for a bad one."""
+    flag = options.fleetctl[name]
+    variable_name = f"FLEETCTL_{name.upper()}"
+    given = flag or os.environ.get(variable_name, "").strip()
+    try:
+        return parse(given) if given else None
+    except ValueError as problem:
+        origin = flag_of(name) if flag else variable_name
+        raise SettingsError(f"Bad value {shown(given)} for {origin}: {problem}.") from None
+
+
 def _gateway_and_flags(options: FleetOptions) -> tuple[str, Flags]:
-    gateway = options.get("tunnel") or variable("gateway")
+    """Return the gateway, and tunnelkit's flags with fleetctl's settings added to them."""
+    gateway = _setting(options, "tunnel") or variable("gateway")
     if not gateway:
         raise SettingsError("Which gateway? Name it with --tunnel, or in FLEETCTL_TUNNEL.")
-    strict = options.get("strict_host_key_checking", values.boolean)
-    file = options.get("known_hosts_file")
+    strict = _setting(options, "strict_host_key_checking", values.boolean)
+    file = _setting(options, "known_hosts_file")
     names_user = not gateway.startswith("@") and any(parse_gateway(each).user for each in parse_gateways(gateway))
     given = {
-        "user": None if names_user else options.get("ssh_username"),
-        "connect_timeout": options.get("ssh_timeout", values.timeout),
+        "user": None if names_user else _setting(options, "ssh_username"),
+        "connect_timeout": _setting(options, "ssh_timeout", values.timeout),
         "host_key_policy": None if strict is None else "ask" if strict else "insecure",
         "known_hosts": file and [file],
     }
@@ -93,16 +84,15 @@ def _gateway_and_flags(options: FleetOptions) -> tuple[str, Flags]:
 
 
 def _as_fleetctl(plan: Plan, file: str | None) -> tuple[Plan, str | None]:
-    """The plan with fleetctl's user and known hosts, and where fleetctl has noted the gateway's key."""
-    from tunnelkit.ssh.chain import plan_chains
-
+    """Return the plan with fleetctl's user and known hosts, and the `file:line` of fleetctl's key for the gateway."""
     settings = plan.settings
     hops = [chain[-1] for chain in plan_chains(plan)]
     hop = hops[0]
     if settings.user is None and "user" not in hop.config.origins:
         plan = plan.with_settings(user=DEFAULT_USER)
     lines = {}
-    if file or settings.known_hosts is None:  # naming other known hosts narrows trust, so the default is left out then
+    # A user who names other known hosts means to narrow the trust, so fleetctl's default file is then left out.
+    if file or settings.known_hosts is None:
         file = local_path(file or DEFAULT_KNOWN_HOSTS)
         text = webencodings.decode(read_bytes(file), "utf-8")[0] if os.path.exists(file) else ""
         lines = {number: line for each in hops for number, line in lines_for(each, text).items()}
@@ -112,8 +102,11 @@ def _as_fleetctl(plan: Plan, file: str | None) -> tuple[Plan, str | None]:
     return plan, f"{file}:{min(lines)}" if lines else None
 
 
-def lines_for(hop: "Hop", text: str) -> dict[int, str]:
-    """The gateway's lines by number, under the name that ssh would look up. fleetctl writes the resolved address."""
+def lines_for(hop: Hop, text: str) -> dict[int, str]:
+    """Return the lines of fleetctl's known hosts that are about this hop, by their numbers.
+
+    fleetctl records a host by its resolved address, so each line is rewritten with the name that ssh would look up.
+    """
     config = hop.config
     hosts = {config.hostname.lower()}
     # Behind a jump host, the name may mean another machine than it does here.

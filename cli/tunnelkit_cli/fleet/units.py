@@ -1,21 +1,21 @@
 """The commands of `tunnelkit fleet` that change units. Each checks all of its units before it changes one."""
 
+import asyncio
 import os
 from collections.abc import Iterable
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated, cast
+from typing import Annotated, cast
 
 import typer
 
-from tunnelkit.errors import TunnelError
+from tunnelkit.fleet import Applied, Fleet, State, rules
+from tunnelkit.fleet.client import no_such_unit
+from tunnelkit.http.rest import seconds
 from tunnelkit_cli import output
 from tunnelkit_cli.adapters import DryRun
 from tunnelkit_cli.fleet.files import read_units, text_for_new_unit, warn_if_file_differs
 from tunnelkit_cli.fleet.settings import with_fleet
 from tunnelkit_cli.help import App
-
-if TYPE_CHECKING:
-    from tunnelkit.fleet import Applied, Fleet, State
 
 app = App()
 
@@ -41,15 +41,15 @@ def apply(
     """Make units match these files, changing only those that differ."""
     texts = read_units(files)
     # `Fleet.apply` checks the state, and refuses any other word.
-    wanted = cast("State | None", state)
-    report = _Report(as_json, wait)
+    wanted = cast(State | None, state)
+    report = _UnitReport(as_json, wait)
 
-    def is_refused(plan: "Applied") -> bool:
+    def is_refused(plan: Applied) -> bool:
         return plan.action == "replaced" and not replace
 
-    async def work(fleet: "Fleet") -> None:
+    async def work(fleet: Fleet) -> None:
         plans = [await fleet.apply(name, text, state=wanted, dry_run=True) for name, text in texts.items()]
-        # One that will be refused goes first, so that the refusal has changed nothing.
+        # A unit that will be refused goes first, so that its refusal comes before any change.
         for plan in sorted(plans, key=is_refused, reverse=True):
             if dry_run:
                 applied = plan
@@ -58,8 +58,7 @@ def apply(
                 applied = await fleet.apply(plan.name, texts[plan.name], state=wanted, replace=replace)
                 line = f"{applied.name} {applied.action} ({applied.state})"
             report.add(asdict(applied) | {"dry_run": dry_run}, line)
-        to_wait_for = [] if dry_run else list(texts)
-        await report.finish(fleet, to_wait_for)
+        await report.finish(fleet, () if dry_run else texts)
 
     with_fleet(context, work)
 
@@ -67,16 +66,14 @@ def apply(
 @app.command()
 def start(context: typer.Context, names: Names, wait: Wait = None, as_json: output.Json = False) -> None:
     """Launch units. One that fleet lacks is made from its file or, like www@1, from its template."""
-    from tunnelkit.fleet.rules import check_state
-
     folders = {unit_name(typed): os.path.dirname(typed) for typed in names}
-    report = _Report(as_json, wait)
+    report = _UnitReport(as_json, wait)
 
-    async def work(fleet: "Fleet") -> None:
+    async def work(fleet: Fleet) -> None:
         desired = {}
         new_texts = {}
         for name, folder in folders.items():
-            check_state(name, "launched")
+            rules.check_state(name, "launched")
             unit = await fleet.unit(name)
             if unit is None:
                 new_texts[name] = await text_for_new_unit(fleet, name, folder)
@@ -97,12 +94,10 @@ def start(context: typer.Context, names: Names, wait: Wait = None, as_json: outp
 @app.command()
 def stop(context: typer.Context, names: Names, wait: Wait = None, as_json: output.Json = False) -> None:
     """Stop launched units. They stay loaded on their machines."""
-    from tunnelkit.fleet.client import no_such_unit
-
     names = [unit_name(name) for name in names]
-    report = _Report(as_json, wait)
+    report = _UnitReport(as_json, wait)
 
-    async def work(fleet: "Fleet") -> None:
+    async def work(fleet: Fleet) -> None:
         desired = {}
         for name in names:
             unit = await fleet.unit(name)
@@ -122,9 +117,9 @@ def stop(context: typer.Context, names: Names, wait: Wait = None, as_json: outpu
 def destroy(context: typer.Context, names: Names, as_json: output.Json = False) -> None:
     """Stop and remove units. A missing one is no error."""
     names = [unit_name(name) for name in names]
-    report = _Report(as_json, None)
+    report = _UnitReport(as_json, None)
 
-    async def work(fleet: "Fleet") -> None:
+    async def work(fleet: Fleet) -> None:
         for name in names:
             existed = await fleet.destroy(name)
             action = "destroyed" if existed else "absent"
@@ -135,9 +130,7 @@ def destroy(context: typer.Context, names: Names, as_json: output.Json = False) 
 
 
 def unit_name(typed: str) -> str:
-    """As in fleetctl, a file's path stands for its unit, and the suffix may be left out."""
-    from tunnelkit.fleet import rules
-
+    """Return the checked name of a unit. As in fleetctl, a file's path will do, and the suffix may be left out."""
     name = os.path.basename(typed)
     suffix = os.path.splitext(name)[1].removeprefix(".")
     if suffix not in rules.TYPES:
@@ -145,8 +138,8 @@ def unit_name(typed: str) -> str:
     return rules.check_name(name)
 
 
-def _describe_plan(plan: "Applied", needs_replace: bool) -> str:
-    """What a dry run prints for one unit."""
+def _describe_plan(plan: Applied, needs_replace: bool) -> str:
+    """Return what a dry run prints for one unit."""
     if plan.action == "unchanged":
         return f"{plan.name} unchanged ({plan.state})"
     line = f"{plan.diff}{plan.name} would be {plan.action} ({plan.state})"
@@ -155,7 +148,7 @@ def _describe_plan(plan: "Applied", needs_replace: bool) -> str:
     return line
 
 
-async def _move(fleet: "Fleet", report: "_Report", name: str, before: "State", after: "State") -> None:
+async def _move(fleet: Fleet, report: "_UnitReport", name: str, before: State, after: State) -> None:
     """Set a unit's desired state if it differs, and report it either way."""
     if before == after:
         report.moved(name, "unchanged", after)
@@ -164,20 +157,16 @@ async def _move(fleet: "Fleet", report: "_Report", name: str, before: "State", a
         report.moved(name, "updated", after)
 
 
-class _Report:
-    """Owns what one command has to say about its units, and its --wait.
+class _UnitReport:
+    """What one command prints about its units, and the --wait that follows.
 
     Lines are printed as things happen, so that a failure leaves a record. JSON is one list at the end.
     """
 
     def __init__(self, as_json: bool, wait: str | None) -> None:
-        from tunnelkit.http.service import seconds
-
         self._as_json = as_json
         self._items: list[dict[str, object]] = []
-        self._wait: float | None = None
-        if wait is not None:
-            self._wait = seconds(wait, "--wait")
+        self._wait = None if wait is None else seconds(wait, "--wait")
 
     def add(self, item: dict[str, object], line: str) -> None:
         self._items.append(item)
@@ -187,28 +176,12 @@ class _Report:
     def moved(self, name: str, action: str, state: str) -> None:
         self.add({"name": name, "action": action, "state": state}, f"{name} {action} ({state})")
 
-    async def finish(self, fleet: "Fleet", names: Iterable[str]) -> None:
+    async def finish(self, fleet: Fleet, names: Iterable[str]) -> None:
         """Print the JSON and then, with --wait, wait for all of `names` at once. Raises the first one's failure."""
-
         if self._as_json:
             output.print_json(self._items)
         if self._wait is not None:
-            await _wait_for_all(fleet, list(names), self._wait)
-
-
-async def _wait_for_all(fleet: "Fleet", names: list[str], timeout: float) -> None:
-    import anyio
-
-    failures: dict[str, TunnelError] = {}
-
-    async def wait(name: str) -> None:
-        try:
-            await fleet.wait(name, timeout=timeout)
-        except TunnelError as error:
-            failures[name] = error
-
-    async with anyio.create_task_group() as group:
-        for name in names:
-            group.start_soon(wait, name)
-    if failures:
-        raise failures[min(failures, key=names.index)]
+            waits = (fleet.wait(name, timeout=self._wait) for name in names)
+            for result in await asyncio.gather(*waits, return_exceptions=True):
+                if isinstance(result, BaseException):
+                    raise result

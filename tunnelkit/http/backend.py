@@ -1,4 +1,4 @@
-"""A tunnel's streams as the network of httpcore's connection pool.
+"""A network backend for httpcore's connection pool, whose connections are a tunnel's streams.
 
 The pool strips an exception's cause, so the errors raised here carry theirs as their first argument.
 """
@@ -7,10 +7,9 @@ import asyncio
 import contextlib
 import os
 import ssl
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Protocol, cast
 
-import anyio
 import anyio.abc
 import httpcore2
 from anyio.streams.tls import TLSAttribute, TLSStream
@@ -28,17 +27,20 @@ _WRITE_SIZE = 64 * 1024
 
 
 class PollableByteStream(Protocol):
-    """An anyio ByteStream that can also tell whether it has something to read."""
+    """The part of a tunnel's `Stream` that HTTP needs."""
 
     @property
     def readable(self) -> bool:
-        """Whether `receive` would return or raise without waiting. The pool drops an idle connection that would."""
+        """Whether `receive` would not wait. An idle connection is readable only once the server has closed it."""
 
-    async def receive(self, max_bytes: int = ..., /) -> bytes: ...
+    async def receive(self, max_bytes: int = ..., /) -> bytes:
+        """Return the next bytes, or raise anyio.EndOfStream."""
 
-    async def send(self, item: bytes, /) -> None: ...
+    async def send(self, item: bytes, /) -> None:
+        """Queue bytes for the server."""
 
-    async def aclose(self) -> None: ...
+    async def aclose(self) -> None:
+        """Release the stream."""
 
 
 class Connector(Protocol):
@@ -48,54 +50,42 @@ class Connector(Protocol):
         """Open a stream to `host:port` or a socket's path, or raise TunnelError. The caller closes it."""
 
 
-Connect = Callable[[str], Awaitable["Connection"]]
-"""Opens a connection for the `host:port` of a URL."""
-
-
-class Connection(httpcore2.AsyncNetworkStream):
-    """Owns one byte stream of the pool and, after `start_tls`, the TLS session on it. It raises httpcore's errors."""
+class PooledStream(httpcore2.AsyncNetworkStream):
+    """One connection of the pool. It owns a byte stream and any TLS session on it, and raises httpcore's errors."""
 
     def __init__(self, stream: PollableByteStream) -> None:
         self._plain = stream
         self._tls: TLSStream | None = None
 
     async def read(self, max_bytes: int, timeout: float | None = None) -> bytes:
-        stream = self._tls or self._plain
-        with _translated(httpcore2.ReadError, httpcore2.ReadTimeout, timeout):
-            async with asyncio.timeout(timeout):
-                try:
-                    return await stream.receive(max_bytes)
-                except anyio.EndOfStream:
-                    await self.check_end()
-                    return b""
+        async with _operation(timeout, httpcore2.ReadError, httpcore2.ReadTimeout):
+            with contextlib.suppress(anyio.EndOfStream):
+                return await (self._tls or self._plain).receive(max_bytes)
+            await self.check_end()
+            return b""
 
     async def check_end(self) -> None:
-        """Called at the end of the stream. A subclass raises TunnelError here if that end means a failure."""
+        """Judge the end of the stream. A subclass raises TunnelError here if that end means a failure."""
 
     async def write(self, buffer: bytes, timeout: float | None = None) -> None:
-        stream = self._tls or self._plain
-        view = memoryview(buffer)
-        with _translated(httpcore2.WriteError, httpcore2.WriteTimeout, timeout):
-            for start in range(0, len(view), _WRITE_SIZE):
-                async with asyncio.timeout(timeout):
-                    await stream.send(bytes(view[start : start + _WRITE_SIZE]))
+        for start in range(0, len(buffer), _WRITE_SIZE):
+            async with _operation(timeout, httpcore2.WriteError, httpcore2.WriteTimeout):
+                await (self._tls or self._plain).send(buffer[start : start + _WRITE_SIZE])
 
     async def aclose(self) -> None:
         await self._plain.aclose()
 
     async def start_tls(
         self, ssl_context: ssl.SSLContext, server_hostname: str | None = None, timeout: float | None = None
-    ) -> "Connection":
+    ) -> "PooledStream":
         """Shake hands and return this same connection. If that fails or is cancelled, the stream is closed."""
-        timeout = timeout or HANDSHAKE_TIMEOUT
         # A protocol cannot inherit from anyio's abstract class, so the type checker has to be told.
         plain = cast(anyio.abc.ByteStream, self._plain)
         try:
-            with _translated(httpcore2.ConnectError, httpcore2.ConnectTimeout, timeout):
-                async with asyncio.timeout(timeout):
-                    self._tls = await TLSStream.wrap(
-                        plain, hostname=server_hostname, ssl_context=ssl_context, standard_compatible=False
-                    )
+            async with _operation(timeout or HANDSHAKE_TIMEOUT, httpcore2.ConnectError, httpcore2.ConnectTimeout):
+                self._tls = await TLSStream.wrap(
+                    plain, hostname=server_hostname, ssl_context=ssl_context, standard_compatible=False
+                )
         except BaseException:
             await self.aclose()
             raise
@@ -104,13 +94,15 @@ class Connection(httpcore2.AsyncNetworkStream):
     def get_extra_info(self, info: str) -> object:
         if info == "ssl_object" and self._tls is not None:
             return self._tls.extra(TLSAttribute.ssl_object, None)
-        if info == "is_readable":
-            return self._plain.readable
-        return None
+        return self._plain.readable if info == "is_readable" else None
 
 
-class Network(httpcore2.AsyncNetworkBackend):
-    """Owns the function that the pool calls where it would open a TCP connection."""
+Connect = Callable[[str], Awaitable[PooledStream]]
+"""A function that opens a connection for the `host:port` of a URL."""
+
+
+class TunnelBackend(httpcore2.AsyncNetworkBackend):
+    """The backend that calls `connect` wherever the pool would open a TCP connection."""
 
     def __init__(self, connect: Connect) -> None:
         self._connect = connect
@@ -122,14 +114,27 @@ class Network(httpcore2.AsyncNetworkBackend):
         timeout: float | None = None,
         local_address: str | None = None,
         socket_options: object = None,
-    ) -> Connection:
-        with _translated(httpcore2.ConnectError, httpcore2.ConnectTimeout, timeout):
-            async with asyncio.timeout(timeout):
-                return await self._connect(str(Endpoint(host, port)))
+    ) -> PooledStream:
+        async with _operation(timeout, httpcore2.ConnectError, httpcore2.ConnectTimeout):
+            return await self._connect(str(Endpoint(host, port)))
+
+
+@contextlib.asynccontextmanager
+async def _operation(timeout: float | None, failed: type[Exception], timed_out: type[Exception]) -> AsyncIterator[None]:
+    """Raise `timed_out` if the block outlasts `timeout`, and `failed` if the tunnel, the stream or TLS fails in it."""
+    try:
+        async with asyncio.timeout(timeout):
+            yield
+    except TimeoutError:
+        raise timed_out(f"Timed out after {timeout:g} s.") from None
+    except (TunnelError, ssl.SSLError, anyio.BrokenResourceError, anyio.EndOfStream) as error:
+        raise failed(error) from error
+    except anyio.ClosedResourceError:
+        raise failed(GatewayError("The tunnel or the client was closed during the request.")) from None
 
 
 def tls_context(ca_file: Path | None, cert_file: Path | None, key_file: Path | None, verify: bool) -> ssl.SSLContext:
-    """A client context that trusts `ca_file` (a file or a folder), or else the system's authorities.
+    """Return a client context that trusts `ca_file` (a file or a folder), or else the system's authorities.
 
     Raises SettingsError, naming the file that cannot be used.
     """
@@ -141,9 +146,7 @@ def tls_context(ca_file: Path | None, cert_file: Path | None, key_file: Path | N
         context.verify_mode = ssl.CERT_NONE
     if key_file and not cert_file:
         raise SettingsError("A TLS client key was given without its certificate. Give both files.")
-    authorities = _readable_path(ca_file)
-    certificate = _readable_path(cert_file)
-    key = _readable_path(key_file)
+    authorities, certificate, key = (_readable(file) if file else None for file in (ca_file, cert_file, key_file))
     try:
         _load_authorities(context, authorities)
     except OSError:
@@ -162,34 +165,15 @@ def tls_context(ca_file: Path | None, cert_file: Path | None, key_file: Path | N
 
 def _load_authorities(context: ssl.SSLContext, path: str | None) -> None:
     if path is None:
-        context.load_default_certs()
-    elif os.path.isdir(path):
-        # Every file is loaded, as Consul does with CONSUL_CAPATH. OpenSSL itself would find only hashed names.
-        for entry in os.scandir(path):
-            if entry.is_file():
-                context.load_verify_locations(entry.path)
-    else:
-        context.load_verify_locations(path)
+        return context.load_default_certs()
+    # Every file of a folder is loaded, as Consul does with CONSUL_CAPATH. OpenSSL itself would find only hashed names.
+    for file in filter(os.path.isfile, os.scandir(path)) if os.path.isdir(path) else [path]:
+        context.load_verify_locations(file)
 
 
-def _readable_path(given: Path | None) -> str | None:
-    """The path to open, or None if none was given. Raises SettingsError if it cannot be read."""
-    if not given:
-        return None
+def _readable(given: Path) -> str:
+    """Return the path to open for a TLS file. Raises SettingsError if it cannot be read."""
     path = local_path(os.fspath(given))
     if not os.access(path, os.R_OK):
         raise SettingsError(f"The TLS file {shown(os.fspath(given))} is missing or unreadable. Check the path.")
     return path
-
-
-@contextlib.contextmanager
-def _translated(failed: type[Exception], timed_out: type[Exception], timeout: float | None) -> Iterator[None]:
-    """Raise the block's timeout as `timed_out`, and a failure of the tunnel, the stream or TLS as `failed`."""
-    try:
-        yield
-    except TimeoutError:
-        raise timed_out(f"Timed out after {timeout:g} s.") from None
-    except (TunnelError, ssl.SSLError, anyio.BrokenResourceError, anyio.EndOfStream) as error:
-        raise failed(error) from error
-    except anyio.ClosedResourceError:
-        raise failed(GatewayError("The tunnel or the client was closed during the request.")) from None

@@ -6,7 +6,7 @@ import pytest
 
 from tests.lab.programs import need
 from tunnelkit import SettingsError
-from tunnelkit.consul.exclusions import Exclusions
+from tunnelkit.consul.patterns import KeyPatterns
 
 FOLDERS = ["", "a/", "a/a/", "a/b/", "b/", "b/x.c/", "c d/"]
 FILES = [folder + name for folder in FOLDERS for name in ("keep", "y.c", ".env", "#n#", "!", "s ")]
@@ -31,10 +31,10 @@ def test_patterns_exclude_what_git_ignores(home):
         done = subprocess.run(
             [git, "check-ignore", "-z", "--stdin"], cwd=home, input=asked, capture_output=True, text=True
         )
-        assert list(filter(Exclusions(patterns).covers, FILES)) == done.stdout.split("\0")[:-1], patterns
+        assert list(filter(KeyPatterns(patterns).covers, FILES)) == done.stdout.split("\0")[:-1], patterns
 
 
 @pytest.mark.parametrize("pattern", ["!", "/", "a\\", "./a", "../a", "[z-a]", 5])
 def test_a_pattern_that_cannot_be_meant_is_refused(pattern):
     with pytest.raises(SettingsError, match="pattern"):
-        Exclusions([pattern])
+        KeyPatterns([pattern])

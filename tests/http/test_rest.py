@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tunnelkit import SettingsError
-from tunnelkit.http.service import Address, parse_address
+from tunnelkit.http.rest import BaseURL, parse_address
 
 
 @pytest.mark.parametrize(
@@ -20,7 +20,7 @@ from tunnelkit.http.service import Address, parse_address
     ],
 )
 def test_addresses(text, target, url):
-    assert parse_address(text, "address", 8500, False) == Address(target, url)
+    assert parse_address(text, "address", 8500, False) == BaseURL(target, url)
 
 
 @pytest.mark.parametrize(
