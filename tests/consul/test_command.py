@@ -48,6 +48,10 @@ def test_put_get_and_delete(run, agent):
     assert (entry["value"], entry["value_base64"]) == (None, "/wA=")
     assert "was not changed" in run("kv", "put", "k", "2", "--cas", 0, status=15)
     assert "+2" in run("kv", "put", "k", "2", "--dry-run")
+    assert run("kv", "put", "k", "-", "--dry-run", input=b"\xff\x00") == "No changes.\n"
+    flagged = run("kv", "put", "k", "-", "--dry-run", "--flags=1", input=b"\xff\x00")
+    assert flagged == "Dry run: 0 to create, 1 to update, 0 to delete.\n"
+    assert "was not changed" in run("kv", "delete", "k", "--dry-run", "--cas", 0, status=15)
     assert "1 to delete" in run("kv", "delete", "k", "--dry-run")
     assert "root" in run("kv", "delete", "/", "--recurse", status=2)
     assert agent.snapshot() == before

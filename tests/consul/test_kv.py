@@ -116,11 +116,19 @@ async def test_more_watches_than_the_agent_takes_connections_starve_neither_call
     watches = [consul.kv.watch(f"w/{n % 2}") for n in range(220)]
     assert await asyncio.gather(*map(anext, watches)) == [None] * 220
     following = asyncio.gather(*map(anext, watches))
-    await eventually(lambda: tunnel.status().connections >= 100)
+    await eventually(lambda: tunnel.status().connections >= 50)
     assert await consul.kv.get("other") is None
     await consul.kv.sync("w", {"0": "new", "1": "new"})
     assert {entry.value for entry in await following} == {b"new"}
-    assert tunnel.status().connections <= 150
+    assert tunnel.status().connections <= 70
+
+
+async def test_a_crash_in_a_watch_reaches_its_caller(consul, monkeypatch):
+    watch = consul.kv.watch("w")
+    await anext(watch)
+    monkeypatch.setattr("tunnelkit.discovery.watch._next_index", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        await anext(watch)
 
 
 @pytest.mark.parametrize("closed", ["tunnel", "client"])

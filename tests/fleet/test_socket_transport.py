@@ -107,3 +107,11 @@ async def test_over_the_command_a_cut_read_is_repeated_and_a_cut_write_is_not(ga
             with pytest.raises(GatewayError, match="outcome is unknown"):
                 await writing
     assert swallowed == ["GET", None, "DELETE"]
+
+
+async def test_a_crash_while_closing_an_idle_session_reaches_the_caller(gateway, fleet_socket, monkeypatch):
+    monkeypatch.setattr("tunnelkit.fleet.socket_transport.SocketTransport._close_when_idle", lambda _: 1 / 0)
+    async with gateway(NO_SOCKETS) as (tunnel, _, _):
+        with pytest.raises(tunnelkit.TunnelError, match="ZeroDivisionError"):
+            async with Fleet(tunnel, fleet_socket.address) as fleet:
+                await fleet.machines()

@@ -193,3 +193,12 @@ def test_closing_does_not_wait_for_the_watch(sshd, consul):
     tunnel = tunnelkit.start(sshd.address, "consul://db", consul_addr=consul.address, drain="1h", **sshd.settings)
     tunnel.close(drain=True)
     assert tunnel.status().state == "closed"
+
+
+def test_a_crash_in_a_watch_fails_the_tunnel(sshd, consul, instance, monkeypatch):
+    with tunnelkit.open(sshd.address, "consul://db", consul_addr=consul.address, **sshd.settings) as tunnel:
+        monkeypatch.setattr("tunnelkit.discovery.catalog.weight_from_json", lambda item: 1 / 0)
+        register(consul, "a", instance("a").port)
+        with pytest.raises(tunnelkit.TunnelError, match="ZeroDivisionError"):
+            tunnel.wait()
+        assert tunnel.status().state == "failed"

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 class Consul(Adapter):
     """A Consul agent, at an address as the gateway sees it: `host:port`, or an http, https or unix URL.
 
-    It owns up to 120 connections to the agent, which `kv` and `config` share, but not the tunnel. Use it with
+    It owns up to 70 connections to the agent, which `kv` and `config` share, but not the tunnel. Use it with
     `async with`, or call `aclose`.
 
     What is not given comes from the CONSUL_* variables. `timeout` is how long the agent may stay silent.
@@ -53,7 +53,7 @@ class Consul(Adapter):
             server_name=server_name,
             verify=verify,
             timeout=timeout,
-            max_connections=120,
+            max_connections=70,
         )
         self.kv = KV(self._api, tunnel)
         self.config = Config(self._api)

@@ -22,8 +22,11 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("tunnelkit.consul")
 
-_MAX_BLOCKING = 100
-"""Watches of one client that hold a connection each. The client's other connections stay free for other calls."""
+_MAX_BLOCKING = 50
+"""Watches of one client that hold a connection each. The client's other connections stay free for other calls.
+
+An agent takes 200 connections from one gateway, and after an outage it still counts those of the lost link for a while.
+"""
 
 
 class KV:

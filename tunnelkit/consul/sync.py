@@ -51,7 +51,8 @@ class KeyChange(NamedTuple):
         """Return the change as a unified diff."""
         old, new = _as_text(self.old.value if self.old else None), _as_text(self.new)
         # Two binary values of one length are described alike, and the change would not show.
-        return diff(self.key, old, f"{new}(with other content)\n" if new == old else new)
+        is_hidden = new == old and self.old is not None and self.old.value != self.new
+        return diff(self.key, old, f"{new}(with other content)\n" if is_hidden else new)
 
 
 @dataclass(frozen=True)

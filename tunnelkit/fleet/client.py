@@ -120,9 +120,9 @@ class Fleet(rest.Adapter):
         if state is not None:
             rules.check_state(name, state)
         live = await self.unit(name)
-        if state is None:
-            state = _default_state(name, live)
-            rules.check_state(name, state)
+        state = state or ("inactive" if rules.is_template(name) else live.desired_state if live else "launched")
+        # A state that another program has corrupted must not be written back.
+        rules.check_state(name, state)
         diff = diffs.diff(name, live.text if live else None, unit_text(options))
 
         if live and not diff:
@@ -245,30 +245,18 @@ def _identity(listing: str, item: rest.UncheckedJSON) -> tuple[object, ...]:
     return item.get("id"), item.get("name"), item.get("machineID") if listing == "states" else None
 
 
-def _default_state(name: str, live: Unit | None) -> State:
-    if rules.is_template(name):
-        return "inactive"
-    return live.desired_state if live else "launched"
-
-
 def _obstacle(state: State, unit: Unit, reports: list[UnitState]) -> str | None:
     """Say why the unit does not yet count as being in `state`, or return None if it does."""
     if state != "inactive" and any(report.hash not in ("", unit.hash) for report in reports):
         return "a machine still has its old content"
     active_states = {report.active_state for report in reports}
-    if rules.is_global(unit.options):
-        current = None
-        placed = bool(reports)
-        reached = _global_unit_reached(state, unit, active_states)
-    else:
-        current = unit.current_state
-        placed = bool(unit.machine_id)
-        reached = current == state
-    if reached:
+    is_global = rules.is_global(unit.options)
+    current = None if is_global else unit.current_state
+    if _global_unit_reached(state, unit, active_states) if is_global else current == state:
         return None
     if unit.desired_state != state:
         return f"its desired state is {unit.desired_state}"
-    if not placed and state != "inactive":
+    if state != "inactive" and not (reports if is_global else unit.machine_id):
         return "no machine has taken it. Check its [X-Fleet] section against the machines"
     return f"it is still {current or ', '.join(sorted(active_states))}"
 

@@ -6,16 +6,16 @@ from typing import TYPE_CHECKING
 
 import httpx2
 
-from tunnelkit.errors import TargetError
+from tunnelkit.errors import TargetError, our_bug
 from tunnelkit.http import Transport
 from tunnelkit.http.backend import PooledStream
 from tunnelkit.http.transport import PooledTransport
 from tunnelkit.model.secrets import printable
+from tunnelkit.relay.remote import RemoteStream
 from tunnelkit.runtime.tasks import TaskScope
 
 if TYPE_CHECKING:
     from tunnelkit.api.tunnel import Tunnel
-    from tunnelkit.relay.remote import RemoteStream
 
 log = logging.getLogger("tunnelkit.fleet")
 
@@ -25,76 +25,58 @@ IDLE_SESSION = 1.0
 _CANNOT_RUN = (126, 127)
 """A shell exits with these for a command that is not executable, and for one that it cannot find."""
 
-
-class SocketTransport(httpx2.AsyncBaseTransport):
-    """A transport that forwards the socket or, if that is refused, runs the command, and from then on always does."""
-
-    def __init__(self, tunnel: "Tunnel", path: str) -> None:
-        self._forwarded = Transport(tunnel, path)
-        self._command = _CommandTransport(tunnel, path)
-        self._by_command = False
-
-    async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
-        if self._by_command:
-            return await self._command.handle_async_request(request)
-        try:
-            return await self._forwarded.handle_async_request(request)
-        except httpx2.ConnectError as error:
-            refusal = error.__cause__
-            if not isinstance(refusal, TargetError):
-                raise
-        # Nothing was sent, so even a write may take the other way.
-        return await self._fall_back(request, refusal)
-
-    async def aclose(self) -> None:
-        await self._forwarded.aclose()
-        await self._command.aclose()
-
-    async def _fall_back(self, request: httpx2.Request, refusal: TargetError) -> httpx2.Response:
-        """Try the command after the socket was refused. If the command cannot serve either, give both causes."""
-        log.debug("%s Trying fleetctl fd-forward.", refusal)
-        try:
-            reply = await self._command.handle_async_request(request)
-        except httpx2.RemoteProtocolError as error:
-            problem = TargetError(
-                f"{refusal}\n`fleetctl fd-forward` gave no HTTP reply: {error} "
-                "The account may have a forced command, or a shell that prints something as it starts."
-            )
-            raise httpx2.ConnectError(str(problem)) from problem
-        except httpx2.TransportError as error:
-            if not isinstance(error.__cause__, TargetError):
-                raise
-            raise httpx2.ConnectError(f"{refusal}\n{error}") from error.__cause__
-        self._by_command = True
-        return reply
+_NOT_HTTP = "The account may have a forced command, or a shell that prints something as it starts."
 
 
-class _CommandTransport(PooledTransport):
-    """A transport over one SSH session of `fleetctl fd-forward`, which it closes when that is idle.
+class SocketTransport(PooledTransport):
+    """A transport that forwards the socket or, if that is refused, runs the command, and from then on always does.
 
-    Requests take the session in turn. With more sessions, idle ones would hold the places that others wait for.
+    Its own pool holds one SSH session of the command, which requests take in turn and which is closed when it is idle.
+    With more sessions, idle ones would hold the places that others wait for.
     """
 
     def __init__(self, tunnel: "Tunnel", path: str) -> None:
         super().__init__(self._start_command, max_connections=1, idle_expiry=IDLE_SESSION)
         self._tunnel = tunnel
         self._path = path
-        # This scope belongs to the fleet client, which only borrows the tunnel. So a crash in it is logged and fails
-        # no tunnel; it would merely leave the session open until `aclose`.
-        self._closer = TaskScope()
+        self._forwarded = Transport(tunnel, path)
+        self._by_command = False
+        self._crashes: list[Exception] = []
+        self._closer = TaskScope(self._crashes.append)
 
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
+        """Send a request by whichever way works. If neither does, the error gives both causes."""
+        refusal = ""
+        if not self._by_command:
+            try:
+                return await self._forwarded.handle_async_request(request)
+            except httpx2.ConnectError as error:
+                if not isinstance(error.__cause__, TargetError):
+                    raise
+                # Nothing was sent, so even a write may take the other way.
+                log.debug("%s Trying fleetctl fd-forward.", error.__cause__)
+                refusal = f"{error.__cause__}\n"
         try:
-            return await super().handle_async_request(request)
+            reply = await super().handle_async_request(request)
         except httpx2.TransportError as error:
             if isinstance(error.__cause__, _NeverConnected):
                 # The pool saw a read fail, which leaves a write in doubt. We know that fleet never got the request.
-                raise httpx2.ConnectError(str(error.__cause__)) from error.__cause__
+                raise httpx2.ConnectError(f"{refusal}{error.__cause__}") from error.__cause__
+            if refusal and isinstance(error, httpx2.RemoteProtocolError):
+                problem = TargetError(f"{refusal}`fleetctl fd-forward` gave no HTTP reply: {error} {_NOT_HTTP}")
+                raise httpx2.ConnectError(str(problem)) from problem
+            error.args = (f"{refusal}{error}",)
             raise
+        self._by_command = True
+        return reply
 
     async def aclose(self) -> None:
+        """Close the connections and the session. Raises TunnelError if the task that closes idle sessions crashed."""
         self._closer.cancel()
+        await self._forwarded.aclose()
         await super().aclose()
+        if self._crashes:
+            raise our_bug(self._crashes.pop())
 
     async def _start_command(self, origin: str) -> PooledStream:
         stream = await self._tunnel.open_remote(["fleetctl", "fd-forward", self._path], forward_agent=False)
@@ -118,14 +100,12 @@ class _NeverConnected(TargetError):
 class _CommandStream(PooledStream):
     """One run of `fleetctl fd-forward`, whose stdin and stdout stand in for the socket."""
 
-    def __init__(self, stream: "RemoteStream") -> None:
-        super().__init__(stream)
-        self._remote = stream
+    _plain: RemoteStream
 
     async def check_end(self) -> None:
         """Wait for the command to exit, and raise TargetError if it failed."""
-        status = await self._remote.wait()
-        said = printable(self._remote.stderr.decode(errors="replace"))
+        status = await self._plain.wait()
+        said = printable(self._plain.stderr.decode(errors="replace"))
         if status in _CANNOT_RUN:
             raise _NeverConnected(
                 f"`fleetctl fd-forward` cannot run there: {said}. Put fleetctl on the gateway's PATH."

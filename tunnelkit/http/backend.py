@@ -8,9 +8,9 @@ import contextlib
 import os
 import ssl
 from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import Protocol, cast
+from typing import Protocol
 
-import anyio.abc
+import anyio
 import httpcore2
 from anyio.streams.tls import TLSAttribute, TLSStream
 
@@ -18,6 +18,7 @@ from tunnelkit.config.options import Path
 from tunnelkit.errors import GatewayError, SettingsError, TunnelError
 from tunnelkit.model.addresses import Endpoint, local_path
 from tunnelkit.model.secrets import shown
+from tunnelkit.relay.stream import Stream
 
 HANDSHAKE_TIMEOUT = 30.0
 """Seconds for a TLS handshake where the request has no connect timeout, so that a silent server cannot hang it."""
@@ -26,34 +27,17 @@ _WRITE_SIZE = 64 * 1024
 """A body is written in pieces of this size, each with its own timeout, so that a slow upload is not a stalled one."""
 
 
-class PollableByteStream(Protocol):
-    """The part of a tunnel's `Stream` that HTTP needs."""
-
-    @property
-    def readable(self) -> bool:
-        """Whether `receive` would not wait. An idle connection is readable only once the server has closed it."""
-
-    async def receive(self, max_bytes: int = ..., /) -> bytes:
-        """Return the next bytes, or raise anyio.EndOfStream."""
-
-    async def send(self, item: bytes, /) -> None:
-        """Queue bytes for the server."""
-
-    async def aclose(self) -> None:
-        """Release the stream."""
-
-
 class Connector(Protocol):
-    """Anything that opens byte streams, as a tunnel does."""
+    """Anything that opens streams, as a tunnel does."""
 
-    async def connect(self, target: str, /) -> PollableByteStream:
+    async def connect(self, target: str, /) -> Stream:
         """Open a stream to `host:port` or a socket's path, or raise TunnelError. The caller closes it."""
 
 
 class PooledStream(httpcore2.AsyncNetworkStream):
-    """One connection of the pool. It owns a byte stream and any TLS session on it, and raises httpcore's errors."""
+    """One connection of the pool. It owns a stream and any TLS session on it, and raises httpcore's errors."""
 
-    def __init__(self, stream: PollableByteStream) -> None:
+    def __init__(self, stream: Stream) -> None:
         self._plain = stream
         self._tls: TLSStream | None = None
 
@@ -79,12 +63,10 @@ class PooledStream(httpcore2.AsyncNetworkStream):
         self, ssl_context: ssl.SSLContext, server_hostname: str | None = None, timeout: float | None = None
     ) -> "PooledStream":
         """Shake hands and return this same connection. If that fails or is cancelled, the stream is closed."""
-        # A protocol cannot inherit from anyio's abstract class, so the type checker has to be told.
-        plain = cast(anyio.abc.ByteStream, self._plain)
         try:
             async with _operation(timeout or HANDSHAKE_TIMEOUT, httpcore2.ConnectError, httpcore2.ConnectTimeout):
                 self._tls = await TLSStream.wrap(
-                    plain, hostname=server_hostname, ssl_context=ssl_context, standard_compatible=False
+                    self._plain, hostname=server_hostname, ssl_context=ssl_context, standard_compatible=False
                 )
         except BaseException:
             await self.aclose()

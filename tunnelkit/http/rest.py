@@ -195,7 +195,7 @@ class RestAPI(abc.ABC):
         """Give the reply's JSON to a block. If it lacks the shape that the block expects, an APIError is raised."""
         try:
             yield reply.json()
-        except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+        except (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError) as error:
             raise self.foreign(reply) from error
 
     def foreign(self, reply: httpx2.Response) -> APIError:

@@ -14,7 +14,7 @@ import typer
 
 from tunnelkit.consul import Changes, Consul, Entry
 from tunnelkit.consul.keys import MAX_KEY
-from tunnelkit.consul.sync import plan, summarise
+from tunnelkit.consul.sync import KeyChange, summarise
 from tunnelkit.errors import ConsulError, SettingsError
 from tunnelkit.model.secrets import printable, shown
 from tunnelkit.service import signals
@@ -63,16 +63,11 @@ def put(
 ) -> None:
     """Set a key."""
     data = _value_to_put(value, from_file)
-
-    async def work(consul: Consul) -> Changes | None:
-        if not dry_run:
-            _check_cas(await consul.kv.put(key, data, cas=cas, flags=flags), key, cas)
-            return None
-        entry = await consul.kv.get(key)
-        _check_cas(cas in (None, entry.modify_index if entry else 0), key, cas)
-        return _preview(key, entry, {key: data})
-
-    _report_write(key, with_consul(context, work), as_json)
+    if dry_run:
+        _report(with_consul(context, lambda consul: _preview(consul, key, data, cas, flags)), dry_run, as_json)
+    else:
+        held = with_consul(context, lambda consul: consul.kv.put(key, data, cas=cas, flags=flags))
+        _report_write(held, key, cas, as_json)
 
 
 @app.command()
@@ -85,18 +80,14 @@ def delete(
     as_json: output.Json = False,
 ) -> None:
     """Delete a key, or all under a prefix. A missing one is no error."""
-
-    async def work(consul: Consul) -> Changes | None:
-        if not dry_run:
-            _check_cas(await consul.kv.delete(key, cas=cas, recurse=recurse), key, cas)
-            return None
-        if recurse:
-            return await consul.kv.sync(key, {}, allow_empty=True, dry_run=True)
-        entry = await consul.kv.get(key)
-        _check_cas(entry is None or cas in (None, entry.modify_index), key, cas)
-        return _preview(key, entry, {})
-
-    _report_write(key, with_consul(context, work), as_json)
+    if not dry_run:
+        held = with_consul(context, lambda consul: consul.kv.delete(key, cas=cas, recurse=recurse))
+        _report_write(held, key, cas, as_json)
+    elif recurse:
+        changes = with_consul(context, lambda consul: consul.kv.sync(key, {}, allow_empty=True, dry_run=True))
+        _report(changes, dry_run, as_json)
+    else:
+        _report(with_consul(context, lambda consul: _preview(consul, key, None, cas)), dry_run, as_json)
 
 
 @app.command()
@@ -119,18 +110,15 @@ def watch(context: typer.Context, key: Key, recurse: Recurse = False, as_json: o
 
     async def follow(consul: Consul) -> None:
         before: Mapping[str, Entry | None] = {}
-        async for found in consul.kv.watch(key, recurse=True) if recurse else consul.kv.watch(key):
-            now = {entry.key: entry for entry in found} if isinstance(found, list) else {key: found}
-            for name in sorted(before.keys() | now.keys()):
-                if name not in before or before[name] != now.get(name):
-                    _print_change(name, now.get(name), as_json)
-            before = now
-
-    async def work(consul: Consul) -> None:
         with anyio.CancelScope() as following, signals.handling(["SIGTERM"], lambda number: following.cancel()):
-            await follow(consul)
+            async for found in consul.kv.watch(key, recurse=True) if recurse else consul.kv.watch(key):
+                now = {entry.key: entry for entry in found} if isinstance(found, list) else {key: found}
+                for name in sorted(before.keys() | now.keys()):
+                    if name not in before or before[name] != now.get(name):
+                        _print_change(name, now.get(name), as_json)
+                before = now
 
-    with_consul(context, work)
+    with_consul(context, follow)
 
 
 @app.command()
@@ -176,23 +164,22 @@ def _show_progress(done: int, total: int) -> None:
         print(line if done < total else " " * len(line), end="\r", file=sys.stderr, flush=True)
 
 
-def _preview(key: str, entry: Entry | None, wanted: Mapping[str, bytes]) -> Changes:
-    """Return what would change if one key, which now has `entry`, were made to match `wanted`."""
-    return summarise(plan({key: entry} if entry else {}, wanted))
+async def _preview(consul: Consul, key: str, value: bytes | None, cas: int | None, flags: int = 0) -> Changes:
+    """Return what setting a key would change or, if `value` is None, what deleting it would."""
+    entry = await consul.kv.get(key)
+    if entry or value is not None:
+        _report_write(cas in (None, entry.modify_index if entry else 0), key, cas, as_json=False)
+    is_same = (entry.value, entry.flags) == (value, flags) if entry else value is None
+    return summarise([] if is_same else [KeyChange(key, entry, value)])
 
 
-def _check_cas(held: bool, key: str, cas: int | None) -> None:
+def _report_write(held: bool, key: str, cas: int | None, as_json: bool) -> None:
+    """Raise ConsulError unless a write's compare-and-set held. A write that succeeds prints only with --json."""
     if not held:
         raise ConsulError(
             f"{key!r} was not changed, as its modify_index is not {cas}. Read it again with `kv get --json`.", 409
         )
-
-
-def _report_write(key: str, planned: Changes | None, as_json: bool) -> None:
-    """Print what a dry run has planned. A real write has no plan, and prints only with --json."""
-    if planned is not None:
-        _report(planned, dry_run=True, as_json=as_json)
-    elif as_json:
+    if as_json:
         output.print_json({"key": key})
 
 
@@ -210,15 +197,11 @@ def _report(changes: Changes, dry_run: bool, as_json: bool) -> None:
 
 
 def _print_change(key: str, entry: Entry | None, as_json: bool) -> None:
-    if as_json and entry is None:
-        output.print_json({"key": key, "exists": False})
-    elif entry is None:
-        print(printable(key, MAX_KEY), "is absent", flush=True)
-    elif as_json:
-        output.print_json({**_as_json(entry), "exists": True})
+    if as_json:
+        output.print_json({**_as_json(entry), "exists": True} if entry else {"key": key, "exists": False})
     else:
-        value = entry.value.decode(errors="backslashreplace")
-        print(printable(key, MAX_KEY), f"= {value!r}", flush=True)
+        state = f"= {entry.value.decode(errors='backslashreplace')!r}" if entry else "is absent"
+        print(printable(key, MAX_KEY), state, flush=True)
 
 
 def _as_json(entry: Entry) -> dict[str, object]:

@@ -8,7 +8,7 @@ from typing import Annotated, cast
 
 import typer
 
-from tunnelkit.fleet import Applied, Fleet, State, rules
+from tunnelkit.fleet import Applied, Fleet, State, Unit, rules
 from tunnelkit.fleet.client import no_such_unit
 from tunnelkit.http.rest import seconds
 from tunnelkit_cli import output
@@ -51,13 +51,8 @@ def apply(
         plans = [await fleet.apply(name, text, state=wanted, dry_run=True) for name, text in texts.items()]
         # A unit that will be refused goes first, so that its refusal comes before any change.
         for plan in sorted(plans, key=is_refused, reverse=True):
-            if dry_run:
-                applied = plan
-                line = _describe_plan(plan, is_refused(plan))
-            else:
-                applied = await fleet.apply(plan.name, texts[plan.name], state=wanted, replace=replace)
-                line = f"{applied.name} {applied.action} ({applied.state})"
-            report.add(asdict(applied) | {"dry_run": dry_run}, line)
+            applied = plan if dry_run else await fleet.apply(plan.name, texts[plan.name], state=wanted, replace=replace)
+            report.add(asdict(applied) | {"dry_run": dry_run}, _describe(applied, dry_run, is_refused(plan)))
         await report.finish(fleet, () if dry_run else texts)
 
     with_fleet(context, work)
@@ -66,51 +61,13 @@ def apply(
 @app.command()
 def start(context: typer.Context, names: Names, wait: Wait = None, as_json: output.Json = False) -> None:
     """Launch units. One that fleet lacks is made from its file or, like www@1, from its template."""
-    folders = {unit_name(typed): os.path.dirname(typed) for typed in names}
-    report = _UnitReport(as_json, wait)
-
-    async def work(fleet: Fleet) -> None:
-        desired = {}
-        new_texts = {}
-        for name, folder in folders.items():
-            rules.check_state(name, "launched")
-            unit = await fleet.unit(name)
-            if unit is None:
-                new_texts[name] = await text_for_new_unit(fleet, name, folder)
-            else:
-                warn_if_file_differs(unit, folder)
-                desired[name] = unit.desired_state
-        for name in folders:
-            if name in new_texts:
-                await fleet.apply(name, new_texts[name], state="launched")
-                report.moved(name, "created", "launched")
-            else:
-                await _move(fleet, report, name, desired[name], "launched")
-        await report.finish(fleet, folders)
-
-    with_fleet(context, work)
+    _move(context, names, "launched", _UnitReport(as_json, wait))
 
 
 @app.command()
 def stop(context: typer.Context, names: Names, wait: Wait = None, as_json: output.Json = False) -> None:
     """Stop launched units. They stay loaded on their machines."""
-    names = [unit_name(name) for name in names]
-    report = _UnitReport(as_json, wait)
-
-    async def work(fleet: Fleet) -> None:
-        desired = {}
-        for name in names:
-            unit = await fleet.unit(name)
-            if unit is None:
-                raise no_such_unit(name)
-            desired[name] = unit.desired_state
-        for name, state in desired.items():
-            # Only a launched unit moves. Setting an inactive one to loaded would put it on a machine.
-            after = "loaded" if state == "launched" else state
-            await _move(fleet, report, name, state, after)
-        await report.finish(fleet, desired)
-
-    with_fleet(context, work)
+    _move(context, names, "loaded", _UnitReport(as_json, wait))
 
 
 @app.command()
@@ -121,8 +78,7 @@ def destroy(context: typer.Context, names: Names, as_json: output.Json = False) 
 
     async def work(fleet: Fleet) -> None:
         for name in names:
-            existed = await fleet.destroy(name)
-            action = "destroyed" if existed else "absent"
+            action = "destroyed" if await fleet.destroy(name) else "absent"
             report.add({"name": name, "action": action}, f"{name} {action}")
         await report.finish(fleet, ())
 
@@ -138,23 +94,45 @@ def unit_name(typed: str) -> str:
     return rules.check_name(name)
 
 
-def _describe_plan(plan: Applied, needs_replace: bool) -> str:
-    """Return what a dry run prints for one unit."""
-    if plan.action == "unchanged":
-        return f"{plan.name} unchanged ({plan.state})"
-    line = f"{plan.diff}{plan.name} would be {plan.action} ({plan.state})"
-    if needs_replace:
-        line += ", which takes --replace"
-    return line
+def _describe(applied: Applied, dry_run: bool, needs_replace: bool) -> str:
+    """Return what `apply` prints for one unit."""
+    if dry_run and applied.action != "unchanged":
+        advice = ", which takes --replace" if needs_replace else ""
+        return f"{applied.diff}{applied.name} would be {applied.action} ({applied.state}){advice}"
+    return f"{applied.name} {applied.action} ({applied.state})"
 
 
-async def _move(fleet: Fleet, report: "_UnitReport", name: str, before: State, after: State) -> None:
-    """Set a unit's desired state if it differs, and report it either way."""
-    if before == after:
-        report.moved(name, "unchanged", after)
-    else:
-        await fleet.set_state(name, after)
-        report.moved(name, "updated", after)
+def _move(context: typer.Context, names: list[str], goal: State, report: "_UnitReport") -> None:
+    """Start units, if `goal` is launched, or else stop them. Only a start makes a unit that is missing."""
+    folders = {unit_name(typed): os.path.dirname(typed) for typed in names}
+
+    async def look_up(fleet: Fleet, name: str) -> Unit | str:
+        """Return the unit or, if it is to be made, its text."""
+        unit = await fleet.unit(name)
+        if goal == "launched":
+            rules.check_state(name, goal)
+            if unit is None:
+                return await text_for_new_unit(fleet, name, folders[name])
+            warn_if_file_differs(unit, folders[name])
+        if unit is None:
+            raise no_such_unit(name)
+        return unit
+
+    async def work(fleet: Fleet) -> None:
+        for name, found in [(name, await look_up(fleet, name)) for name in folders]:
+            if isinstance(found, str):
+                await fleet.apply(name, found, state=goal)
+                action, state = "created", goal
+            # A stop moves only a launched unit. Setting an inactive one to loaded would put it on a machine.
+            elif (found.desired_state == "launched") != (goal == "launched"):
+                await fleet.set_state(name, goal)
+                action, state = "updated", goal
+            else:
+                action, state = "unchanged", found.desired_state
+            report.add({"name": name, "action": action, "state": state}, f"{name} {action} ({state})")
+        await report.finish(fleet, folders)
+
+    with_fleet(context, work)
 
 
 class _UnitReport:
@@ -169,12 +147,10 @@ class _UnitReport:
         self._wait = None if wait is None else seconds(wait, "--wait")
 
     def add(self, item: dict[str, object], line: str) -> None:
+        """Report one unit, as `item` with --json and as `line` without."""
         self._items.append(item)
         if not self._as_json:
             print(line, flush=True)
-
-    def moved(self, name: str, action: str, state: str) -> None:
-        self.add({"name": name, "action": action, "state": state}, f"{name} {action} ({state})")
 
     async def finish(self, fleet: Fleet, names: Iterable[str]) -> None:
         """Print the JSON and then, with --wait, wait for all of `names` at once. Raises the first one's failure."""
