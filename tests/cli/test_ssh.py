@@ -193,7 +193,7 @@ def test_which_value_wins_is_as_in_ssh(line):
         control["addressfamily"],
     )
     assert (ours.compression, ours.gateway_ports) == (control["compression"] == "yes", control["gatewayports"] == "yes")
-    assert ours.ciphers in (None, control["ciphers"])
+    assert ours.algorithms.get("Ciphers") in (None, control["ciphers"])
 
 
 @given(

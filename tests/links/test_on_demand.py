@@ -6,11 +6,13 @@ import pytest
 
 import tunnelkit
 from tests.lab import command
+from tests.lab.keys import fingerprint
 from tests.lab.named import own_folder, write_file  # noqa: F401
 from tests.lab.probe import get
 from tests.lab.ssh import write_config
 from tests.lab.target import dial, exchange, is_reset
 from tests.lab.waiting import PATIENCE, free_port, until
+from tunnelkit.ssh.ssh_config import network
 
 
 def test_it_starts_offline_and_serves_twice_with_a_hang_up_between(make_sshd, echo):
@@ -51,6 +53,23 @@ def test_ssh_config_is_read_again_for_each_dial(sshd, echo, home):
     config = write_config(home, sshd, f"Match exec 'test ! -e {home}/office'", f"Port {free_port()}", "Host box")
     with tunnelkit.open("box", echo.address, ssh_config=config, on_demand=True) as tunnel:
         (home / "office").touch()
+        assert exchange(tunnel.port) == b"ping"
+
+
+def test_a_name_that_must_be_canonicalised_may_be_unknown_at_the_start_but_not_at_a_dial(sshd, echo, home, monkeypatch):
+    known_names = {}
+    monkeypatch.setattr(network, "look_up", lambda name, family: known_names.get(name))
+    (home / "config").write_text(
+        "CanonicalizeHostname yes\nCanonicalDomains corp.test\nCanonicalizeFallbackLocal no\nHostName localhost\n"
+        f"CanonicalizePermittedCNAMEs *\nPort {sshd.port}\nUser {sshd.user}\n"
+    )
+    settings = sshd.settings | {"ssh_config": home / "config", "host_key": fingerprint(sshd.host_key)}
+    with pytest.raises(tunnelkit.GatewayError, match="CanonicalizeFallbackLocal"):
+        tunnelkit.start("box", echo.address, **settings)
+    with tunnelkit.open("box", echo.address, on_demand=True, hold=2, **settings) as tunnel:
+        assert is_reset(tunnel.port)  # The bare name would have led to the server, but it is not allowed.
+        until(lambda: tunnel.status().state == "idle")
+        known_names["localhost.corp.test."] = "127.0.0.1"
         assert exchange(tunnel.port) == b"ping"
 
 

@@ -8,9 +8,11 @@ import traceback
 
 import pytest
 
+from tests.lab.ssh_config import spelt_forwards
 from tunnelkit.errors import SettingsError
 from tunnelkit.model import account
-from tunnelkit.ssh.ssh_config import permits_remote_open, reader, resolve, select_algorithms, syntax, system
+from tunnelkit.ssh.algorithms import select_algorithms
+from tunnelkit.ssh.ssh_config import permits_remote_open, reader, resolve, syntax, system
 
 
 @pytest.fixture(autouse=True)
@@ -79,9 +81,6 @@ def test_jump_none_is_a_direct_connection(read):
         ("ProxyJump %r@j\nUser a,b", "proxy_jump", ("a,b@j",)),
         ("ProxyJump ssh://a%40b@j:2/", "proxy_jump", ("ssh://a%40b@j:2",)),
         ("ProxyJump j more words", "proxy_jump", ("j",)),
-        ("LocalForward [/a:b] /c\\:d", "local_forwards", ("[/a:b]:[/c:d]",)),
-        ("LocalForward 80 c/d:1", "local_forwards", ("80:[c/d]:1",)),
-        ("RemoteForward :80\nRemoteForward *:80\nRemoteForward 81", "remote_forwards", ("*:80", "81")),
         ("PermitRemoteOpen a:http [::1]:*", "permit_remote_open", ("a:80", "[::1]:*")),
         ("PermitRemoteOpen NONE", "permit_remote_open", ("none",)),
         ("SessionType subsystem", "session_type", "subsystem"),
@@ -103,13 +102,25 @@ def test_jump_none_is_a_direct_connection(read):
         ("RevokedHostKeys /%h", "revoked_host_keys", "/h"),
         ("ConnectTimeout 0", "connect_timeout", None),
         ("ServerAliveInterval 0", "server_alive_interval", 0),
-        ("PubkeyAcceptedKeyTypes +ssh-rsa", "pubkey_accepted_algorithms", "+ssh-rsa"),
+        ("PubkeyAcceptedKeyTypes +ssh-rsa", "algorithms", {"PubkeyAcceptedAlgorithms": "+ssh-rsa"}),
         ("Tag t\nMatch tagged t sessiontype none version OpenSSH_*\nPort 1", "port", 1),
     ],
 )
 def test_values(read, monkeypatch, text, attribute, expected):
     monkeypatch.setenv("OTHER", "/other%h")
     assert getattr(read(text), attribute) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "kind", "expected"),
+    [
+        ("LocalForward [/a:b] /c\\:d", "local", ("[/a:b]:[/c:d]",)),
+        ("LocalForward 80 c/d:1", "local", ("80:[c/d]:1",)),
+        ("RemoteForward :80\nRemoteForward *:80\nRemoteForward 81", "reverse", ("*:80", "81")),
+    ],
+)
+def test_forwards(read, text, kind, expected):
+    assert spelt_forwards(read(text), kind) == expected
 
 
 def test_home_is_expanded(read, home):

@@ -8,9 +8,11 @@ import subprocess
 import pytest
 
 from tests.lab.programs import need, need_newest_openssh
+from tests.lab.ssh_config import spelt_forwards
 from tunnelkit.errors import SettingsError
 from tunnelkit.model.account import local_user
-from tunnelkit.ssh.ssh_config import resolve, select_algorithms
+from tunnelkit.ssh.algorithms import select_algorithms
+from tunnelkit.ssh.ssh_config import resolve
 
 FLAGS = {
     "identitiesonly": "identities_only",
@@ -76,10 +78,10 @@ def view_of_ssh(said):
         "certificate_files": tuple(said.get("certificatefile", ())),
         "proxy_jump": tuple(one("proxyjump").split(",")) if one("proxyjump") else (),
         "proxy_command": one("proxycommand"),
-        "local_forwards": forwards("localforward"),
-        "remote_forwards": forwards("remoteforward"),
+        "local": forwards("localforward"),
+        "reverse": forwards("remoteforward"),
         # `ssh -G` also lists a local forward to a socket as a dynamic one.
-        "dynamic_forwards": tuple(
+        "socks": tuple(
             spec
             for spec in forwards("dynamicforward")
             if not any(local.startswith(f"{spec}:") for local in forwards("localforward"))
@@ -121,7 +123,8 @@ def agree(tmp_path, ssh_version):
             return False
         config = resolve(host, file=str(path), **given)
         expected = view_of_ssh(said)
-        actual = {name: getattr(config, name) for name in expected}
+        actual = {kind: spelt_forwards(config, kind) for kind in ("local", "reverse", "socks")}
+        actual |= {name: getattr(config, name) for name in expected if name not in actual}
         actual["strict_host_key_checking"] = config.strict_host_key_checking or "ask"
         assert actual == expected, f"{host}\n{text}"
         assert (config.known_hosts_command is not None) == ("knownhostscommand" in said)

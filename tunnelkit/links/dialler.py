@@ -104,6 +104,8 @@ class Dialler:
             on_delay(self.error)
             has_failed = True
             await anyio.sleep(POLL)
+            while not may_begin():  # A dial that fails in reading ssh_config never gets as far as asking this.
+                await anyio.sleep(POLL)
 
     async def try_unattended(self, turns: Turns) -> Link:
         """Dial once, asking nobody anything. Raises TunnelError.

@@ -1,4 +1,4 @@
-"""Which algorithms a hop is offered: current OpenSSH's defaults, AES-GCM first, adjusted by ssh_config."""
+"""The algorithms that a hop is offered: current OpenSSH's defaults, with AES-GCM first, as ssh_config adjusts them."""
 
 from collections.abc import Sequence
 
@@ -8,8 +8,8 @@ from asyncssh.mac import get_mac_algs
 from asyncssh.public_key import get_ca_signature_algs
 
 from tunnelkit.errors import SettingsError
+from tunnelkit.model.patterns import matches
 from tunnelkit.ssh.chain import Hop
-from tunnelkit.ssh.ssh_config import select_algorithms
 
 _CERTIFICATE = "-cert-v01@openssh.com"
 _CIPHERS = (
@@ -54,69 +54,77 @@ _SIGNATURES = (
     "rsa-sha2-256",
 )
 
+_CERTIFIED = tuple(name.removesuffix("@openssh.com") + _CERTIFICATE for name in _SIGNATURES)
+_KEYS = ((*_CERTIFIED, *_SIGNATURES), (*_CERTIFIED, "ssh-rsa" + _CERTIFICATE, *_SIGNATURES, "ssh-rsa"))
+
+_CHOICES: dict[str, tuple[Sequence[str], Sequence[str]]] = {
+    "KexAlgorithms": (_KEY_EXCHANGES, [name.decode() for name in get_kex_algs()]),
+    "Ciphers": (_CIPHERS, [name.decode() for name in get_encryption_algs()]),
+    "MACs": (_MACS, [name.decode() for name in get_mac_algs()]),
+    "HostKeyAlgorithms": _KEYS,
+    "PubkeyAcceptedAlgorithms": _KEYS,
+    "CASignatureAlgorithms": (_SIGNATURES, [name.decode() for name in get_ca_signature_algs()]),
+}
+"""For each keyword of ssh_config, the algorithms that are offered by default, and all that are available."""
+
 
 def transport_options(hop: Hop) -> dict[str, list[str]]:
-    """The algorithm arguments of `asyncssh.connect`, except that for host keys."""
-    config = hop.config
-    signatures = _with_certificates(hop, "PubkeyAcceptedAlgorithms", config.pubkey_accepted_algorithms)
+    """Return the algorithm arguments of `asyncssh.connect`, except the one for host keys. Raises SettingsError."""
     return {
-        "encryption_algs": _select(hop, "Ciphers", config.ciphers, _CIPHERS, _names(get_encryption_algs())),
-        "mac_algs": _select(hop, "MACs", config.macs, _MACS, _names(get_mac_algs())),
-        "kex_algs": _select(hop, "KexAlgorithms", config.kex_algorithms, _KEY_EXCHANGES, _names(get_kex_algs())),
-        "ca_signature_algs": _select(
-            hop, "CASignatureAlgorithms", config.ca_signature_algorithms, _SIGNATURES, _names(get_ca_signature_algs())
-        ),
-        "signature_algs": list(dict.fromkeys(map(_plain, signatures))),
-        "compression_algs": ["zlib@openssh.com", "none"] if config.compression else ["none", "zlib@openssh.com"],
+        "encryption_algs": _offered(hop, "Ciphers"),
+        "mac_algs": _offered(hop, "MACs"),
+        "kex_algs": _offered(hop, "KexAlgorithms"),
+        "ca_signature_algs": _offered(hop, "CASignatureAlgorithms"),
+        "signature_algs": list(dict.fromkeys(map(_plain, _offered(hop, "PubkeyAcceptedAlgorithms")))),
+        "compression_algs": ["zlib@openssh.com", "none"] if hop.config.compression else ["none", "zlib@openssh.com"],
     }
 
 
 def host_key_algorithms(hop: Hop) -> list[str]:
-    return _with_certificates(hop, "HostKeyAlgorithms", hop.config.host_key_algorithms)
+    """Return the algorithms of the host keys and certificates that the hop may show. Raises SettingsError."""
+    return _offered(hop, "HostKeyAlgorithms")
 
 
 def keyword_that_allows(algorithm: str) -> str | None:
-    """The ssh_config keyword under which an algorithm can be switched on, or None if tunnelkit does not have it."""
-    available = {
-        "KexAlgorithms": _names(get_kex_algs()),
-        "Ciphers": _names(get_encryption_algs()),
-        "MACs": _names(get_mac_algs()),
-        "HostKeyAlgorithms": [*_SIGNATURES, "ssh-rsa"],
-    }
-    return next((keyword for keyword, names in available.items() if algorithm in names), None)
+    """Return the ssh_config keyword that can switch an algorithm on, or None if tunnelkit does not have it."""
+    return next((keyword for keyword, (_, available) in _CHOICES.items() if algorithm in available), None)
 
 
 def is_certificate(algorithm: str) -> bool:
+    """Return whether an algorithm is for a certificate, as opposed to a plain key."""
     return algorithm.endswith(_CERTIFICATE)
 
 
 def key_type(algorithm: str) -> str:
-    """The type of key, as known_hosts names it, that signs with `algorithm`."""
+    """Return the type of key, as known_hosts names it, that signs with `algorithm`."""
     return "ssh-rsa" if algorithm.startswith("rsa-sha2-") else _plain(algorithm)
 
 
+def select_algorithms(spec: str | None, default: Sequence[str], available: Sequence[str]) -> list[str]:
+    """Apply a list from ssh_config to `default`: `+` appends, `-` removes, `^` puts first, and a plain list replaces.
+
+    Names may have wildcards. Those not in `available` are dropped, so the result may be empty.
+    """
+    spec = spec or "+"
+    listed = spec[1:].split(",")
+    wanted = {
+        "+": [*default, *listed],
+        "^": [*listed, *default],
+        "-": [name for name in default if not matches(name, listed)],
+    }.get(spec[0], spec.split(","))
+    return list(dict.fromkeys(name for pattern in wanted for name in available if matches(name, [pattern])))
+
+
 def _plain(algorithm: str) -> str:
-    if not is_certificate(algorithm):
-        return algorithm
-    return algorithm.removesuffix(_CERTIFICATE) + ("@openssh.com" if algorithm.startswith("sk-") else "")
+    """Return the algorithm of the key inside a certificate. Any other algorithm comes back unchanged."""
+    return dict(zip(_CERTIFIED, _SIGNATURES, strict=True)).get(algorithm, algorithm.removesuffix(_CERTIFICATE))
 
 
-def _with_certificates(hop: Hop, keyword: str, spec: str | None) -> list[str]:
-    def both(plain: Sequence[str]) -> list[str]:
-        return [name.removesuffix("@openssh.com") + _CERTIFICATE for name in plain] + list(plain)
-
-    return _select(hop, keyword, spec, both(_SIGNATURES), both((*_SIGNATURES, "ssh-rsa")))
-
-
-def _names(algorithms: Sequence[bytes]) -> list[str]:
-    return [algorithm.decode() for algorithm in algorithms]
-
-
-def _select(hop: Hop, keyword: str, spec: str | None, default: Sequence[str], available: Sequence[str]) -> list[str]:
-    chosen = select_algorithms(spec, [name for name in default if name in available], available)
-    if not chosen:
-        raise SettingsError(
-            f"{keyword} at {hop.config.origins.get(keyword.lower())} leaves no algorithm that tunnelkit has. "
-            f"Add one of: {', '.join(name for name in default if name in available and not is_certificate(name))}."
-        )
-    return chosen
+def _offered(hop: Hop, keyword: str) -> list[str]:
+    default, available = _CHOICES[keyword]
+    if chosen := select_algorithms(hop.config.algorithms.get(keyword), default, available):
+        return chosen
+    raise SettingsError(
+        f"{keyword} at {hop.config.origins.get(keyword.lower())} leaves no algorithm that tunnelkit has. "
+        f"Add one of: {', '.join(name for name in default if name in available and not is_certificate(name))}."
+    )

@@ -1,7 +1,8 @@
-"""The hops to a gateway, each with its own ssh_config and our settings laid over it."""
+"""The chain of hops to a gateway. Each hop has its own ssh_config, which the tunnel's settings override."""
 
 import shlex
 from dataclasses import dataclass, field
+from functools import partial
 
 from tunnelkit.config import values
 from tunnelkit.config.layers import Source
@@ -31,11 +32,12 @@ class Hop:
     """The gateway, or a jump host on the way to it."""
 
     typed: str
+    """The address as the user or a ProxyJump line wrote it. It may hold a password that was typed by mistake."""
     config: HostConfig = field(compare=False)
     settings: TunnelSettings = field(compare=False)
     is_gateway: bool
     jump: str | None
-    """The jump hosts before it, if they were given and are not those of its own ssh_config."""
+    """The jump hosts before this hop, if they were given in place of those in its own ssh_config."""
 
     def __str__(self) -> str:
         role = "gateway" if self.is_gateway else "jump host"
@@ -43,28 +45,32 @@ class Hop:
 
     @property
     def label(self) -> str:
-        """As it was typed, and as status and events show it."""
+        """The address as it was typed, without any password. Status and events show this."""
         return masked_address(self.typed)
 
     @property
     def alias(self) -> str:
+        """The host as it was typed, in lower case, before ssh_config replaced it."""
         return parse_gateway(self.typed).host.lower()
 
     @property
     def address(self) -> Endpoint:
+        """The host and port to connect to."""
         return Endpoint(self.config.hostname, self.config.port)
 
     @property
     def policy(self) -> HostKeyPolicy:
+        """What is done about an unknown host key: `host_key_policy`, or else what StrictHostKeyChecking means."""
         return self.settings.host_key_policy or _POLICIES[self.config.strict_host_key_checking]
 
     @property
     def connect_timeout(self) -> float:
+        """How many seconds the network may take to connect and shake hands."""
         return self.settings.connect_timeout or self.config.connect_timeout or DEFAULT_CONNECT_TIMEOUT
 
     @property
     def has_connect_timeout(self) -> bool:
-        """Whether the user has set one."""
+        """Whether the user has set a connect timeout, either as a setting or in ssh_config."""
         return bool(self.settings.connect_timeout or self.config.connect_timeout)
 
     @property
@@ -73,26 +79,28 @@ class Hop:
         return masked_user(self.config.user)
 
     def masked(self, text: str) -> str:
-        """Text that may quote the user name, as a message may show it."""
+        """Return `text` fit for a message, with any password that was typed into the user name hidden."""
         return text.replace(self.config.user, self.user)
 
     @property
     def keepalive(self) -> float:
+        """The seconds between keepalives. Only the setting can switch them off, with 0; ssh_config cannot."""
         given = self.settings.keepalive
         return given if given is not None else self.config.server_alive_interval or DEFAULT_KEEPALIVE
 
     @property
     def keys(self) -> list[str] | None:
-        """The `key` setting: paths, or the text of keys."""
+        """The paths or texts of the keys in the `key` setting, or None if it is not set."""
         return None if self.settings.key is None else [key.get_secret_value() for key in self.settings.key]
 
     @property
     def key_passphrase(self) -> str | None:
+        """The `key_passphrase` setting in clear, if it is set."""
         return self.settings.key_passphrase.get_secret_value() if self.settings.key_passphrase else None
 
     @property
     def password(self) -> str | None:
-        """The `password` setting is the gateway's, and never goes to a jump host."""
+        """The `password` setting in clear. It is the gateway's, so a jump host never gets it."""
         return self.settings.password.get_secret_value() if self.settings.password and self.is_gateway else None
 
     @property
@@ -101,6 +109,7 @@ class Hop:
         return [pin.rpartition("=")[2] for pin in self.settings.host_key if self.is_meant_by(pin)]
 
     def is_meant_by(self, pin: str) -> bool:
+        """Return whether a `host_key` pin is for this hop. A pin that names no host is for the gateway."""
         host = pin.rpartition("=")[0]
         if not host:
             return self.is_gateway
@@ -108,7 +117,7 @@ class Hop:
         return meant.host in (self.alias, self.config.hostname) and meant.port in (None, self.config.port)
 
     def trust_command(self, fingerprint: str) -> str:
-        """The command that records this hop's key where this tunnel would look for it."""
+        """Return the command that records this hop's key where this tunnel would look for it."""
         settings = self.settings
         words = ["tunnelkit", "trust", self.label]
         flags: list[tuple[str, object]] = [
@@ -118,7 +127,7 @@ class Hop:
         if self.is_gateway:
             flags += [("-o", self.masked(option)) for option in settings.ssh_option if option not in _OUR_OPTIONS]
             flags += [("-p", settings.port if settings.port != parse_gateway(self.typed).port else None)]
-        if self.config.proxy_jump:  # the way there takes a login
+        if self.config.proxy_jump:  # The jump hosts on the way need a login.
             flags += [("-i", key) for key in self.keys or () if not values.is_inline_key(key)]
             flags += [("--host-key", pin) for pin in settings.host_key if "=" in pin]
         flags += [("--known-hosts", v) for v in settings.known_hosts or () if not values.is_known_hosts_text(v)]
@@ -127,8 +136,12 @@ class Hop:
 
 
 def plan_chains(plan: Plan) -> list[list[Hop]]:
-    """For each gateway, the hops in the order that they are dialled, itself last. Blocks: it reads ssh_config."""
-    chains = [plan_chain(plan, gateway) for gateway in plan.gateways]
+    """Return the chain to each of a plan's gateways. Blocks, and raises as `plan_chain` does.
+
+    An `on_demand` tunnel may start offline, and plans its chain again for each dial. So for such a plan, a name that
+    cannot be canonicalised is no error here.
+    """
+    chains = [plan_chain(plan, gateway, may_be_offline=plan.settings.on_demand) for gateway in plan.gateways]
     hops = [hop for chain in chains for hop in chain]
     # Pins under [defaults] serve several tunnels, so there one that matches no hop is no mistake.
     shared = "host_key" in plan.origins and plan.origins["host_key"].source is Source.DEFAULTS
@@ -141,12 +154,17 @@ def plan_chains(plan: Plan) -> list[list[Hop]]:
     return chains
 
 
-def plan_chain(plan: Plan, gateway: str) -> list[Hop]:
+def plan_chain(plan: Plan, gateway: str, may_be_offline: bool = False) -> list[Hop]:
+    """Return the hops to `gateway` in the order that they are dialled, with the gateway last.
+
+    Blocks, because it reads ssh_config. Raises SettingsError, and GatewayError for a name that must be canonicalised
+    and is not found. With `may_be_offline` such a name is left as it is, and the chain must not be dialled.
+    """
     plan = plan.through(gateway)
     settings = plan.settings
-    config = resolve(
+    configure = partial(resolve, file=settings.ssh_config, may_be_offline=may_be_offline)
+    config = configure(
         parse_gateway(gateway).host,
-        file=settings.ssh_config,
         options=settings.ssh_option,
         user=settings.user,
         port=settings.port,
@@ -164,6 +182,6 @@ def plan_chain(plan: Plan, gateway: str) -> list[Hop]:
         *before, typed = hops[0].config.proxy_jump
         address = parse_gateway(typed, "jump host")
         jump = ",".join(before) or None
-        config = resolve(address.host, file=settings.ssh_config, user=address.user, port=address.port, jump=jump)
+        config = configure(address.host, user=address.user, port=address.port, jump=jump)
         hops.insert(0, Hop(typed, config, settings, False, jump))
     return hops

@@ -2,24 +2,26 @@
 
 It follows OpenSSH's rules, and tests compare it with real ssh. docs/ssh-config.md lists the deliberate differences.
 
-`resolve` is the entry point. `syntax` splits text into lines and words. `keywords` gives each line's keyword a parser,
-from `values`, `forwards` or `match`. `reader` follows Host, Match and Include, and gathers the lines that apply in a
-`host_options.HostOptions`. `canonical` completes the host's name between the two passes over the files. `host_config`
-then expands what was gathered, with `tokens` and `shell`, into the resulting `HostConfig`.
+`resolve` is the entry point. `syntax` splits text into lines and words. `keywords` is the table that gives each line's
+keyword a parser, from `values`, `forwards` or `match`. `reader` follows Host, Match and Include, and gathers the lines
+that apply in a `host_options.HostOptions`. `canonical` completes the host's name between the two passes over the files.
+`host_config` then expands what was gathered, with `tokens` and `shell`, into the resulting `HostConfig`.
 
 Only `system` opens files or runs commands, and only `network` looks up names or interfaces.
 """
 
 from collections.abc import Sequence
 
-from tunnelkit.ssh.ssh_config.algorithms import select_algorithms
+from tunnelkit.errors import GatewayError, SettingsError
+from tunnelkit.ssh.ssh_config import canonical, system
 from tunnelkit.ssh.ssh_config.forwards import permits_remote_open
 from tunnelkit.ssh.ssh_config.host_config import HostConfig, build
+from tunnelkit.ssh.ssh_config.host_options import HostOptions, check_name
 from tunnelkit.ssh.ssh_config.network import interface_addresses
-from tunnelkit.ssh.ssh_config.reader import Reader
-from tunnelkit.ssh.ssh_config.system import read_main_files
+from tunnelkit.ssh.ssh_config.reader import ConfigReader, read_flag
+from tunnelkit.ssh.ssh_config.syntax import Invalid
 
-__all__ = ["HostConfig", "interface_addresses", "permits_remote_open", "resolve", "select_algorithms"]
+__all__ = ["HostConfig", "interface_addresses", "permits_remote_open", "resolve"]
 
 
 def resolve(
@@ -40,9 +42,32 @@ def resolve(
     string is a shell.
 
     Raises SettingsError, naming the file and line. Raises GatewayError if a name that must be canonicalised is not
-    found, unless `may_be_offline` is true: the result then `is_provisional`, and must be resolved again before a dial.
+    found, unless `may_be_offline` is true. The result is then for the name as given, and must not be dialled.
     """
-    reader = Reader(host, command)
-    reader.read_flags(user=user, port=port, jump=jump, options=options)
-    reader.read_files(read_main_files(file), may_be_offline)
-    return build(reader.options)
+    try:
+        check_name(host, "spaces, control characters or a leading `-`", host.startswith("-") or " " in host)
+    except Invalid as error:
+        raise SettingsError(f"The host {error}") from None
+    gathered = HostOptions(host)
+
+    # The command line beats the files by being read first.
+    gathered.add("User", user, "-l")
+    if port is not None:
+        read_flag(gathered, "-p", f"Port {port}")
+    if jump:
+        read_flag(gathered, "-J", f"ProxyJump {jump}")
+        gathered.add("ProxyCommand", "", "-J")  # This shuts out the files' one, so `-J none` is a direct connection.
+    for option in options:
+        read_flag(gathered, "-o", option)
+
+    files = system.read_main_files(file)
+    wants_final_pass = ConfigReader(gathered, command).read(files)
+    try:
+        gathered.final_host = canonical.final_host(gathered)
+    except GatewayError:
+        if not may_be_offline:
+            raise
+        gathered.final_host = gathered.host()
+    if wants_final_pass or gathered["CanonicalizeHostname"] != "no":
+        ConfigReader(gathered, command).read(files)
+    return build(gathered)

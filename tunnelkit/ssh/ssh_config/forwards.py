@@ -6,8 +6,10 @@ the host are given to `parse`, because they may use variables that are set only 
 
 import re
 from collections.abc import Callable, Sequence
+from itertools import product
 from typing import NamedTuple
 
+from tunnelkit.model.addresses import EVERY_ADDRESS, Endpoint, ForwardKind, ForwardSpec
 from tunnelkit.ssh.ssh_config import values
 from tunnelkit.ssh.ssh_config.syntax import Invalid, Line
 from tunnelkit.ssh.ssh_config.tokens import expand_variables
@@ -17,96 +19,66 @@ _FIELD = re.compile(r"(?:\[(?P<bracketed>[^\]]*)\]|(?!\[)(?P<plain>(?:\\.|[^:\\]
 _PERMISSION = re.compile(r"(?:\[(?P<bracketed>[^\]]*)\]|(?!\[)(?P<plain>[^:/]*)):(?P<port>.*)")
 
 
-class ForwardEnds(NamedTuple):
-    """Both ends of a forward, each in the command line's spelling. A SOCKS proxy has no target."""
-
-    listen: str
-    target: str | None
-
-    def __str__(self) -> str:
-        return self.listen if self.target is None else f"{self.listen}:{self.target}"
-
-
 class ForwardText(NamedTuple):
-    """A line's words, joined with colons as on the command line, and whether they must include a target."""
+    """A line's kind, its words joined with colons as on the command line, and whether they need a target."""
 
+    kind: ForwardKind
     text: str
     needs_target: bool
 
 
 def local_line(line: Line) -> ForwardText:
     """Read a LocalForward line."""
-    return ForwardText(":".join(values.words(line, 2)), needs_target=True)
+    return ForwardText("local", ":".join(values.words(line, 2)), needs_target=True)
 
 
 def remote_line(line: Line) -> ForwardText:
     """Read a RemoteForward line, which asks for a SOCKS proxy if it has no target."""
-    # ssh takes an empty second word as no target.
-    if line.words[1:] == [""]:
-        return ForwardText(line.words[0], needs_target=False)
-    words = values.words(line, 2)
+    words = line.words[:1] if line.words[1:] == [""] else values.words(line, 2)  # ssh takes an empty target as none.
     text = ":".join(words)
     # One word is a SOCKS proxy's `[host:]port`, unless it has more fields and so is the spelling of -R.
-    return ForwardText(text, needs_target=len(words) == 2 or len(split_fields(text)) > 2)
+    return ForwardText("reverse", text, needs_target=len(words) == 2 or len(_split_fields(text)) > 2)
 
 
 def dynamic_line(line: Line) -> ForwardText:
     """Read a DynamicForward line."""
-    return ForwardText(values.word(line), needs_target=False)
+    return ForwardText("socks", values.word(line), needs_target=False)
 
 
-def parse(written: ForwardText, expand_path: Callable[[str], str]) -> ForwardEnds:
+def parse(written: ForwardText, expand_path: Callable[[str], str]) -> ForwardSpec:
     """Parse a forward as ssh does: by the number of its fields, and by which of them hold a `/` and so are paths.
 
     Raises Invalid.
     """
-    needs_target = written.needs_target
+    kind, text, needs_target = written
 
-    def path(field: str) -> str:
-        return _bracketed(expand_path(field), ":")
+    def end(*fields: str, is_target: bool = False) -> Endpoint:
+        if len(fields) == 1 and "/" in fields[0]:
+            return Endpoint(path=expand_path(fields[0]))
+        if is_target:
+            return Endpoint(fields[0], values.port(fields[1]))
+        return Endpoint((fields[0] or EVERY_ADDRESS) if len(fields) == 2 else "", values.port(fields[-1], lowest=0))
 
-    def listen(field: str) -> str:
-        return path(field) if "/" in field else str(values.port(field, lowest=0))
-
-    def listen_on(host: str, port: str) -> str:
-        return f"{_bracketed(host or '*', ':/')}:{values.port(port, lowest=0)}"
-
-    def target(host: str, port: str) -> str:
-        return f"{_bracketed(host, ':/')}:{values.port(port)}"
-
-    match split_fields(expand_variables(written.text)):
-        case [first] if not needs_target:
-            return ForwardEnds(listen(first), None)
-        case [first, socket] if "/" in socket:
-            return ForwardEnds(listen(first), path(socket))
-        case [host, port] if not needs_target:
-            return ForwardEnds(listen_on(host, port), None)
-        case [host, port, socket] if needs_target and "/" in socket and "/" not in host:
-            return ForwardEnds(listen_on(host, port), path(socket))
-        case [first, to_host, to_port] if needs_target:
-            return ForwardEnds(listen(first), target(to_host, to_port))
-        case [host, port, to_host, to_port] if needs_target:
-            return ForwardEnds(listen_on(host, port), target(to_host, to_port))
+    match _split_fields(expand_variables(text)):
+        case [listen, path] if "/" in path:
+            # ssh takes a DynamicForward that ends in a socket's path as a local forward to that socket.
+            return ForwardSpec("local" if kind == "socks" else kind, end(listen), end(path))
+        case [_] | [_, _] as fields if not needs_target:
+            return ForwardSpec(kind, end(*fields), None)
+        case [host, port, path] if needs_target and "/" in path and "/" not in host:
+            return ForwardSpec(kind, end(host, port), end(path))
+        case [_, _, _] | [_, _, _, _] as fields if needs_target:
+            return ForwardSpec(kind, end(*fields[:-2]), end(*fields[-2:], is_target=True))
     example = "8080 web:80" if needs_target else "1080 or 127.0.0.1:1080"
     raise Invalid(f"needs a value like {example}, with IPv6 in brackets.")
 
 
-def split_fields(text: str) -> list[str]:
+def _split_fields(text: str) -> list[str]:
     """Return the fields between colons, without brackets and backslashes. There are none if `text` is malformed."""
-    fields = []
-    position = 0
-    while position < len(text):
-        found = _FIELD.match(text, position)
-        if not found:
-            return []
-        fields.append(found["bracketed"] or re.sub(r"\\(.)", r"\1", found["plain"] or ""))
-        position = found.end()
-    return fields
-
-
-def _bracketed(field: str, special: str) -> str:
-    """Put brackets around a field that would otherwise be lost, split or taken for a path."""
-    return f"[{field}]" if not field or any(character in field for character in special) else field
+    found = list(_FIELD.finditer(text))[:-1]  # The last match is the empty one at the end of the text.
+    if "".join(field[0] for field in found) != text:
+        return []
+    return [field["bracketed"] or re.sub(r"\\(.)", r"\1", field["plain"] or "") for field in found]
 
 
 def permissions(line: Line) -> tuple[str, ...]:
@@ -134,10 +106,7 @@ def permits_remote_open(entries: Sequence[str], host: str, port: int) -> bool:
     As in ssh, the host is compared as the client wrote it, with no lookup and no folding of case. `*` stands for a
     whole host or a whole port, and is not a pattern.
     """
-    if tuple(entries) == ("any",):
-        return True
-    for found in filter(None, map(_PERMISSION.fullmatch, entries)):
-        permitted_host = found["bracketed"] or found["plain"]
-        if permitted_host in ("*", host) and found["port"] in ("*", str(port)):
-            return True
-    return False
+    permitted = {
+        (found["bracketed"] or found["plain"], found["port"]) for found in map(_PERMISSION.fullmatch, entries) if found
+    }
+    return "any" in entries or not permitted.isdisjoint(product(("*", host), ("*", str(port))))

@@ -1,21 +1,16 @@
-"""The table of every keyword that ssh knows, each with the parser of its value.
+"""The table of every keyword that ssh knows, with the parser of its value and ssh's default.
 
-A keyword is defined once. Those that steer the reading, or that several results depend on, are defined here. One that
-decides a single field of `HostConfig` is defined with that field, in `host_config`.
+The rest of the resolver refers to a keyword by its name in this table, which is how ssh's manual spells it.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from difflib import get_close_matches
-from typing import Generic, TypeVar
+from typing import Any, NamedTuple
 
 from tunnelkit.model.patterns import matches
-from tunnelkit.ssh.ssh_config import forwards, values
-from tunnelkit.ssh.ssh_config.match import parse_conditions
+from tunnelkit.ssh.ssh_config import forwards, match, values
 from tunnelkit.ssh.ssh_config.syntax import Invalid, Line, about
-from tunnelkit.ssh.ssh_config.values import flag, word
-
-T_co = TypeVar("T_co", covariant=True)
+from tunnelkit.ssh.ssh_config.values import choice, command, flag, list_or_none, number, switch, time, word
 
 _MAX_SHOWN = 64
 """How much of an unknown keyword is compared and shown, in characters. It is twice the longest real one."""
@@ -24,75 +19,13 @@ _MIN_LIKENESS = 0.75
 """How like a keyword a word must be to count as a misspelling of it. Base64 text stays well below this."""
 
 
-@dataclass(frozen=True, eq=False)
-class Keyword(Generic[T_co]):
-    """A keyword as ssh's manual spells it, and the parser that gives its value a type."""
+class Keyword(NamedTuple):
+    """How a keyword's value is read, what it is if no line gives one, and any older names or vendors' names for it."""
 
-    name: str
-    parser: Callable[[Line], T_co]
+    parser: Callable[[Line], object]
+    default: object = None
+    aliases: str = ""
 
-    def parse(self, line: Line) -> T_co:
-        """Return the line's value. Raises Invalid, with a message that starts with the keyword."""
-        with about(self.name):
-            if not line.rest:
-                raise Invalid(values.NEEDS_VALUE)
-            return self.parser(line)
-
-
-KEYWORDS: dict[str, Keyword[object]] = {}
-"""Every keyword, by each of its spellings in lower case."""
-
-
-def define(spellings: str, parser: Callable[[Line], T_co]) -> Keyword[T_co]:
-    """Add a keyword to the table. `spellings` has its name, and then any older names and those of vendors."""
-    keyword = Keyword(spellings.split()[0], parser)
-    KEYWORDS.update(dict.fromkeys(spellings.lower().split(), keyword))
-    return keyword
-
-
-ADDRESS_FAMILY = define("AddressFamily", values.address_family)
-CANONICAL_DOMAINS = define("CanonicalDomains", values.domains)
-CANONICALIZE_FALLBACK_LOCAL = define("CanonicalizeFallbackLocal", flag)
-CANONICALIZE_HOSTNAME = define("CanonicalizeHostname", values.canonicalize)
-CANONICALIZE_MAX_DOTS = define("CanonicalizeMaxDots", values.number)
-CANONICALIZE_PERMITTED_CNAMES = define("CanonicalizePermittedCNAMEs", values.cname_rules)
-CERTIFICATE_FILE = define("CertificateFile", word)
-CLEAR_ALL_FORWARDINGS = define("ClearAllForwardings", flag)
-CONTROL_MASTER = define("ControlMaster", values.switch("ask", "auto", "autoask"))
-CONTROL_PATH = define("ControlPath", word)
-DYNAMIC_FORWARD = define("DynamicForward", forwards.dynamic_line)
-FORWARD_AGENT = define("ForwardAgent", values.flag_or_path)
-HOST = define("Host", values.host_patterns)
-HOST_KEY_ALIAS = define("HostKeyAlias", word)
-HOST_NAME = define("HostName", word)
-IDENTITY_AGENT = define("IdentityAgent", word)
-IDENTITY_FILE = define("IdentityFile IdentityFile2", word)
-IGNORE_UNKNOWN = define("IgnoreUnknown", word)
-INCLUDE = define("Include", values.words)
-KNOWN_HOSTS_COMMAND = define("KnownHostsCommand", values.command)
-LOCAL_FORWARD = define("LocalForward", forwards.local_line)
-MATCH = define("Match", lambda line: parse_conditions(line.words))
-PORT = define("Port", lambda line: values.port(word(line)))
-PREFERRED_AUTHENTICATIONS = define("PreferredAuthentications", word)
-PROXY_COMMAND = define("ProxyCommand", values.command)
-PROXY_JUMP = define("ProxyJump", values.hops)
-REFUSE_CONNECTION = define("RefuseConnection", word)
-REKEY_LIMIT = define("RekeyLimit", values.rekey_limit)
-REMOTE_FORWARD = define("RemoteForward", forwards.remote_line)
-SESSION_TYPE = define("SessionType", values.session_type)
-TAG = define("Tag", word)
-TUNNEL = define("Tunnel", values.switch("point-to-point", "ethernet"))
-USER = define("User", word)
-USER_KNOWN_HOSTS_FILE = define("UserKnownHostsFile", values.list_or_none)
-
-LOGIN_METHODS = {
-    "publickey": define("PubkeyAuthentication DSAAuthentication", values.switch("unbound", "host-bound")),
-    "keyboard-interactive": define(
-        "KbdInteractiveAuthentication ChallengeResponseAuthentication SkeyAuthentication TISAuthentication", flag
-    ),
-    "password": define("PasswordAuthentication", flag),
-}
-"""The ways to log in that tunnelkit has, in ssh's order, each with the keyword that can switch it off."""
 
 # These keywords are accepted with any value, which is dropped. The list includes those that only Debian, RHEL or macOS
 # know, and those that ssh has retired but still lets pass.
@@ -106,22 +39,109 @@ _IGNORED = """
     SyslogFacility TCPKeepAlive TunnelDevice UpdateHostKeys UseBlacklistedKeys UseKeychain UsePrivilegedPort
     UserKnownHostsFile2 UseRoaming UseRsh VersionAddendum VisualHostKey WarnWeakCrypto XAuthLocation
 """
-for _name in _IGNORED.split():
-    define(_name, lambda line: None)
+
+KEYWORDS = dict.fromkeys(_IGNORED.split(), Keyword(lambda line: None)) | {
+    # The structure of the files.
+    "Host": Keyword(lambda line: line.words and values.words(line)),  # With only a comment, it matches no host.
+    "IgnoreUnknown": Keyword(word, ""),
+    "Include": Keyword(values.words),
+    "Match": Keyword(match.conditions),
+    "RefuseConnection": Keyword(word),
+    "Tag": Keyword(word),
+    # The host's name.
+    "CanonicalDomains": Keyword(values.domains, ()),
+    "CanonicalizeFallbackLocal": Keyword(flag, True),
+    "CanonicalizeHostname": Keyword(choice("yes", "no", "always"), "no"),
+    "CanonicalizeMaxDots": Keyword(number, 1),
+    "CanonicalizePermittedCNAMEs": Keyword(values.cname_rules, ()),
+    "HostName": Keyword(word, "%h"),
+    # The way to the host.
+    "AddressFamily": Keyword(choice("any", "inet", "inet6"), "any"),
+    "BindAddress": Keyword(word),
+    "BindInterface": Keyword(word),
+    "ConnectionAttempts": Keyword(number, 1),
+    "ConnectTimeout": Keyword(time),
+    "ControlMaster": Keyword(switch("ask", "auto", "autoask"), False),
+    "ControlPath": Keyword(values.path_or_none),
+    "Port": Keyword(lambda line: values.port(word(line)), 22),
+    "ProxyCommand": Keyword(command),
+    "ProxyJump": Keyword(values.hops, ()),
+    "ProxyUseFdpass": Keyword(flag, False),
+    # The link.
+    "CASignatureAlgorithms": Keyword(word),
+    "Ciphers": Keyword(word),
+    "Compression": Keyword(flag, False),
+    "HostKeyAlgorithms": Keyword(word),
+    "KexAlgorithms": Keyword(word),
+    "MACs": Keyword(word),
+    "PubkeyAcceptedAlgorithms": Keyword(word, aliases="PubkeyAcceptedKeyTypes"),
+    "RekeyLimit": Keyword(values.rekey_limit),
+    "ServerAliveCountMax": Keyword(number),
+    "ServerAliveInterval": Keyword(time, aliases="ProtocolKeepAlives SetupTimeout"),
+    # Trust in the host.
+    "CheckHostIP": Keyword(flag, False),
+    "GlobalKnownHostsFile": Keyword(list_or_none, ("/etc/ssh/ssh_known_hosts", "/etc/ssh/ssh_known_hosts2")),
+    "HashKnownHosts": Keyword(flag, False),
+    "HostKeyAlias": Keyword(lambda line: values.lower_ascii(word(line))),
+    "KnownHostsCommand": Keyword(command),
+    "NoHostAuthenticationForLocalhost": Keyword(flag, False),
+    "RequiredRSASize": Keyword(number, 1024, aliases="RSAMinSize"),
+    "RevokedHostKeys": Keyword(values.path_or_none),
+    "StrictHostKeyChecking": Keyword(choice("ask", "yes", "accept-new", "no", off="no")),
+    "UserKnownHostsFile": Keyword(list_or_none, ("~/.ssh/known_hosts", "~/.ssh/known_hosts2")),
+    "VerifyHostKeyDNS": Keyword(switch("ask"), False),
+    # The login.
+    "BatchMode": Keyword(flag, False),
+    "CertificateFile": Keyword(values.path_or_none),
+    "IdentitiesOnly": Keyword(flag, False),
+    "IdentityAgent": Keyword(word, "SSH_AUTH_SOCK"),
+    "IdentityFile": Keyword(values.path_or_none, aliases="IdentityFile2"),
+    "KbdInteractiveAuthentication": Keyword(
+        flag, True, aliases="ChallengeResponseAuthentication SkeyAuthentication TISAuthentication"
+    ),
+    "NumberOfPasswordPrompts": Keyword(number, 3),
+    "PasswordAuthentication": Keyword(flag, True),
+    "PreferredAuthentications": Keyword(word, "publickey,keyboard-interactive,password"),
+    "PubkeyAuthentication": Keyword(switch("unbound", "host-bound"), True, aliases="DSAAuthentication"),
+    "User": Keyword(word),
+    # The forwards.
+    "ClearAllForwardings": Keyword(flag, False),
+    "DynamicForward": Keyword(forwards.dynamic_line),
+    "ExitOnForwardFailure": Keyword(flag, False),
+    "ForwardAgent": Keyword(values.flag_or_path, False),
+    "GatewayPorts": Keyword(flag, False),
+    "LocalForward": Keyword(forwards.local_line),
+    "PermitRemoteOpen": Keyword(forwards.permissions, ("any",)),
+    "RemoteForward": Keyword(forwards.remote_line),
+    "Tunnel": Keyword(switch("point-to-point", "ethernet"), False),
+    # The session, where one is opened.
+    "ForkAfterAuthentication": Keyword(flag, False),
+    "RemoteCommand": Keyword(command),
+    "RequestTTY": Keyword(choice("auto", "no", "yes", "force"), "auto"),
+    "SessionType": Keyword(choice("default", "none", "subsystem"), "default"),
+    "StdinNull": Keyword(flag, False),
+}
+
+_NAMES = {spelling.lower(): name for name, keyword in KEYWORDS.items() for spelling in (name, *keyword.aliases.split())}
+"""The name of the keyword that each spelling stands for. The spellings are in lower case."""
 
 
-def find(line: Line, ignore_unknown: str) -> Keyword[object] | None:
-    """Return the line's keyword, or None for an unknown one that may be skipped. Raises Invalid for any other."""
-    if line.keyword in KEYWORDS:
-        return KEYWORDS[line.keyword]
+def parse(line: Line, ignore_unknown: str) -> tuple[str, Any]:
+    """Return the name of a line's keyword, and its value. The value is None if the line is to have no effect.
+
+    Raises Invalid for a bad value, and for an unknown keyword that no pattern in `ignore_unknown` matches.
+    """
+    if name := _NAMES.get(line.keyword):
+        with about(name):
+            if not line.rest:
+                raise Invalid(values.NEEDS_VALUE)
+            return name, KEYWORDS[name].parser(line)
     # Each vendor has GSSAPI keywords of its own, so the whole family is skipped.
-    if line.keyword.startswith("gssapi") or (
-        ignore_unknown and matches(line.keyword, ignore_unknown.lower().split(","))
-    ):
-        return None
+    is_listed = ignore_unknown and matches(line.keyword, ignore_unknown.lower().split(","))
+    if is_listed or line.keyword.startswith("gssapi"):
+        return line.keyword, None
     # Only a word that is nearly a keyword is safe to show, because any other may be part of a secret.
-    spelling = line.keyword[:_MAX_SHOWN]
-    if near := get_close_matches(spelling, KEYWORDS, n=1, cutoff=_MIN_LIKENESS):
-        meant = KEYWORDS[near[0]].name
-        raise Invalid(f"unknown keyword {spelling!r}. Did you mean {meant}? If not, list it in IgnoreUnknown.")
+    typed = line.keyword[:_MAX_SHOWN]
+    if near := get_close_matches(typed, _NAMES, n=1, cutoff=_MIN_LIKENESS):
+        raise Invalid(f"unknown keyword {typed!r}. Did you mean {_NAMES[near[0]]}? If not, list it in IgnoreUnknown.")
     raise Invalid("unknown keyword. Correct it, or list it in an earlier IgnoreUnknown line.")

@@ -4,10 +4,10 @@ import os
 import socket
 import struct
 import sys
+from collections.abc import Iterator
 from ipaddress import IPv4Address, IPv6Address, ip_address
 
 from tunnelkit.errors import GatewayError
-from tunnelkit.ssh.ssh_config.values import AddressFamily
 
 FAMILIES = {"any": socket.AF_UNSPEC, "inet": socket.AF_INET, "inet6": socket.AF_INET6}
 """The socket family for each value of AddressFamily."""
@@ -18,7 +18,7 @@ _IFREQ = struct.Struct("16sH22x")
 _IFF_UP = 1
 
 
-def look_up(name: str, family: AddressFamily) -> str | None:
+def look_up(name: str, family: str) -> str | None:
     """Return the name at the end of `name`'s CNAME records, or None if it does not resolve.
 
     As in ssh, a name server that does not answer counts as a name that does not resolve. A failure of this machine,
@@ -43,29 +43,21 @@ def interface_addresses(name: str) -> list[str]:
     As in ssh, loopback and link-local addresses come last, so bind to the first that has the right family. A link-local
     IPv6 address has its zone, as in `fe80::1%eth0`. Blocks, and raises OSError if the system cannot list interfaces.
     """
-    addresses = addresses_by_interface().get(name, [])
+    addresses = [address for interface, address in local_addresses() if interface == name]
     addresses.sort(key=lambda address: address.is_loopback or (address.version == 6 and address.is_link_local))
     return [str(address) for address in addresses]
 
 
-def addresses_by_interface() -> dict[str, list[IPv4Address | IPv6Address]]:
-    """Return the addresses of every interface that is up. Raises OSError if the system cannot list interfaces."""
+def local_addresses() -> Iterator[tuple[str, IPv4Address | IPv6Address]]:
+    """Yield each address of each interface that is up, after that interface's name. Raises OSError."""
     # This import is lazy because it runs a program to find the C library, and few configs need it.
     import ifaddr
 
-    interfaces: dict[str, list[IPv4Address | IPv6Address]] = {}
     for adapter in ifaddr.get_adapters():
-        if not _is_up(adapter.name):
-            continue
-        addresses = interfaces.setdefault(adapter.nice_name, [])
-        for entry in adapter.ips:
-            if isinstance(entry.ip, str):
-                addresses.append(ip_address(entry.ip))
-            else:
-                text, _, scope = entry.ip
-                zone = scope if sys.platform == "win32" else adapter.name
-                addresses.append(ip_address(f"{text}%{zone}" if scope else text))
-    return interfaces
+        for entry in adapter.ips if _is_up(adapter.name) else ():
+            text, _, scope = (entry.ip, 0, 0) if isinstance(entry.ip, str) else entry.ip
+            zone = scope if sys.platform == "win32" else adapter.name
+            yield adapter.nice_name, ip_address(f"{text}%{zone}" if scope else text)
 
 
 def _is_up(name: str) -> bool:

@@ -19,8 +19,9 @@ MAX_LINE = 16_384
 """The longest line, in characters. It is far more than any command needs, and bounds the work of each pattern."""
 
 _KEYWORD = re.compile(r'(?:"([^"]*)"|([^ \t=]*)[ \t]*=?)[ \t]*')
-# A piece of a word is an escaped character, a run of ordinary ones, or any other single character.
-_PIECE = re.compile(r"""\\["'\\ ]|[^"'\\ \t]+|.""", re.DOTALL)
+# A piece of a word is an escaped character, a quoted run, or an ordinary character. A lone quote is an unclosed one.
+_PIECE = r"""\\["'\\ ]|"(?:\\["'\\]|[^"])*+"|'(?:\\["'\\]|[^'])*+'|[^"'\\ \t]+|\\"""
+_WORD = re.compile(rf"""(?:{_PIECE})++|["']""")
 _KEY_OPENINGS = ("-----BEGIN", "---- BEGIN", "PuTTY-User-Key-File", "ssh-", "ecdsa-sha2-")
 
 
@@ -88,26 +89,17 @@ def split_words(text: str, *, comments: bool = True) -> list[str]:
 
     Unlike in a shell, a backslash before an ordinary character stays. A `#` starts a comment only at a word's start.
     """
-    words: list[str] = []
-    quote = ""
-    between = True
-    for piece in _PIECE.findall(text):
-        if not quote and piece in (" ", "\t"):
-            between = True
-            continue
-        if between:
-            if comments and piece.startswith("#"):
-                break
-            words.append("")
-            between = False
-        if piece == quote:
-            quote = ""
-        elif not quote and piece in ('"', "'"):
-            quote = piece
-        elif piece[0] == "\\" and not (quote and piece == "\\ "):
-            words[-1] += piece[-1]
-        else:
-            words[-1] += piece
-    if quote:
-        raise Invalid("a quote is not closed. Close it, or put a backslash before it.")
+    words = []
+    for written in _WORD.findall(text):
+        if comments and written.startswith("#"):
+            break
+        if written in ('"', "'"):
+            raise Invalid("a quote is not closed. Close it, or put a backslash before it.")
+        words.append("".join(map(_unquoted, re.findall(_PIECE, written))))
     return words
+
+
+def _unquoted(piece: str) -> str:
+    if piece.startswith(('"', "'")):
+        return re.sub(r"""\\(["'\\])""", r"\1", piece[1:-1])
+    return piece[-1] if piece.startswith("\\") else piece

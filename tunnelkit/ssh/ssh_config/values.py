@@ -5,18 +5,10 @@ Each raises Invalid for a bad value, with a message that reads on from the keywo
 
 import re
 import socket
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Literal, TypeVar, get_args
 
 from tunnelkit.ssh.ssh_config.syntax import Invalid, Line
-
-T = TypeVar("T", bound=str)
-
-AddressFamily = Literal["any", "inet", "inet6"]
-HostKeyChecking = Literal["ask", "yes", "accept-new", "no"]
-SessionType = Literal["default", "none", "subsystem"]
-RequestTTY = Literal["auto", "no", "yes", "force"]
 
 NEEDS_VALUE = "needs a value. Add one, or remove the line."
 
@@ -42,8 +34,6 @@ _HOP = re.compile(
 
 _SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 _SIZE_UNITS = "bkmgtpe"  # Each unit is 1024 times the one before.
-_YES_OR_NO = {"true": "yes", "false": "no"}
-"""ssh takes these two words wherever it takes `yes` and `no`."""
 
 
 def words(line: Line, most: int | None = None) -> list[str]:
@@ -60,9 +50,9 @@ def word(line: Line) -> str:
     return words(line, 1)[0]
 
 
-def host_patterns(line: Line) -> list[str]:
-    """Parse the patterns of a Host line. ssh allows a line with only a comment, which matches no host."""
-    return words(line) if line.words else []
+def path_or_none(line: Line) -> str:
+    """Parse one word, which is empty for `none`."""
+    return "" if word(line).lower() == "none" else word(line)
 
 
 def list_or_none(line: Line) -> list[str]:
@@ -104,33 +94,28 @@ def lower_ascii(name: str) -> str:
 
 
 def command(line: Line) -> str:
-    """Return the rest of the line, with its quotes and any comment."""
-    return line.rest.lstrip(" \t=")
+    """Return the rest of the line, with its quotes and any comment. It is empty for `none`."""
+    if not (text := line.rest.lstrip(" \t=")):
+        raise Invalid(NEEDS_VALUE)
+    return "" if text.lower() == "none" else text
 
 
-def choice(names: Sequence[T], **synonyms: str) -> Callable[[Line], T]:
+def choice(*names: str, **synonyms: str) -> Callable[[Line], str]:
     """Return a parser for one of these `names`, in any case. `synonyms` maps further spellings to a name."""
+    meanings = {"true": "yes", "false": "no"} | synonyms  # ssh takes these two wherever it takes `yes` and `no`.
 
-    def parse(line: Line) -> T:
+    def parse(line: Line) -> str:
         text = word(line).lower()
-        for name in names:
-            if name == (_YES_OR_NO | synonyms).get(text, text):
-                return name
-        raise Invalid(f"must be one of: {', '.join([*names, *synonyms])}.")
+        if (name := meanings.get(text, text)) not in names:
+            raise Invalid(f"must be one of: {', '.join([*names, *synonyms])}.")
+        return name
 
     return parse
 
 
-address_family: Callable[[Line], AddressFamily] = choice(get_args(AddressFamily))
-host_key_checking: Callable[[Line], HostKeyChecking] = choice(get_args(HostKeyChecking), off="no")
-session_type: Callable[[Line], SessionType] = choice(get_args(SessionType))
-request_tty: Callable[[Line], RequestTTY] = choice(get_args(RequestTTY))
-canonicalize = choice(("yes", "no", "always"))
-
-
 def switch(*also_on: str) -> Callable[[Line], bool]:
     """Return a parser for `yes` or `no`, which takes the words `also_on` as yes too."""
-    parse = choice(("yes", "no", *also_on))
+    parse = choice("yes", "no", *also_on)
     return lambda line: parse(line) != "no"
 
 
@@ -195,7 +180,7 @@ def _rekey_size(text: str) -> int:
 
 def hops(line: Line) -> list[str]:
     """Split a ProxyJump line into jump hosts, which `hop` checks later. The list is empty for `none`."""
-    text = command(line).partition("#")[0].strip(" \t\"'")
+    text = (command(line) or "none").partition("#")[0].strip(" \t\"'")
     if text.lower() == "none":
         return []
     *earlier, last = (part.strip() for part in text.split(","))
