@@ -11,7 +11,7 @@ import pytest
 import tunnelkit
 from tests.lab.target import dial, exchange, is_reset
 from tests.lab.waiting import free_port, until
-from tunnelkit.engine import shutdown
+from tunnelkit.engine import ending
 
 
 def script(sshd, echo, body, **options):
@@ -58,7 +58,7 @@ def test_leaving_waits_neither_for_an_idle_client_nor_for_a_chatty_one(sshd, ech
             while sock.send(b"a") and sock.recv(1):
                 pass
 
-    monkeypatch.setattr(shutdown, "FLUSH_PATIENCE", 3600)  # so a wait for any deadline would hang this test
+    monkeypatch.setattr(ending, "GRACE", 3600)  # so a wait for any deadline would hang this test
     with (
         ThreadPoolExecutor() as pool,
         tunnelkit.open(sshd.address, echo.address, drain=3600, **sshd.settings) as tunnel,
@@ -129,7 +129,7 @@ def test_leaving_waits_for_an_upload_that_is_still_moving(sshd, make_link, make_
     async def collect(reader, writer):
         got.append(len(await reader.read()))
 
-    monkeypatch.setattr(shutdown, "FLUSH_PATIENCE", 1)
+    monkeypatch.setattr(ending, "GRACE", 1)
     link = make_link(sshd, rate=700_000, queue=65536)
     with tunnelkit.open(link.address, make_target(collect).address, drain=60, **sshd.settings) as tunnel:
         with dial(tunnel.port) as sock:

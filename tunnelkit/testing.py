@@ -159,7 +159,11 @@ async def _run_far_end(session: asyncssh.SSHServerProcess[bytes]) -> None:
 class DemoGateway(Gateway):
     """The gateway of `tunnelkit demo`. It also runs the far end of `resume`, which knows nothing of `routes`."""
 
-    _session_options: ClassVar[Mapping[str, object]] = {"process_factory": _run_far_end, "encoding": None}
+    _session_options: ClassVar[Mapping[str, object]] = {
+        "process_factory": _run_far_end,
+        "encoding": None,
+        "server_version": launch.DEMO_SERVER,
+    }
 
 
 class _LinkServer(asyncssh.SSHServer):

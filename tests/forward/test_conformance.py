@@ -262,11 +262,17 @@ def test_a_dead_link_resets_the_target_of_a_reverse_forward(through, link):
 
 
 @kinds(OWN_LISTENER + RESUMING)
-def test_what_was_written_just_before_leaving_arrives(through):
+def test_what_was_written_just_before_leaving_arrives(through, kind):
     got = []
 
     async def collect(reader, writer):
-        got.append(len(await reader.read()))
+        size, ending = 0, "eof"
+        try:
+            while data := await reader.read(MIB):
+                size += len(data)
+        except ConnectionResetError:
+            ending = "reset"
+        got.append((size, ending))
 
     path = through(collect)
     with path.dial() as idle, path.dial() as left_open:
@@ -277,7 +283,8 @@ def test_what_was_written_just_before_leaving_arrives(through):
         until(lambda: len(got) == 3)
         with contextlib.suppress(ConnectionResetError):
             assert idle.recv(1) == b""
-    assert sorted(got) == [0, 1000, 3 * MIB]
+    unfinished = "reset" if kind in RESUMING else "eof"  # Plain SSH cannot carry a reset.
+    assert sorted(got) == [(0, unfinished), (1000, unfinished), (3 * MIB, "eof")]
 
 
 @kinds(TCP_CLIENT + RESUMING)

@@ -77,11 +77,11 @@ async def test_its_port_is_free_again_however_late_an_add_is_cancelled(sshd, lin
         adding.cancel()
         await asyncio.wait([adding])
         if not adding.cancelled():
-            await engine.remove(adding.result())
+            await engine.remove(*adding.result())
         assert engine.status().forwards == []
         await ssh.ping()  # Requests are answered in order, so the gateway has listened by now.
         await eventually(lambda: not is_listening(port))
-        await engine.remove(await engine.add(spec))
+        await engine.remove(*await engine.add(spec))
 
 
 def test_the_limit_holds_for_clients_that_come_at_once_and_each_that_is_dropped_is_counted(sshd, link, echo, stack):

@@ -18,7 +18,7 @@ def check(data):
     from tunnelkit.resume.protocol.streams import FIRST_CREDIT, Streams
 
     size, accepted = 1 + int.from_bytes(data[:1]), []
-    near, far = Streams(lambda: None), Streams(lambda: None, accepted.append)
+    near, far = Streams(lambda: None, [].append), Streams(lambda: None, [].append, accepted.append)
     near.open(b"target").write(bytes(FIRST_CREDIT + 1))
     for end in (near, far):
         end.attach(lane := Lane(1, lambda data: None, lambda: None))

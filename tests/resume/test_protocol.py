@@ -58,7 +58,7 @@ class Channel:
 class World:
     def __init__(self, seed):
         self.rng, self.numbers = random.Random(seed), itertools.count(1)
-        self.near, self.far = Streams(lambda: None), Streams(lambda: None, self.accept)
+        self.near, self.far = Streams(lambda: None, [].append), Streams(lambda: None, [].append, self.accept)
         self.live, self.stale = [], []
         self.near_sides, self.far_sides = {}, {}
 
@@ -187,7 +187,7 @@ def test_any_bytes_are_taken_or_are_a_protocol_error(pieces):
     ids=["a large frame", "beyond its credit", "far ahead", "a false receipt"],
 )
 def test_every_limit_holds(data):
-    far, lane = Streams(lambda: None, lambda stream: None), Lane(1, lambda data: None, lambda: None)
+    far, lane = Streams(lambda: None, [].append, [].append), Lane(1, lambda data: None, lambda: None)
     far.attach(lane)
     with pytest.raises(ProtocolError):
         far.receive(lane, data)

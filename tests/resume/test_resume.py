@@ -316,17 +316,17 @@ def test_a_client_that_is_stuck_sending_hears_of_the_targets_reset(resuming, ech
             read_all(sock)
 
 
-def test_closing_during_an_outage_warns_of_what_was_not_delivered(resuming, link, echo, caplog):
-    tunnel = resuming(echo.address, drain=0)
-    with dial(tunnel.port) as sock:
-        assert echoes(sock)
-        link.take_down()
-        until(lambda: not tunnel.status().ready)
-        before = tunnel.status().bytes_sent
-        sock.sendall(b"last words")
-        until(lambda: tunnel.status().bytes_sent > before)
-    tunnel.close()
-    assert "may not have arrived" in caplog.text
+async def test_closing_during_an_outage_raises_for_what_was_not_delivered(server, link, echo):
+    async with tunnelkit.open(link.address, echo.address, resume=True, drain=0, **server.settings) as tunnel:
+        with dial(tunnel.port) as sock:
+            assert await asyncio.to_thread(echoes, sock)
+            link.take_down()
+            await eventually(lambda: not tunnel.status().ready)
+            before = tunnel.status().bytes_sent
+            sock.sendall(b"last words")
+            await eventually(lambda: tunnel.status().bytes_sent > before)
+        with pytest.raises(tunnelkit.UndeliveredError, match="the link is down"):
+            await tunnel.aclose()
 
 
 def test_a_gateway_that_is_out_is_not_dialled_for_its_connections(server, make_sshd, echo, caplog):

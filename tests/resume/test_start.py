@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -68,10 +69,18 @@ def test_where_python_cannot_be_run_the_start_fails_with_the_cause(make_sshd, li
 
 
 def test_an_old_python_is_named(make_sshd, home):
-    script(home / "python3", "echo :tunnelkit python:3:6; cat")
-    server = reconfigured(make_sshd(), PATH=f"{home}:/usr/bin:/bin")
+    script(home / "python3", "echo :tunnelkit python:3:6; /bin/cat")
+    server = reconfigured(make_sshd(), PATH=home)
     with pytest.raises(tunnelkit.TargetError, match=r"Its python3 is 3\.6"):
         tunnelkit.start(server.address, resume=True, **server.settings)
+
+
+@pytest.mark.parametrize("name", ["python", "python3.12"])
+def test_a_python_by_another_name_is_found(make_sshd, home, echo, name):
+    script(home / name, f'exec {sys.executable} "$@"')
+    server = reconfigured(make_sshd(), PATH=home)
+    with command.Running("open", server.address, echo.address, "--resume", "--json", *server.flags) as process:
+        assert exchange(process.ready()["forwards"][0]["port"]) == b"ping" and server.far_ends
 
 
 def test_a_start_that_fails_for_another_cause_leaves_no_far_end(make_sshd, echo):
@@ -138,6 +147,6 @@ def test_the_oldest_and_the_newest_python_as_an_ordinary_user_through_a_jump_hos
 
 def test_a_python_that_hangs_up_at_once_is_no_bug_of_ours(make_sshd, home):
     script(home / "python3", "echo :tunnelkit python:3:12")
-    server = reconfigured(make_sshd(), PATH=f"{home}:/usr/bin:/bin")
+    server = reconfigured(make_sshd(), PATH=home)
     with pytest.raises(tunnelkit.TargetError, match="did not start"):
         tunnelkit.start(server.address, resume=True, **server.settings)

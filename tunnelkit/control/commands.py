@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Concatenate, Generic, NotRequired, ParamSpec, 
 import anyio
 
 from tunnelkit.control.lending import LentStreams
-from tunnelkit.errors import GatewayError, SettingsError, TunnelError
+from tunnelkit.errors import GatewayError, SettingsError, TunnelError, UndeliveredError
 from tunnelkit.model.addresses import ForwardKind, ForwardSpec, parse_forward, parse_target
 from tunnelkit.model.events import Audience
 from tunnelkit.model.status import ForwardStatus, Reloaded, RemoteResult, Status
@@ -22,6 +22,7 @@ from tunnelkit.relay.remote import STDERR, RemoteCommand
 if TYPE_CHECKING:  # A caller needs only the table. It loads neither asyncssh nor pydantic.
     from tunnelkit.config.plan import ForwardJson, PlanJson
     from tunnelkit.engine.engine import Engine
+    from tunnelkit.forward.base import Forward
 
 log = logging.getLogger(__name__)
 
@@ -126,7 +127,7 @@ async def describe(caller: Caller) -> Description:
 
 @_command()
 async def forward(caller: Caller, target: str, kind: ForwardKind) -> ForwardStatus:
-    added = await caller.engine.add(spec_of(target, kind))
+    (added,) = await caller.engine.add(spec_of(target, kind))
     return added.status()
 
 
@@ -134,14 +135,13 @@ async def forward(caller: Caller, target: str, kind: ForwardKind) -> ForwardStat
 async def add(caller: Caller, specs: "Sequence[ForwardJson]", is_lent: bool) -> list[ForwardStatus]:
     """Add all of these forwards, or none. Those that are lent go when the caller hangs up."""
     from tunnelkit.config.plan import forward_from_json
-    from tunnelkit.engine.rearranging import add_all
 
     engine = caller.engine
-    added = await add_all(engine, [*map(forward_from_json, specs)], {} if is_lent else caller.memory.recall())
+    added = await engine.add(*map(forward_from_json, specs), remembered={} if is_lent else caller.memory.recall())
     if is_lent:
         for each in added:
             each.is_lent = True
-            caller.held.callback(engine.tasks.spawn, engine.remove, each)
+            caller.held.callback(engine.tasks.spawn, _take_back, engine, each)
     else:
         _note_ports(caller)
     return [each.status() for each in added]
@@ -276,6 +276,13 @@ async def exit_status(caller: Caller, number: int) -> int:
 @_command(on_socket=True)
 async def close_stream(caller: Caller, number: int) -> None:
     await caller.streams.close(number)
+
+
+async def _take_back(engine: "Engine", lent: "Forward") -> None:
+    try:
+        await engine.remove(lent)
+    except UndeliveredError as error:  # Its borrower has gone, so only the log is left to tell.
+        log.error("%s", error)
 
 
 def _note_ports(caller: Caller) -> None:

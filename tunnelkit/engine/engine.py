@@ -1,19 +1,19 @@
 """The engine behind every tunnel. `api/` and `service/` drive it; programs never see it."""
 
+import asyncio
 import contextlib
 import copy
 import logging
-import math
 import os
-from collections.abc import Mapping, Sequence
-from functools import partial
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
 import anyio
 import anyio.lowlevel
 
 from tunnelkit.config.plan import Plan
-from tunnelkit.engine import shutdown
+from tunnelkit.engine.change import ForwardChange
+from tunnelkit.engine.ending import GRACE, Ending, settle
 from tunnelkit.engine.forwards import ForwardSet
 from tunnelkit.engine.gateways import GatewaySet, first_retries
 from tunnelkit.engine.idleness import Idleness
@@ -21,7 +21,15 @@ from tunnelkit.engine.lifecycle import Lifecycle, Phase
 from tunnelkit.engine.reporter import Reporter
 from tunnelkit.engine.services import Services
 from tunnelkit.engine.summaries import summary
-from tunnelkit.errors import GatewayError, ListenError, TunnelError, our_bug, tunnel_closed, tunnel_forked
+from tunnelkit.errors import (
+    GatewayError,
+    ListenError,
+    TunnelError,
+    UndeliveredError,
+    our_bug,
+    tunnel_closed,
+    tunnel_forked,
+)
 from tunnelkit.forward.admission import Admission
 from tunnelkit.forward.base import Forward, Resources
 from tunnelkit.links.keeper import LinkChange
@@ -35,8 +43,9 @@ from tunnelkit.relay.relay import RelayCommons
 from tunnelkit.relay.remote import RemoteStream
 from tunnelkit.relay.sessions import Sessions
 from tunnelkit.relay.stream import Stream, StreamSet
+from tunnelkit.relay.upstream import Upstream
 from tunnelkit.runtime.fork import Owner, keep_loop_from_forks
-from tunnelkit.runtime.tasks import Changes, TaskScope
+from tunnelkit.runtime.tasks import Arguments, Changes, TaskScope
 from tunnelkit.runtime.threads import in_thread
 from tunnelkit.ssh.carrier import Trace
 from tunnelkit.ssh.chain import plan_chains
@@ -52,7 +61,6 @@ log = logging.getLogger(__name__)
 
 Remote = TypeVar("Remote", bound=RemoteStream)
 
-SET_UP_RETRY = 1.0
 ON_DEMAND_IDLE_TIMEOUT = 300.0
 
 
@@ -81,15 +89,18 @@ class Engine:
         self._commons = RelayCommons()
         report = self.reporter.connection_failed
         self._services = Services(settings, self.opener, self.pool, self.tasks)
-        self.forwards = ForwardSet(
-            Resources(settings, self.opener, self.admission, self._commons, self.tasks, report, self._services.follow)
+        self.resources = Resources(
+            settings, self.opener, self.admission, self._commons, self.tasks, report, self._services.follow
         )
+        self._changes = Changes()
+        self.forwards = ForwardSet(self.resources, self.pool, self._changes)
         self._streams = StreamSet(Counters(report=report))
         self._sessions = Sessions(self.opener, self.pool, self._streams)
-        self._idleness = Idleness(self._totals)
+        self._idleness = Idleness(self._totals, self.opener.channels)
         self.gateways = GatewaySet(self.reporter, on_prompt)
         self._patient = patient
-        self._changes = Changes()
+        self.reloading = asyncio.Lock()
+        """Held during a reload, which compares the running forwards with a plan and must not meet another."""
         self._resumer: Resumer | None = None
         if settings.resume:
             from tunnelkit.resume import resumer  # Other tunnels start sooner without it.
@@ -98,6 +109,7 @@ class Engine:
                 settings, self.pool, self.opener, self._sessions, self._changes.notify, self._crashed
             )
             self.opener.detour = self._resumer
+            self.forwards.free_ports = self._resumer.end_lost_sessions
         self._closer = TaskScope()
         """For `close_in_background`. Closing waits for all of `tasks`, so it cannot be one of them."""
         self._owner = Owner()
@@ -121,10 +133,11 @@ class Engine:
             self._check_open()
             if not self.plan.settings.on_demand:
                 self._announce(LinkChange(f"Connecting to {' or '.join(map(str, gateways))}."))
-            self.tasks.spawn(self._keep_links, gateways)
-            self.tasks.spawn(self.reconcile)
+            retries = first_retries(self.plan, gateways[0])
+            self._keep(self._keep_links, gateways, retries)
+            self._keep(self.forwards.keep_set_up, lambda: self._is_starting() and not self._patient, retries)
             if self._resumer is not None:
-                self.tasks.spawn(self._keep_far_end, self._resumer)
+                self._keep(self._resumer.run, self._is_starting)
             await self.wait_ready()
         except BaseException as error:
             if isinstance(error, TunnelError):
@@ -134,58 +147,24 @@ class Engine:
         self.lifecycle.enter(Phase.RUNNING)
         self.tasks.spawn(self._hang_up_when_idle if self.plan.settings.on_demand else self._close_when_idle)
 
-    async def add(self, spec: ForwardSpec) -> Forward:
-        """Add a forward and set it up. If this raises, or is cancelled, nothing was added."""
+    async def add(self, *specs: ForwardSpec, remembered: Mapping[str, int] | None = None) -> list[Forward]:
+        """Add forwards and set them up. If this raises or is cancelled, none of them was added."""
         self._check_open()
-        forward = await self.forwards.bind(spec)
-        try:
-            await self.set_up(forward)
-        except BaseException:
-            self.forwards.drop(forward)
-            raise
-        finally:
-            self._changes.notify()
-        return forward
+        with ForwardChange(self.forwards, [], specs, remembered or {}) as change:
+            await change.prepare()
+            return await change.commit()
 
-    async def set_up(self, forward: Forward) -> None:
-        """Set a new forward up on a live link, waiting for one as a client would."""
-        deadline = self.opener.hold_deadline()
-        while not forward.is_set_up and self.state != "idle":
-            link = await self.pool.acquire(deadline)
-            with self.pool.unless_overtaken(link):
-                await forward.set_up(link)
+    async def remove(self, *forwards: Forward) -> None:
+        """Close some forwards, as `close` does all. The others are untouched. Raises UndeliveredError."""
+        if not self._owner.was_forked:
+            await self.forwards.remove(forwards, self.plan.settings.drain)
 
-    async def remove(self, forward: Forward) -> None:
-        """Stop listening, pass on what its clients have sent, and reset those still there. Others are untouched."""
-        if self._owner.was_forked:
-            return
-        try:
-            forward.stop_listening(serve_waiting=True)
-            await self._flush([forward], self.plan.settings.drain, forward.counters)
-        finally:
-            self.forwards.drop(forward)
-            self._changes.notify()
-        await forward.wait_until_free()
+    async def settle(self, since: float) -> None:
+        """Wait up to `drain` for the uploads of clients that came after `since`, by `time.monotonic`, and have closed.
 
-    def forwards_changed(self) -> None:
-        """Have `reconcile`, and all who wait for readiness, look again."""
-        self._changes.notify()
-
-    async def reconcile(self) -> None:
-        """Keep every forward set up on some live link, until cancelled."""
-        while True:
-            await self._changes.until(lambda: self.pool.links and self.forwards.waiting)
-            is_patient = self._patient or self.lifecycle.phase is not Phase.STARTING
-            try:
-                link = await self.pool.acquire(math.inf)
-                with self.pool.unless_overtaken(link):
-                    await self.forwards.set_up(link, is_patient)
-            except TunnelError as error:
-                return self.fail(error)
-            self._changes.notify()
-            if self.forwards.waiting and not link.is_retired:
-                with anyio.move_on_after(SET_UP_RETRY):
-                    await link.wire.ended.wait()
+        This closes nothing. It is for a command that borrowed the tunnel, and has ended. Raises UndeliveredError.
+        """
+        await settle(list(self.forwards), self.opener, self.pool, since, self.plan.settings.drain)
 
     def borrow(self) -> contextlib.AbstractContextManager[None]:
         """Within this, the tunnel is in use even with no connection, and so is not idle."""
@@ -201,12 +180,16 @@ class Engine:
         channel.discard()
 
     async def connect(self, target: Target) -> Stream:
+        """Return a stream to a target, which the caller closes. Raises TunnelError."""
+        return Stream(await self.open_upstream(target, self._streams.counters), self._streams)
+
+    async def open_upstream(self, target: Target, counters: Counters) -> Upstream:
+        """Reach a target as a client of a forward would. The caller owns the result. Raises TunnelError."""
         self._check_open()
-        counters = self._streams.counters
         if isinstance(target, Service):
             instances = await self._services.follow_and_keep(target)
-            return Stream(await instances.open(counters), self._streams)
-        return Stream(await self.opener.open(target, counters), self._streams)
+            return await instances.open(counters)
+        return await self.opener.open(target, counters)
 
     async def open_remote(self, command: str | Sequence[str], kind: type[Remote], with_agent: bool = True) -> Remote:
         """Start a command on the gateway, and give it as that `kind` of stream."""
@@ -241,10 +224,11 @@ class Engine:
             await self._changes.wait()
 
     async def wait(self) -> None:
-        """Wait until the tunnel is closed. If it fails instead, raise the cause."""
+        """Wait until the tunnel is closed. Raises the cause if it fails instead, and UndeliveredError like `close`."""
         self._check_not_forked()
         await self._changes.until(lambda: self.state in ("closed", "failed"))
         self._raise_any_failure()
+        await self._until_closed()
 
     def fail(self, error: TunnelError) -> None:
         """Give up for good, keeping the ports. Only the first failure counts, and none once the tunnel is closing."""
@@ -255,29 +239,40 @@ class Engine:
             self._announce(LinkChange(str(error)))
 
     async def close(self, *, drain: bool = False) -> None:
-        """Stop listening, pass on what was received, and release everything. If cancelled, it releases at once.
+        """Stop listening, deliver what clients have sent, and release everything.
 
-        With `drain`, open connections first get the `drain` setting's time to finish. A forked child does nothing.
+        With `drain`, open connections first get the `drain` setting's time to finish. If cancelled, this releases
+        everything at once. It raises UndeliveredError, after releasing, if an upload was cut off; but it does nothing
+        if the tunnel is closed already, or in a forked child.
         """
-        if self._owner.was_forked:
+        if self._owner.was_forked or self.lifecycle.phase is Phase.CLOSED:
             return
-        if self.lifecycle.is_ending:
-            return await self._changes.until(lambda: self.lifecycle.phase is Phase.CLOSED)
-        self.lifecycle.enter(Phase.CLOSING)
-        patience = self.plan.settings.drain
-        try:
+        if not self.lifecycle.is_ending:
+            self.lifecycle.enter(Phase.CLOSING)
             self.forwards.stop_listening(serve_waiting=True)
-            if drain:
-                await shutdown.drain(list(self.forwards), self.opener.channels, patience)
-            self._streams.close()
-            await self._flush(list(self.forwards), 0 if drain else patience)
-        finally:
-            await self._release()
+            ending = Ending(list(self.forwards), self.opener, self.pool, self._streams)
+            try:
+                await ending.run(self.plan.settings.drain, wait_for_clients=drain)
+            finally:
+                self.lifecycle.loss = ending.loss
+                await self._release()
+        await self._until_closed()
 
     async def close_in_background(self, *, drain: bool = False) -> None:
-        """As `close`, but it goes on in its own time if this call is cancelled."""
-        self._closer.spawn(partial(self.close, drain=drain))
+        """As `close`, but the closing goes on in its own time if this call is cancelled."""
+
+        async def close() -> None:
+            with contextlib.suppress(UndeliveredError):  # The lifecycle keeps it for whoever is waiting.
+                await self.close(drain=drain)
+
+        if self.lifecycle.phase is not Phase.CLOSED:
+            self._closer.spawn(close)
+            await self._until_closed()
+
+    async def _until_closed(self) -> None:
         await self._changes.until(lambda: self.lifecycle.phase is Phase.CLOSED)
+        if self.lifecycle.loss is not None:
+            raise copy.copy(self.lifecycle.loss)
 
     async def _bind_all(self, config: HostConfig, remembered: Mapping[str, int]) -> None:
         specs = forwards_of(self.plan, config)
@@ -287,22 +282,30 @@ class Engine:
             self.forwards.dispensable = len(specs) if as_ssh.command else len(specs) - 1
         for spec in specs:
             try:
-                await self.forwards.bind(spec, remembered.get(spec.name, 0))
+                self.forwards.admit(await self.forwards.make(spec, remembered.get(spec.name, 0)))
             except ListenError as error:
                 self.forwards.do_without(error)
 
-    async def _keep_links(self, gateways: Sequence[Gateway]) -> None:
+    def _is_starting(self) -> bool:
+        return self.lifecycle.phase is Phase.STARTING
+
+    def _keep(self, work: Callable[[*Arguments], Awaitable[None]], *arguments: *Arguments) -> None:
+        """Run work that the tunnel cannot do without, so that its error fails the tunnel."""
+
+        async def job() -> None:
+            try:
+                await work(*arguments)
+            except TunnelError as error:
+                self.fail(error)
+
+        self.tasks.spawn(job)
+
+    async def _keep_links(self, gateways: Sequence[Gateway], retries: float) -> None:
         try:
-            await self.pool.keep(gateways, first_retries(self.plan, gateways[0]))
+            await self.pool.keep(gateways, retries)
         except TunnelError as error:
             self.pool.stop(error)  # A tunnel that is closing cannot fail, but must not hold its clients either.
-            self.fail(error)
-
-    async def _keep_far_end(self, resumer: "Resumer") -> None:
-        try:
-            await resumer.run(lambda: self.lifecycle.phase is Phase.STARTING)
-        except TunnelError as error:
-            self.fail(error)
+            raise
 
     async def _hang_up(self, why: GatewayError) -> None:
         """Close every link, having first sent the far ends away."""
@@ -318,7 +321,7 @@ class Engine:
             await self._idleness.wait(limit)
             log.info("Closing, as nothing has used the tunnel for %g s.", limit)
             self.lifecycle.why_closed = f"Nothing had used it for {limit:g} s (idle_timeout)."
-            await self.close_in_background()
+            await self.close_in_background()  # Closing cancels this job, so it never sees the outcome.
 
     async def _hang_up_when_idle(self) -> None:
         limit = self.plan.settings.idle_timeout if "idle_timeout" in self.plan.origins else ON_DEMAND_IDLE_TIMEOUT
@@ -327,17 +330,11 @@ class Engine:
             await self._idleness.wait(limit)
             await self._hang_up(GatewayError("The tunnel is idle."))
 
-    async def _flush(self, forwards: Sequence[Forward], seconds: float, only: Counters | None = None) -> None:
-        channels = self.opener.channels
-        await shutdown.flush(forwards, lambda: [c for c in channels if only in (None, c.counters)], self.pool, seconds)
-
     async def _release(self) -> None:
         """Both `start` and `close` may come here, when the tunnel is closed while it starts."""
         if not self.lifecycle.is_ending:
             self.lifecycle.enter(Phase.CLOSING)
         self.forwards.stop_listening()
-        if self._resumer is not None:
-            self._resumer.warn_of_undelivered()
         for forward in self.forwards:
             forward.reset_clients()
         self._streams.close()
@@ -349,7 +346,7 @@ class Engine:
                 await self._hang_up(tunnel_closed())
             finally:
                 self.tasks.cancel()
-            with anyio.move_on_after(shutdown.FLUSH_PATIENCE):
+            with anyio.move_on_after(GRACE):
                 await self.tasks.wait()
             await anyio.lowlevel.checkpoint()  # Transports that were aborted close their sockets in the next turn.
         finally:

@@ -2,7 +2,7 @@
 
 from enum import Enum, auto
 
-from tunnelkit.errors import TunnelError
+from tunnelkit.errors import TunnelError, UndeliveredError
 from tunnelkit.model.status import State
 
 
@@ -39,6 +39,8 @@ class Lifecycle:
     def __init__(self) -> None:
         self.phase = Phase.NEW
         self.failure: TunnelError | None = None
+        self.loss: UndeliveredError | None = None
+        """What the tunnel's close cut off, if anything."""
         self.why_closed = "It was closed."
         """For a person who finds later that it has ended without a failure."""
 

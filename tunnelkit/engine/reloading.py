@@ -9,9 +9,9 @@ from typing import get_args
 from tunnelkit.config.layers import Source
 from tunnelkit.config.plan import Plan
 from tunnelkit.config.settings import CHAIN_SETTINGS, LOGIN_SETTINGS, SETTINGS, TRUST_SETTINGS
+from tunnelkit.engine.change import ForwardChange
 from tunnelkit.engine.engine import Engine
 from tunnelkit.engine.lifecycle import Phase
-from tunnelkit.engine.rearranging import Rearrangement
 from tunnelkit.errors import TunnelError
 from tunnelkit.links.dialler import Dialler
 from tunnelkit.model.addresses import ForwardKind, named
@@ -36,7 +36,7 @@ async def reload(engine: Engine, wanted: Plan, remembered: Mapping[str, int], ca
     """If this raises, nothing has changed. The `caller` attends a new login, and no later one."""
     if engine.lifecycle.phase is not Phase.RUNNING:
         raise TunnelError(f"The tunnel {engine.plan.name} is still starting, or is ending. See `tunnelkit ls`.")
-    async with engine.forwards.changing:
+    async with engine.reloading:
         old = engine.plan
         wanted = _keeping(_given_at_start(old, wanted), old, _with_typed_targets(old, wanted))
         changed = [name for name in SETTINGS if getattr(old.settings, name) != getattr(wanted.settings, name)]
@@ -46,18 +46,19 @@ async def reload(engine: Engine, wanted: Plan, remembered: Mapping[str, int], ca
 
         chains = await in_thread(plan_chains, plan)
         specs = forwards_of(plan, chains[0][-1].config)
-        named(specs, (each.name for each in engine.forwards if each.is_lent))  # This refuses a name that is lent.
         running = [each for each in engine.forwards if not each.is_lent]
         kept = [each.name for each in running if each.spec in specs]
         leaving = [each for each in running if each.name not in kept]
-        change = Rearrangement(engine, leaving, [spec for spec in specs if spec.name not in kept], remembered)
-        if needs_link:
-            await change.try_ports()
-        moving = _moving(engine, plan, chains, caller) if needs_link else contextlib.nullcontext()
-        async with moving as link:
-            await change.prepare(link)
-            engine.plan = plan
-        come = [each.name for each in await change.commit()]
+        with ForwardChange(
+            engine.forwards, leaving, [each for each in specs if each.name not in kept], remembered
+        ) as change:
+            if needs_link:
+                await change.try_ports()
+            moving = _moving(engine, plan, chains, caller) if needs_link else contextlib.nullcontext()
+            async with moving as link:
+                await change.prepare(link)
+                engine.plan = plan
+            come = [each.name for each in await change.commit(plan.settings.drain)]
 
     gone = [each.name for each in leaving]
     log.info("Reloaded from %s.", plan.file)

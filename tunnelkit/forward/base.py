@@ -1,4 +1,4 @@
-"""What every kind of forward has: a place where it listens, its clients, and a set-up that a link must have."""
+"""What every kind of forward has: a place where it listens, its clients, and any set-up that it needs on a link."""
 
 import asyncio
 import logging
@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Resources:
-    """What a tunnel lends to each of its forwards."""
+    """The parts of a tunnel that each of its forwards uses."""
 
     settings: TunnelSettings
     opener: Opener
@@ -35,11 +35,11 @@ class Resources:
     tasks: TaskScope
     report: Report
     follow: Callable[[Service], Awaitable[Instances]]
-    """Gives a service's instances, which are kept up to date for as long as anybody holds them."""
+    """Returns a service's instances, which are kept up to date for as long as anybody holds them."""
 
 
 class Forward(ABC):
-    """Owns a listener and the relays of its clients. Whatever goes wrong for one client resets that client alone."""
+    """A listener and the relays of its clients. Whatever goes wrong for one client resets that client alone."""
 
     def __init__(self, spec: ForwardSpec, resources: Resources) -> None:
         self.spec = spec
@@ -50,8 +50,9 @@ class Forward(ABC):
         self.relays: set[Relay] = set()
         self.problem: TunnelError | None = None
         """Why the latest set-up failed."""
+        self.failed_set_ups = 0
         self.is_lent = False
-        """Whether it is there for another process, and only for as long as that stays attached."""
+        """Whether the forward was added for another process, and lasts only while that process stays attached."""
         self._resources = resources
         self._joining: dict[Relay, Job] = {}
         self._link: Link | None = None
@@ -59,18 +60,18 @@ class Forward(ABC):
 
     @property
     def is_set_up(self) -> bool:
-        """Whether it has been set up on a link that is still in use."""
+        """Whether the forward needs no set-up, or has had it on a link that is still in use."""
         link = self._link
         return not self.needs_set_up or (link is not None and not link.is_dead and not link.is_retired)
 
     @property
     @abstractmethod
     def needs_set_up(self) -> bool:
-        """Whether anything has to be done on a link before it is ready."""
+        """Whether anything has to be done on a link before the forward is ready."""
 
     @abstractmethod
     async def bind(self, remembered_port: int) -> None:
-        """Take whatever it needs on this machine. Raises ListenError."""
+        """Take what the forward needs on this machine, preferring `remembered_port`. Raises ListenError."""
 
     @abstractmethod
     def stop_listening(self, serve_waiting: bool = False) -> None:
@@ -82,14 +83,14 @@ class Forward(ABC):
 
     @abstractmethod
     async def wait_until_free(self) -> None:
-        """After `stop_listening`, return once another can listen in its place."""
+        """After `stop_listening`, return once another forward can listen in this one's place."""
 
     @abstractmethod
     async def _set_up_on(self, link: Link) -> None:
-        """Raises TunnelError."""
+        """Do the set-up for this kind of forward. Raises TunnelError."""
 
     async def set_up(self, link: Link) -> None:
-        """Set it up on this link, unless it is on a live one. Raises TunnelError; returns early if the link dies."""
+        """Set the forward up on this link, unless it `is_set_up`. Raises TunnelError, or returns if the link dies."""
         async with self._setting_up:
             if self.is_set_up:
                 return
@@ -99,6 +100,7 @@ class Forward(ABC):
                 return
             except TunnelError as error:
                 self.problem = error
+                self.failed_set_ups += 1
                 raise
             self._link = link
             self.problem = None
@@ -118,6 +120,7 @@ class Forward(ABC):
         )
 
     def reset_clients(self) -> None:
+        """Reset every client that is still there, including those that are waiting for a link."""
         for relay in list(self.relays):
             if not relay.is_ending:
                 self.counters.failed("closed")
@@ -127,13 +130,14 @@ class Forward(ABC):
                 else:
                     relay.abandon()
 
-    def _serve(self, sock: socket.socket, open_upstream: Callable[[socket.socket], Awaitable[Upstream]]) -> None:
-        """Relay a socket to the upstream that is opened for it. The caller has taken a slot, which this takes over."""
-        relay = Relay(sock, self._resources.commons, self.counters, self._forget)
+    def _serve(self, sock: socket.socket, open_upstream: Callable[[socket.socket], Awaitable[Upstream]]) -> Relay:
+        """Relay a socket to the upstream that is opened for it. The relay takes over the caller's admission slot."""
+        relay = Relay(sock, self._resources.commons, self.counters, self._forget, self.spec.kind == "reverse")
         self._resources.admission.note_descriptor(sock.fileno())
         self.relays.add(relay)
         self.counters.opened()
         self._joining[relay] = self._resources.tasks.spawn(self._join, relay, open_upstream)
+        return relay
 
     async def _join(self, relay: Relay, open_upstream: Callable[[socket.socket], Awaitable[Upstream]]) -> None:
         has_joined = False
@@ -143,9 +147,9 @@ class Forward(ABC):
                 upstream.discard()
             else:
                 await relay.join(upstream)
-                has_joined = relay in self.relays  # It may have been reset too late for the cancellation to arrive.
+                has_joined = relay in self.relays  # `reset_clients` may have come too late to cancel this job.
         except (TunnelError, OSError):
-            pass  # It was counted where it was raised, or it is the client's own doing.
+            pass  # The failure was counted where it was raised, or is the client's own doing.
         except Exception:
             log.exception("A connection could not be relayed. This is a bug in tunnelkit: please report it.")
             self.counters.failed("internal")

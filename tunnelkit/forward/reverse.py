@@ -1,7 +1,6 @@
 """Reverse forwards: the gateway listens, and the target is on this side."""
 
 import asyncio
-import ipaddress
 import logging
 import socket
 from dataclasses import replace
@@ -10,10 +9,12 @@ from typing import cast
 import anyio
 import asyncssh
 
-from tunnelkit.errors import ListenError, TargetError, TargetReason, TunnelError
+from tunnelkit.errors import TargetError, TargetReason, TunnelError
 from tunnelkit.forward.admission import Shortage
 from tunnelkit.forward.base import Forward, Resources
-from tunnelkit.model.addresses import EVERY_ADDRESS, Endpoint, ForwardSpec, is_ip_address
+from tunnelkit.forward.gateway_listener import listen_on_gateway, listen_refused
+from tunnelkit.model.addresses import Endpoint, ForwardSpec
+from tunnelkit.model.routes import is_loopback
 from tunnelkit.relay.budget import FLOOR
 from tunnelkit.relay.channel import Channel
 from tunnelkit.relay.opener import TARGET_CAUSES, LinkDied
@@ -26,11 +27,11 @@ _RELEASE_PATIENCE = 1.5
 
 
 class ReverseForward(Forward):
-    """Owns a listener on the gateway, which goes with its link and is asked for again on the next."""
+    """A forward whose listener is on the gateway. That goes with its link, and is asked for again on the next."""
 
     def __init__(self, spec: ForwardSpec, resources: Resources) -> None:
         super().__init__(spec, resources)
-        self._server: asyncssh.SSHListener | None = None
+        self._servers: list[asyncssh.SSHListener] = []
         self._is_stopped = False
 
     @property
@@ -40,7 +41,7 @@ class ReverseForward(Forward):
     async def bind(self, remembered_port: int) -> None:
         """Warn of a port that is open to the gateway's network. There is nothing to bind on this machine."""
         where = self.spec.listen
-        if where.host and not _is_loopback(where.host):
+        if where.host and (where.diallable != where or not is_loopback(where.host)):
             log.warning(
                 "%s listens beyond the gateway's loopback, on %s, open to anyone who can reach it "
                 "(if GatewayPorts in sshd_config allows that).",
@@ -49,21 +50,21 @@ class ReverseForward(Forward):
             )
 
     def stop_listening(self, serve_waiting: bool = False) -> None:
-        if self._server is not None and not self._is_stopped:
-            self._server.close()
+        if not self._is_stopped:
+            self._close_servers()
         self._is_stopped = True
 
     async def listen_again(self) -> None:
         self._is_stopped = False
-        self._link = None  # The engine sets it up anew.
+        self._link = None  # The engine then sets the forward up anew.
 
     async def wait_until_free(self) -> None:
-        if self._server is not None:
-            with anyio.move_on_after(_RELEASE_PATIENCE):
-                await self._server.wait_closed()
+        with anyio.move_on_after(_RELEASE_PATIENCE):
+            for server in self._servers:
+                await server.wait_closed()
 
     async def _set_up_on(self, link: Link) -> None:
-        # The request has a task of its own. Cancelled, it would leave the gateway listening, with nobody to stop it.
+        # The request has a task of its own, because cancelling it would leave the gateway listening for nobody.
         answered = asyncio.Event()
         failures: list[TunnelError] = []
 
@@ -80,40 +81,31 @@ class ReverseForward(Forward):
             raise failures.pop()
 
     async def _listen_on(self, link: Link) -> None:
-        if self._server is not None:  # Its link may have been replaced, and yet be alive.
-            self._server.close()
+        self._close_servers()  # Their link may have been replaced, and yet be alive.
         # A free port that the gateway picked on the first link is asked for by number on later ones.
         where = replace(self.spec.listen, port=self.listening_on.port)
-        sizes = self._resources.opener.sizes(FLOOR)
 
         def accept(*origin: object) -> asyncssh.SSHTCPSession[bytes]:
             return cast(asyncssh.SSHTCPSession[bytes], self._accept(link))  # asyncssh awaits it.
 
-        try:
-            if where.path:
-                server = await link.connection.create_unix_server(accept, where.path, **sizes)  # type: ignore[arg-type]
-            else:
-                host = "" if where.host == EVERY_ADDRESS else where.host or "localhost"
-                server = await link.connection.create_server(accept, host, where.port, **sizes)
-                self.listening_on = Endpoint(where.host, server.get_port())
-        except asyncssh.ChannelListenError as error:
-            if link.is_dead:
-                raise LinkDied(str(link.error)) from None
-            shown = where if where.host or where.path else f"port {where.port}"
-            stale = "StreamLocalBindUnlink" if where.path else "ClientAliveInterval"
-            raise ListenError(
-                f"The {link.hop} will not listen on {shown}. It is in use, perhaps by a lost session "
-                f"({stale} in sshd_config frees it), or prohibited (AllowTcpForwarding, PermitListen)."
-            ) from error
-        if link.is_retired:
-            server.close()
-            raise LinkDied(f"The link to {link.hop} has been replaced.")
-        self._server = server
+        servers = await listen_on_gateway(link, where, accept, self._resources.opener.sizes(FLOOR))
+        if link.is_dead or link.is_retired:
+            for server in servers:
+                server.close()
+            raise LinkDied(f"The link to {link.hop} has been lost or replaced.")
+        if not servers:
+            raise listen_refused(link, where, had_it=bool(self._servers))
+        self._servers = servers
+        self.listening_on = replace(where, port=servers[0].get_port())
         if self._is_stopped:
+            self._close_servers()
+
+    def _close_servers(self) -> None:
+        for server in self._servers:
             server.close()
 
     async def _accept(self, link: Link) -> Channel:
-        """Runs in a task of asyncssh's. The target is reached first, so that the client is refused if that fails."""
+        """Take a client from the gateway. The target is reached first, so that the client is refused if that fails."""
         resources = self._resources
         self._admit()
         try:
@@ -142,7 +134,7 @@ class ReverseForward(Forward):
         self._serve(target, hand_over)
 
     def _admit(self) -> None:
-        """The backlog is the gateway's, so a client cannot wait there for a slot."""
+        """Take a slot, or turn the client away. The gateway has accepted it already, so it cannot wait in a backlog."""
         admission = self._resources.admission
         shortage = admission.shortage()
         if shortage is None:
@@ -161,7 +153,7 @@ class ReverseForward(Forward):
             raise asyncssh.ChannelOpenError(asyncssh.OPEN_CONNECT_FAILED, str(error)) from None
 
     async def _reach(self, target: Endpoint) -> socket.socket:
-        """Raises TargetError, and counts it."""
+        """Connect to a target on this side. A failure is counted, and raised as TargetError."""
         try:
             return await connect_here(target, self._resources.settings.target_timeout)
         except TargetError as error:
@@ -172,12 +164,8 @@ class ReverseForward(Forward):
             raise
 
 
-def _is_loopback(host: str) -> bool:
-    return ipaddress.ip_address(host).is_loopback if is_ip_address(host) else host.lower() == "localhost"
-
-
 async def connect_here(target: Endpoint, timeout: float) -> socket.socket:
-    """A socket to a target on this side. Raises TargetError, whose text is only the cause."""
+    """Return a socket to a target on this side. Raises TargetError, whose text is only the cause."""
     reason: TargetReason
     try:
         with anyio.fail_after(timeout):

@@ -1,11 +1,12 @@
 """One SSH channel, as the upstream of a relay, a stream or a remote command.
 
-asyncssh is never paused: it would then hide an EOF, drop what it holds when the link dies, and go on
-refilling the window. What the reader has not taken yet waits in `backlog`, which the window bounds.
-An exception that escaped from a callback here would close the whole link.
+asyncssh's reading is never paused, because it would then hide an EOF, drop what it holds when the link dies, and go on
+refilling the window. Instead, data that the owner has not taken waits in `backlog`, which the window bounds. No
+exception may escape from a callback here, as asyncssh would close the whole link for it.
 """
 
 import asyncio
+import math
 import time
 from functools import partial
 
@@ -14,33 +15,42 @@ import asyncssh
 from tunnelkit.errors import GatewayError
 from tunnelkit.relay.budget import Budget
 from tunnelkit.relay.counters import Counters
-from tunnelkit.relay.upstream import Stderr, Upstream
+from tunnelkit.relay.upstream import UNREPORTED, Stderr, Upstream
 from tunnelkit.relay.window import Window
 from tunnelkit.ssh import asyncssh_compat
 from tunnelkit.ssh.link import Link
 
 _SMALL = 4096
-"""Smaller chunks are joined, because each has an overhead and a trickle would cost many times its size."""
+"""Chunks below this size are joined in the backlog, because a trickle of tiny ones would cost many times its size."""
 
 
 class Channel(Upstream, asyncssh.SSHClientSession[bytes]):
-    """Owns asyncssh's channel, its window and its backlog. It is in `registry` while it is open.
+    """The owner of one of asyncssh's channels, with its receive window and backlog.
 
-    It is never `was_reset`, as SSH cannot carry a reset.
+    The channel is in `registry` while it is open. `was_reset` is never true, because SSH cannot carry a reset.
     """
 
     ssh: asyncssh.SSHClientChannel[bytes]
-    """Set once it `has_opened`."""
+    """asyncssh's channel, which exists once `has_opened` is true."""
+    closes_when_drained = True
+    """Whether sshd answers our close as soon as it has passed our data on. For a command it waits for the exit."""
 
     def __init__(self, link: Link, budget: Budget, counters: Counters, registry: set[Upstream]) -> None:
         super().__init__(counters)
         self.link = link
         self.window = Window(budget, link)
         self.first_window = self.window.size
-        """What the gateway is told as the channel opens."""
+        """The window that the gateway is told of when the channel opens."""
         self.has_opened = False
         self._registry = registry
         self._closing = False
+        self._closed_at = math.inf
+        """When we closed the channel."""
+        self._written_at = 0.0
+        """When data that is still owed to the target was last written, or 0 if there is none."""
+        self._replied_at = 0.0
+        self._empty_window = 0
+        """The gateway's window while it holds none of our data."""
         self._full = False
         self._is_counted = True
         link.channels += 1
@@ -60,11 +70,28 @@ class Channel(Upstream, asyncssh.SSHClientSession[bytes]):
 
     @property
     def unsent(self) -> int:
-        """How many written bytes wait for the gateway's window."""
         return self.ssh.get_write_buffer_size()
 
+    @property
+    def round_trip(self) -> float:
+        return self.link.round_trip
+
+    @property
+    def is_delivered(self) -> bool:
+        """SSH has no receipts, so this goes by sshd's close, its window and its answers.
+
+        sshd closes a channel once it has written everything to the target's socket. Short of that, data counts as
+        delivered if the window shows none of it waiting, and the target or a ping has been answered since.
+        """
+        if not self._written_at or (self.closed and not self.cut):
+            return True
+        if self.closes_when_drained and self.link.answered_at > self._closed_at:
+            return False  # sshd has seen our close and not answered it, so it still holds data.
+        is_answered = max(self._replied_at - self.round_trip, self.link.answered_at) >= self._written_at
+        return is_answered and self._empty_window - asyncssh_compat.send_window(self.ssh) <= UNREPORTED
+
     def take_exactly(self, size: int) -> bytes:
-        """The backlog must hold so many bytes. They count as delivered."""
+        """Remove `size` bytes from the backlog, which must hold that many, and report them `delivered`."""
         data = b""
         while len(data) < size:
             data += self.backlog.pop(0)
@@ -88,23 +115,28 @@ class Channel(Upstream, asyncssh.SSHClientSession[bytes]):
         self.counters.bytes_sent += len(data)
         self.link.writes += 1
         self.window.writes += 1
+        self._empty_window = self._empty_window or asyncssh_compat.send_window(self.ssh)
+        self._written_at = time.monotonic()
         self.ssh.write(data)
 
     def write_eof(self) -> None:
         self.ssh.write_eof()
 
     def close(self) -> None:
-        self._closing = True
-        if self.has_opened:
+        if self.has_opened and not self._closing:
+            self._closed_at = time.monotonic()
             self.ssh.close()
+        self._closing = True
 
     def _let_go(self, flush: bool) -> None:
-        """A channel that is still opening is closed as soon as it opens."""
-        self._closing = True
+        """Release the backlog and close. A channel that is still opening is closed as soon as it opens."""
         self.backlog = []
         self.window.release()
-        if self.has_opened and flush:  # It counts until it has closed, so that its link is not closed under it.
-            return self.ssh.close()
+        if self.has_opened and flush:  # The link counts the channel until it has closed, and so is not closed under it.
+            return self.close()
+        self._closing = True
+        if not self.closed:
+            self._written_at = 0.0
         self._leave_link()
         if self.has_opened:
             self.ssh.abort()
@@ -121,6 +153,7 @@ class Channel(Upstream, asyncssh.SSHClientSession[bytes]):
             self.take_over_window(chan)
 
     def take_over_window(self, chan: asyncssh.SSHClientChannel[bytes]) -> None:
+        """Let `window` decide about refills, in place of asyncssh."""
         asyncssh_compat.take_over_window(chan)
         self.window.grant = partial(asyncssh_compat.grant, chan)
         if self.window.size > self.first_window:
@@ -129,6 +162,7 @@ class Channel(Upstream, asyncssh.SSHClientSession[bytes]):
     def data_received(self, data: bytes, datatype: object) -> None:
         self.counters.bytes_received += len(data)
         self.window.received(len(data))
+        self._replied_at = time.monotonic()
         backlog = self.backlog
         kind = bytes if datatype is None else Stderr
         if backlog and len(backlog[-1]) < _SMALL and type(backlog[-1]) is kind:
@@ -159,6 +193,8 @@ class Channel(Upstream, asyncssh.SSHClientSession[bytes]):
         self.cut = self.link.is_dead
         self.eof = self.eof or not (self.cut or self._closing)
         self._full = False
+        if not self.is_delivered:
+            self.counters.lost_upload()
         self._registry.discard(self)
         self._leave_link()
         self.link.wire.waiting.pop(self._tell_owner, None)

@@ -43,6 +43,16 @@ class Counters:
         if message is not None and self.report is not None:
             self.report(self.name, cause, message)
 
+    def lost_upload(self) -> None:
+        """Report that a lost link took some of an upload with it. Its client may have closed, and so cannot be told."""
+        if self.report is not None:
+            self.report(self.name, "link_lost", f"An upload through {self.label} was not delivered: the link was lost.")
+
+    @property
+    def label(self) -> str:
+        """What to call these connections in a message."""
+        return self.name or "a stream"
+
     def add(self, other: "Counters") -> None:
         self.connections += other.connections
         self.connections_total += other.connections_total

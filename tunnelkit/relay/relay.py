@@ -1,11 +1,14 @@
-"""One client connection joined to its upstream. This is the hot path: callbacks only, no task per chunk.
+"""One local socket joined to its upstream. This is the hot path, so it uses callbacks and no task.
 
-Each direction ends by itself, with EOF. The client's socket is closed gracefully only when the target's EOF has
-come and all before it was handed over; every other ending is a reset.
+The socket's peer is called the client, although for a reverse forward it is the local target. Each direction ends
+by itself, with an EOF. The client's socket is closed gracefully only when the target's EOF has come and all data
+before it has been handed over. Every other ending is a reset.
 """
 
 import asyncio
+import errno
 import socket
+import time
 from collections.abc import Callable
 from typing import cast
 
@@ -14,14 +17,16 @@ from tunnelkit.relay.upstream import READ_SIZE, Upstream
 from tunnelkit.runtime import sockets
 from tunnelkit.runtime.fork import keep_from_forks
 
-_CHATTER = 4096
-"""Less than this between two looks at shutdown means that we have caught up: a client may go on talking for ever."""
+_BULK = 1024
+"""A read of this many bytes may be part of an upload. Smaller ones are chatter, which a client may keep up for ever."""
+_QUIET = 0.1
+"""An upload is taken to be over once no more of it has come for this many seconds."""
 _POLL_INTERVAL = 0.5
 _HEAP_BLOCK = 4 << 20
 
 
 class RelayCommons:
-    """Owns what all of a tunnel's relays share: one read buffer, and one timer for the clients that are not read."""
+    """What all of a tunnel's relays share: one read buffer, and one timer for the clients that are not being read."""
 
     def __init__(self) -> None:
         # Freeing one large block makes glibc keep its heap, which it would otherwise shrink and regrow for every batch.
@@ -31,7 +36,7 @@ class RelayCommons:
         self._timer: asyncio.TimerHandle | None = None
 
     def watch(self, relay: "Relay") -> None:
-        """Poll a relay until it is taken out of `watched`. There is no timer while there is none."""
+        """Poll a relay until it is taken out of `watched`. The timer runs only while some relay is watched."""
         self.watched.add(relay)
         self._keep_polling()
 
@@ -51,60 +56,89 @@ class RelayCommons:
 
 
 class Relay(asyncio.BufferedProtocol):
-    """Owns a client's socket and, from `join` on, its upstream. `on_end` is called once, when it holds neither.
+    """The owner of a client's socket and, from `join` on, of its upstream.
 
-    The socket is not read until `join`, so a client that sends early fills only the kernel.
+    `on_end` is called once, when the relay holds neither. The socket is not read until `join`, so a client that sends
+    early fills only the kernel's buffers. With `is_reverse`, uploads come from the upstream, and so a close waits for
+    that direction too.
     """
 
     __slots__ = (
-        "_client_eof",
+        "_busy_at",
         "_commons",
-        "_counters",
-        "_eof_passed",
+        "_has_lost_data",
+        "_is_client_gone",
+        "_is_reverse",
+        "_is_wound_down",
         "_on_end",
         "_paused",
-        "_recent",
         "_stalled",
         "_transport",
         "_unflushed",
         "_upstream",
+        "client_eof",
+        "counters",
+        "eof_passed",
         "is_joined",
+        "opened_at",
         "sock",
     )
     _upstream: Upstream
     _transport: asyncio.Transport
 
     def __init__(
-        self, sock: socket.socket, commons: RelayCommons, counters: Counters, on_end: Callable[["Relay"], None]
+        self,
+        sock: socket.socket,
+        commons: RelayCommons,
+        counters: Counters,
+        on_end: Callable[["Relay"], None],
+        is_reverse: bool = False,
     ) -> None:
         self.sock = sock
+        self.opened_at = time.monotonic()
         self.is_joined = False
+        self.client_eof = False
+        self.eof_passed = False
+        """Whether the client has been given the target's EOF."""
         self._commons = commons
-        self._counters = counters
+        self.counters = counters
         self._on_end: Callable[[Relay], None] | None = on_end
-        self._client_eof = False
-        self._eof_passed = False
+        self._is_reverse = is_reverse
         self._paused = False
-        """The client is not being read, because the upstream has no room."""
+        """Whether reading from the client is paused, because the upstream has no room."""
         self._stalled = False
-        """The client is not taking what we write."""
+        """Whether the client is not taking what we write."""
         self._unflushed = 0
-        """The size of a write that stalled, until `_sync` has seen it through. That is a turn after the stall ends."""
-        self._recent = _CHATTER
+        """The size of a write that stalled. `_sync` reports it as delivered one turn after the stall ends."""
+        self._busy_at = 0.0
+        """When an upload last moved, or 0 if the client has only chattered since."""
+        self._is_client_gone = False
+        """Whether the client has closed its socket while the end of its upload is still in ours."""
+        self._is_wound_down = False
+        self._has_lost_data = False
         sockets.reset_on_close(sock)
         keep_from_forks(sock)
 
     @property
-    def undelivered(self) -> int:
-        """Bytes from the target that the client has not taken yet."""
+    def buffered(self) -> int:
+        """How many bytes from the target the client has not taken yet."""
         return self._upstream.buffered if self.is_joined else 0
 
     @property
     def is_ending(self) -> bool:
         return self._on_end is None or (self.is_joined and self._transport.is_closing())
 
+    @property
+    def is_delivered(self) -> bool:
+        """Whether nothing that the client sent is lost or still on its way. This stays valid after the relay ends."""
+        if self._has_lost_data:
+            return False
+        if not self.is_joined:
+            return self.is_ending or not sockets.peek(self.sock)
+        return self._upstream.is_delivered and (self.is_ending or not self._is_behind())
+
     async def join(self, upstream: Upstream) -> None:
-        """Start relaying. From here on the relay owns the upstream. If this raises, call `abandon`."""
+        """Start relaying. From here on the relay owns the upstream. If this raises, the caller must `abandon`."""
         self._upstream = upstream
         try:
             await asyncio.get_running_loop().connect_accepted_socket(lambda: self, self.sock)
@@ -113,66 +147,67 @@ class Relay(asyncio.BufferedProtocol):
             raise
 
     def abandon(self) -> None:
-        """Reset the client. Only the task that was to `join` may call this before the relay `is_joined`."""
+        """Reset the client. Before the relay `is_joined`, only the task that was to `join` it may call this."""
+        self._has_lost_data = not self.is_delivered
         if self.is_joined:
             self._transport.abort()
-            self._upstream.discard()
+            self._upstream.discard(flush=self._is_wound_down)
         else:
             self.sock.close()
         self._end()  # uvloop does not call connection_lost for a join that was cancelled.
 
     def poll(self) -> None:
-        """Notice what no callback tells of while the client is not being read."""
-        upstream = self._upstream
-        if self._transport.is_closing():
+        """Notice the endings that no callback reports while the client is not being read."""
+        if not self.is_joined or self._transport.is_closing() or not self._check_client():
             return
-        if sockets.was_reset(self.sock):
-            self._transport.abort()
-        elif upstream.closed and not (self._unflushed or upstream.backlog or sockets.unsent(self.sock)):
-            # It waits until now because closing on a client that is still sending destroys the reply on its way.
+        upstream = self._upstream
+        # This waits for the reply to be through, because closing on a client that is still sending would destroy it.
+        if upstream.closed and not (self._unflushed or upstream.backlog or sockets.unsent(self.sock)):
             if upstream.was_reset:
                 self._transport.abort()
-            elif self._eof_passed:
+            elif self.eof_passed:
                 self._close()
             else:
-                self._counters.failed("closed")
+                self.counters.failed("closed")
                 self._transport.abort()
 
     def wind_down(self) -> None:
-        """Called again and again at shutdown: close the upstream once all that the client had written is read."""
+        """Close the upstream if it has sent all that the client wrote. A closing tunnel calls this again and again."""
         if not self.is_joined or self._transport.is_closing():
             return
-        if self._recent < _CHATTER and not self._paused:
+        if not self._is_behind() and not self._upstream.unsent:
+            self._is_wound_down = True
             self._upstream.close()
-            if self._eof_passed and self._upstream.closed:
+            if self.eof_passed and self._upstream.closed:
                 self._close()
-        self._recent = _CHATTER if self._paused else 0
         self.poll()
 
-    # The loop calls these.
+    # The event loop calls these.
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
         self.is_joined = True
-        self._transport.set_write_buffer_limits(0)  # All waiting is done in the upstream's backlog.
+        self._transport.set_write_buffer_limits(0)  # Data that has to wait does so in the upstream's backlog.
         self._upstream.on_change = self._sync
         self._sync()
 
     def get_buffer(self, sizehint: int) -> memoryview:
-        return self._commons.read_buffer  # It can be shared because it is copied before any other socket is read.
+        return self._commons.read_buffer  # Relays can share it, because it is copied before another socket is read.
 
     def buffer_updated(self, nbytes: int) -> None:
         upstream = self._upstream
-        self._recent += nbytes
-        if upstream.accepts_data:  # If not, the target has gone, and reading on lets the client get to its reply.
-            upstream.write(self._commons.read_buffer[:nbytes])
-            if not upstream.has_room():
-                self._paused = True
-                self._transport.pause_reading()
-                self._commons.watch(self)
+        if not upstream.accepts_data:  # The target has gone. Reading on lets the client get to its reply.
+            self._has_lost_data |= nbytes >= _BULK
+            return
+        self._busy_at = time.monotonic() if nbytes >= _BULK else 0.0
+        upstream.write(self._commons.read_buffer[:nbytes])
+        if not upstream.has_room():
+            self._paused = True
+            self._transport.pause_reading()
+            self._commons.watch(self)
 
     def eof_received(self) -> bool:
-        self._client_eof = True
+        self.client_eof = True
         self._upstream.write_eof()
         self._commons.watch(self)
         self._sync()
@@ -183,11 +218,12 @@ class Relay(asyncio.BufferedProtocol):
 
     def resume_writing(self) -> None:
         self._stalled = False
-        # It is put off because asyncio is in the midst of its own write, and would close the socket twice.
+        # `_sync` is put off because asyncio is in the midst of its own write, and would close the socket twice.
         asyncio.get_running_loop().call_soon(self._sync)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._upstream.discard(flush=self._client_eof)
+        self._has_lost_data |= self._paused or (self._is_reverse and self._upstream.cut and bool(self.buffered))
+        self._upstream.discard(flush=self.client_eof or self._is_wound_down)
         self._end()
 
     def _sync(self) -> None:
@@ -196,36 +232,64 @@ class Relay(asyncio.BufferedProtocol):
         transport = self._transport
         if transport.is_closing():
             return
-        if upstream.cut and not (upstream.eof and self._client_eof):
-            self._counters.failed("link_lost")
+        if upstream.cut and not (upstream.eof and self.client_eof):
+            self.counters.failed("link_lost")
             transport.abort()
             return
         while not self._stalled and (self._unflushed or upstream.backlog):
             if self._unflushed:
+                if self._is_reverse and self._unflushed >= _BULK:
+                    self._busy_at = time.monotonic() + 2 * upstream.round_trip  # More comes only after our refill.
                 upstream.delivered(self._unflushed)
                 self._unflushed = 0
             else:
                 data = upstream.take_batch()
                 self._unflushed = len(data)
-                transport.write(data)
+                if self._may_write():
+                    transport.write(data)
                 if transport.is_closing():
                     return
         if self._paused and upstream.has_room():
             self._paused = False
+            self._busy_at = time.monotonic()
             self._commons.watched.discard(self)
             transport.resume_reading()
         if not self._stalled and (upstream.eof or upstream.closed):
             self._pass_on_the_end()
 
+    def _may_write(self) -> bool:
+        """Tell whether the client is there. A write to one that has gone closes the socket, with its upload unread."""
+        may_have_unread = (self._paused or self._busy_at) and not self.client_eof
+        return (not may_have_unread or self._check_client()) and not self._is_client_gone
+
+    def _check_client(self) -> bool:
+        """Abort, and return False, if the client has reset its connection and has left nothing to pass on."""
+        error = sockets.take_error(self.sock)
+        self._is_client_gone |= error == errno.EPIPE  # Its EOF came first, so our socket holds its whole upload.
+        if self.client_eof if self._is_client_gone else error:
+            self._transport.abort()
+        return not self._transport.is_closing()
+
+    def _is_behind(self) -> bool:
+        """Tell whether an upload is still coming in, or has not all been read."""
+        if self._is_wound_down:
+            return False
+        is_busy = time.monotonic() - self._busy_at < _QUIET
+        if self._is_reverse and not self.eof_passed and (is_busy or self.buffered or sockets.unsent(self.sock)):
+            return True
+        return not self.client_eof and (is_busy or self._paused or sockets.peek(self.sock) is not None)
+
     def _pass_on_the_end(self) -> None:
-        if self._upstream.eof and not self._eof_passed:
-            self._eof_passed = True
+        if self._upstream.eof and not self.eof_passed:
+            self.eof_passed = True
             try:
-                self._transport.write_eof()
+                if self._may_write():
+                    self._transport.write_eof()
             except OSError:
                 self._transport.abort()
-                return
-        if self._eof_passed and self._client_eof:
+        if self._transport.is_closing():
+            return
+        if self.eof_passed and self.client_eof:
             self._close()
         elif self._upstream.closed:
             self._commons.watch(self)

@@ -89,7 +89,7 @@ class RemoteCommand(RemoteStream):
         finally:
             if not isinstance(outcome, RemoteResult) and not self._closed:
                 self.signal("TERM")
-            self._close()
+            self.abort()
         if isinstance(outcome, TunnelError):
             raise outcome
         assert outcome is not None

@@ -36,6 +36,7 @@ class _CommandChannel(Channel, Session):
     """A command's channel."""
 
     with_agent = True
+    closes_when_drained = False
 
     @property
     def returncode(self) -> int | None:

@@ -21,7 +21,7 @@ class PeerGone(TargetError, anyio.BrokenResourceError):
 
 
 class StreamSet:
-    """Owns a tunnel's open streams and their counters. Each stream is known by the function that closes it."""
+    """A tunnel's open streams and their counters. The set knows each stream by the function that closes it."""
 
     def __init__(self, counters: Counters) -> None:
         self.counters = counters
@@ -30,12 +30,14 @@ class StreamSet:
         self._is_closed = False
 
     def add(self, close: Callable[[], None]) -> None:
+        """Count a new stream. It is closed at once if the set is."""
         self._open.add(close)
         self.counters.opened()
         if self._is_closed:
             close()
 
     def remove(self, close: Callable[[], None], was_cut: bool) -> None:
+        """Note that a stream has ended. Further calls for it do nothing."""
         if close in self._open:
             self._open.remove(close)
             self.counters.connections -= 1
@@ -44,14 +46,14 @@ class StreamSet:
             self.endings.notify()
 
     def close(self) -> None:
-        """Close every stream, and any that opens from now on."""
+        """Close every stream, and any that opens from now on. Their data is still sent, but with no EOF after it."""
         self._is_closed = True
         for close in list(self._open):
             close()
 
 
 class Stream(anyio.abc.ByteStream):
-    """A connection to a target.
+    """A connection to a target, as an anyio ByteStream. Whoever opened it closes it.
 
     `receive` raises anyio.EndOfStream only after the target's own EOF. If the link dies first, it gives what had
     arrived and then raises GatewayError, as does `send`. Sending to a target that has closed raises TargetError.
@@ -75,11 +77,15 @@ class Stream(anyio.abc.ByteStream):
 
     @property
     def readable(self) -> bool:
-        """Whether `receive` would return or raise without waiting. An idle pooled connection that is, is spent."""
+        """Whether `receive` would return or raise without waiting.
+
+        HTTP pools use this to spot a dead connection: an idle one becomes readable only when the server has closed it.
+        """
         upstream = self._upstream
         return bool(self._rest or upstream.backlog or upstream.eof or upstream.closed or self._closed)
 
     async def receive(self, max_bytes: int = 65536) -> bytes:
+        """Return between 1 and `max_bytes` bytes from the target, waiting for some if none has arrived."""
         if max_bytes < 1:
             raise ValueError("max_bytes must be at least 1")
         with self._receiving:
@@ -92,7 +98,7 @@ class Stream(anyio.abc.ByteStream):
             return data
 
     async def send(self, item: bytes) -> None:
-        """Returns once the bytes are queued on the link, which waits while the target is not reading."""
+        """Queue bytes for the target. This waits while the target is not reading."""
         with self._sending:
             await anyio.lowlevel.checkpoint()
             view = memoryview(item)
@@ -104,7 +110,7 @@ class Stream(anyio.abc.ByteStream):
                 self._upstream.write(view[start : start + READ_SIZE])
 
     async def send_eof(self) -> None:
-        """Say that nothing more will be sent. Receiving goes on. It may be called again."""
+        """Tell the target that nothing more will be sent. Receiving goes on, and further calls do nothing."""
         with self._sending:
             await anyio.lowlevel.checkpoint()
             if self._closed or not self._sent_eof:
@@ -113,14 +119,23 @@ class Stream(anyio.abc.ByteStream):
             self._upstream.write_eof()
 
     async def aclose(self) -> None:
-        """What was sent is still delivered, if the target reads it. The channel is released even if cancelled."""
+        """Send an EOF and close, without waiting. The stream is released even if this is cancelled.
+
+        What was sent is still delivered. If the tunnel closes before that is done, it raises UndeliveredError.
+        """
+        if not self._closed:
+            self._upstream.write_eof()
         self._close()
         await anyio.lowlevel.checkpoint()
 
-    def _close(self) -> None:
+    def abort(self) -> None:
+        """Close at once, and give up what is not yet delivered. With `resume` the target is reset."""
+        self._close(flush=False)
+
+    def _close(self, flush: bool = True) -> None:
         if not self._closed:
             self._closed = True
-            self._upstream.discard(flush=True)
+            self._upstream.discard(flush)
             self._on_change()
 
     def _on_change(self) -> None:

@@ -1,7 +1,8 @@
-"""What a relay or a stream needs of its way to a target, and what all such ways have in common."""
+"""The interface between a relay or a stream and its way to a target, with the state that all such ways share."""
 
 import asyncio
 import logging
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
@@ -11,10 +12,12 @@ from tunnelkit.relay.counters import Counters
 log = logging.getLogger(__name__)
 
 READ_SIZE = 256 * 1024
-"""The most that is written to an upstream at once."""
+"""The most that is written to an upstream in one call."""
+UNREPORTED = 96 * 1024
+"""How many bytes sshd may have passed on without saying so: it refills a window only after three full packets."""
 
 _BATCH = 16
-"""Chunks in one write to a client."""
+"""How many chunks of a backlog go into one write to a client."""
 
 
 class Stderr(bytes):
@@ -26,85 +29,108 @@ def _nobody() -> None:
 
 
 class Upstream(ABC):
-    """A two-way byte stream that never blocks. Its one owner sets `on_change`, and looks at its state when called.
+    """A two-way byte stream to a target, whose methods never block.
 
-    What has arrived waits in `backlog`. The target is let send more only as that is reported `delivered`.
+    An upstream has one owner, which sets `on_change` and looks at the upstream's state whenever that is called. Data
+    from the target waits in `backlog`. The target may send more only as the owner reports that data `delivered`.
     """
 
     def __init__(self, counters: Counters) -> None:
         self.counters = counters
         self.on_change: Callable[[], None] = _nobody
         self.backlog: list[bytes] = []
+        self.opened_at = time.monotonic()
         self.eof = False
-        """The target has sent all that it will."""
+        """Whether the target has sent all that it will."""
         self.closed = False
         self.cut = False
-        """It closed because the way to the target was lost, so what arrived may not be whole."""
+        """Whether it closed because the way to the target was lost, so that what arrived may not be whole."""
         self.was_reset = False
-        """It closed because the target reset it, or was never reached. That has been counted."""
+        """Whether it closed because the target reset it or was never reached. The failure is already counted."""
+        self.is_orphan = False
+        """Whether its owner has gone, and left it to deliver by itself what was written."""
 
     @property
     @abstractmethod
     def unsent(self) -> int:
-        """How many written bytes wait for the other side to have room."""
+        """How many written bytes are still here, waiting for the other side to have room."""
 
     @property
     @abstractmethod
     def buffered(self) -> int:
-        """How many bytes have arrived and are not yet delivered."""
+        """How many bytes have arrived from the target and are not yet `delivered`."""
 
     @property
     @abstractmethod
     def accepts_data(self) -> bool:
-        """False once the target has gone, or either side has closed."""
+        """Whether `write` may be called. It is false once the target has gone or either side has closed."""
 
     @property
     @abstractmethod
     def error(self) -> GatewayError:
-        """Why it was cut."""
+        """Why the upstream was `cut`."""
+
+    @property
+    def is_delivered(self) -> bool:
+        """Whether the gateway no longer needs the link for anything that was written.
+
+        The answer stays valid after the upstream has closed. Data that the owner itself gave up, by discarding the
+        upstream without `flush`, is owed to nobody. An upstream that uses no link is always delivered.
+        """
+        return True
+
+    @property
+    def round_trip(self) -> float:
+        """The seconds that a message takes to the gateway and back."""
+        return 0.0
 
     def take(self) -> bytes:
-        """The oldest chunk of the backlog, which must not be empty. It counts as delivered."""
+        """Remove the oldest chunk from the backlog, which must not be empty, and report it `delivered`."""
         data = self.backlog.pop(0)
         self.delivered(len(data))
         return data
 
     def take_batch(self) -> bytes:
-        """The oldest chunks as one. They count as buffered until `delivered` is called."""
+        """Remove the oldest chunks from the backlog, joined. They count as `buffered` until `delivered` is called."""
         data = b"".join(self.backlog[:_BATCH])
         del self.backlog[:_BATCH]
         return data
 
     @abstractmethod
-    def delivered(self, size: int) -> None: ...
+    def delivered(self, size: int) -> None:
+        """Report that the owner has passed on `size` bytes of the backlog, so that the target may send more."""
 
     @abstractmethod
     def has_room(self) -> bool:
-        """Whether to go on writing. If not, `on_change` is called when that may have changed."""
+        """Tell whether to go on writing. If not, `on_change` is called when the answer may have changed."""
 
     @abstractmethod
     def write(self, data: bytes | memoryview) -> None:
-        """It copies the data."""
+        """Queue a copy of `data` for the target."""
 
     @abstractmethod
     def write_eof(self) -> None:
-        """Say that nothing more will be written. It may be called again."""
+        """Tell the target that nothing more will be written. Further calls do nothing."""
 
     @abstractmethod
     def close(self) -> None:
-        """Send what was written, then close. Nothing more is received; the backlog stays."""
+        """Send what was written, and then close. Nothing more is received, but the backlog stays.
+
+        Unless `write_eof` was called, the target is reset after the last byte, if the upstream can carry a reset.
+        """
 
     def discard(self, flush: bool = False) -> None:
-        """The owner is done, and is not called again. With `flush`, what was written is still sent."""
+        """Give the upstream up, and never call its owner again. With `flush` it closes, and otherwise it aborts."""
         self.on_change = _nobody
+        self.is_orphan = flush
         self._let_go(flush)
 
     @abstractmethod
     def _let_go(self, flush: bool) -> None:
-        """The rest of `discard`."""
+        """Do the part of `discard` that depends on the kind of upstream."""
 
     def _tell_owner(self) -> None:
-        """An exception that escaped from here would reach asyncssh, and close the whole link."""
+        """Call `on_change`. An exception must not escape from here, as asyncssh would close the whole link for it."""
         on_change = self.on_change
         try:
             on_change()

@@ -1,96 +1,234 @@
-"""The near end's lanes: opening a channel to the far end, proving the token, and passing its bytes on."""
+"""The lanes to one far end: keeping them on whatever links its gateway has, and learning from their refusals."""
 
-import hmac
-import logging
-import os
+import asyncio
+import contextlib
+import itertools
+import time
+import weakref
 from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Protocol
 
 import anyio
 
+from tunnelkit.config.settings import TunnelSettings
+from tunnelkit.errors import TunnelError
+from tunnelkit.links.pool import LinkPool
 from tunnelkit.relay.opener import LinkDied, Opener
-from tunnelkit.relay.pipe import Pipe
-from tunnelkit.resume.protocol.delivery import Lane
-from tunnelkit.resume.protocol.frames import HELLO, NONCE_SIZE, PROOF_SIZE, ProtocolError, proof
+from tunnelkit.relay.sessions import Sessions
+from tunnelkit.resume.lane_channel import LaneChannel, LaneRefused
+from tunnelkit.resume.protocol.frames import SESSION, Frame
 from tunnelkit.resume.protocol.streams import Streams
-from tunnelkit.runtime.tasks import Changes
+from tunnelkit.runtime.tasks import Job, TaskScope
+from tunnelkit.ssh.gateway import Gateway
 from tunnelkit.ssh.link import Link
 
-log = logging.getLogger(__name__)
+LANES_PER_LINK = 2
+"""sshd lets each channel have 2 MiB on its way, which is less than one TCP connection can carry."""
+REFUSAL_PATIENCE = 1.5
+"""A link's refusals are believed after this many seconds. A full backlog refuses a lane just as a missing socket does,
+and a far end takes a moment to restore a socket that was removed."""
+
+_RETRY = 0.2
+_RETRY_ELSEWHERE = 5.0
+_SOCKET_BUFFER = 4096
+"""The least that the far end's socket takes, even in tiny writes, before its output has to queue."""
 
 
-class Refused(Exception):
-    """Nothing at the far end's path has proved the token. It may be gone, or only busy."""
+class NearEndOwner(Protocol):
+    """The `Resumer`, as its near ends and their lanes see it."""
+
+    settings: TunnelSettings
+    pool: LinkPool
+    opener: Opener
+    sessions: Sessions
+    on_crash: Callable[[Exception], None]
+
+    def changed(self) -> None:
+        """Note that a lane has come or gone, or that a near end has stopped serving."""
+
+    def count_resumed(self, count: int) -> None:
+        """Note that so many connections have outlived a link."""
+
+    def note_session(self, link: Link, identity: bytes) -> None:
+        """Note which sshd process carries a link."""
 
 
-class LaneChannel:
-    """Owns one channel from its opening to its end. `on_heard` is told whenever the far end has said something."""
+@dataclass(frozen=True)
+class Whereabouts:
+    """How to reach one far end: its gateway, the path of its socket, and the secret that both ends prove."""
 
-    def __init__(self, link: Link, number: int, streams: Streams, on_heard: Callable[[], None]) -> None:
-        self.link = link
-        self.lane = Lane(number, self._send, self._close)
-        self.is_attached = False
-        self._streams = streams
-        self._on_heard = on_heard
-        self._greeting = b""
-        self._changes = Changes()
-        self._is_closed = False
-        self._pipe = Pipe(link, self._note_greeting)
-        self._pipe.on_change = self._changes.notify
+    gateway: Gateway
+    path: str
+    token: bytes = field(repr=False)
 
-    async def prove(self, opener: Opener, path: str, token: bytes, timeout: float) -> None:
-        """Raises Refused, LinkDied or TimeoutError. The other side proves itself first."""
-        pipe = self._pipe
-        if not await pipe.open(opener, path):
-            raise Refused
-        hello = HELLO.pack(os.urandom(NONCE_SIZE), self.lane.number)
-        pipe.send(hello)
-        with anyio.fail_after(timeout):
-            await self._changes.until(lambda: len(self._greeting) >= NONCE_SIZE + PROOF_SIZE or self._has_ended)
-        if self.link.is_dead:
-            raise LinkDied(str(self.link.error))
-        nonce = self._greeting[:NONCE_SIZE]
-        if self._has_ended or not hmac.compare_digest(self._greeting[NONCE_SIZE:], proof(token, b"far", hello, nonce)):
-            raise Refused
-        pipe.send(proof(token, b"near", hello, nonce))
-        pipe.on_data = self._receive
-        pipe.on_change = self._settle
-        self.is_attached = True
-        self._streams.attach(self.lane)
 
-    async def wait_for_end(self) -> None:
-        await self._changes.until(lambda: self._has_ended)
+class LaneSet:
+    """The `streams` to one far end, and the lanes that carry them. Each lane is kept by a job of `tasks`.
 
-    def detach(self) -> None:
-        self.is_attached = False
-        self._close()
-        self._streams.detach(self.lane)
+    Behind a load balancer, links to one gateway may reach different machines. Those that refuse lanes while the far end
+    answers on another link are known to lead elsewhere, and their refusals say nothing about the far end.
+    """
+
+    def __init__(
+        self,
+        whereabouts: Whereabouts,
+        first_link: Link,
+        owner: NearEndOwner,
+        tasks: TaskScope,
+        count_connections: Callable[[], int],
+        on_interruption: Callable[[], None],
+    ) -> None:
+        self.streams = Streams(self._flush_soon, self._on_notice)
+        self.round_trip = first_link.round_trip
+        self.heard_at = time.monotonic()
+        self.received = 0
+        """How many bytes the far end has sent, over all lanes."""
+        self._whereabouts = whereabouts
+        self._first_link = weakref.ref(first_link)
+        self._owner = owner
+        self._tasks = tasks
+        self._count_connections = count_connections
+        self._on_interruption = on_interruption
+        self._loop = asyncio.get_running_loop()
+        self._channels: set[LaneChannel] = set()
+        self._carriers: dict[Link, list[Job]] = {}
+        self._refusing_since: weakref.WeakKeyDictionary[Link, float] = weakref.WeakKeyDictionary()
+        self._elsewhere: weakref.WeakSet[Link] = weakref.WeakSet()
+        self._numbers = itertools.count(1)
+        self._losses = 0
 
     @property
-    def _has_ended(self) -> bool:
-        return self._is_closed or self._pipe.eof or self._pipe.closed
+    def has_attached(self) -> bool:
+        """Whether the far end has ever taken our proof, after which it no longer depends on its SSH session."""
+        return self.received > 0
 
-    def _note_greeting(self, data: bytes) -> None:
-        self._greeting = (self._greeting + data)[: NONCE_SIZE + PROOF_SIZE + 1]
+    @property
+    def is_attached(self) -> bool:
+        return any(channel.is_attached and not channel.link.is_dead for channel in self._channels)
 
-    def _receive(self, data: bytes) -> None:
+    @property
+    def is_answering(self) -> bool:
+        """Whether some lane is attached over a link that is not silent."""
+        return any(channel.is_attached and _is_well(channel.link) for channel in self._channels)
+
+    @property
+    def open_channel(self) -> LaneChannel | None:
+        """A lane, proved or not, that sshd has connected to the far end's socket over a link that is not silent."""
+        return next((channel for channel in self._channels if channel.is_open and _is_well(channel.link)), None)
+
+    @property
+    def is_refused(self) -> bool:
+        """Whether every link that could carry lanes refuses them."""
+        links = self._usable_links()
+        return bool(links) and not self.is_answering and all(map(self._refuses, links))
+
+    @property
+    def leads_elsewhere(self) -> bool:
+        """Whether every link that could carry lanes is known to reach another machine."""
+        return all(link in self._elsewhere for link in self._usable_links())
+
+    @property
+    def mark(self) -> tuple[int, int]:
+        """The present moment, for `is_quiet_since`."""
+        return self._losses, self.received
+
+    def is_quiet_since(self, mark: tuple[int, int]) -> bool:
+        """Tell whether all that the far end has said since `mark` must have arrived: none of it was lost or queued."""
+        return mark[0] == self._losses and self.received - mark[1] < _SOCKET_BUFFER
+
+    def choose_links(self) -> None:
+        """Put lanes on the best links. Lanes on others go only once these work, as a silent link may yet answer."""
+        usable = self._usable_links()
+        best = [link for link in usable if not link.is_retired] or usable
+        for link in best:
+            if link not in self._carriers:
+                self._carriers[link] = [self._tasks.spawn(self._carry, link) for _ in range(LANES_PER_LINK)]
+                if link is not self._first_link():
+                    self._tasks.spawn(self._switch_off_nagle, link)
+            if self._refuses(link) and self.is_answering:
+                self._elsewhere.add(link)
+        has_better = any(channel.is_attached and channel.link in best for channel in self._channels)
+        for link in list(self._carriers):
+            if link.is_dead or (has_better and link not in best):
+                for job in self._carriers.pop(link):
+                    job.cancel()
+        self.round_trip = min((link.round_trip for link in best), default=self.round_trip)
+
+    def send_heartbeats(self) -> None:
+        for channel in self._channels:
+            if channel.is_attached and not channel.link.is_silent:
+                self.streams.delivery.heartbeat(channel.lane, self.round_trip)
+
+    def _usable_links(self) -> list[Link]:
+        return list(filter(_is_well, self._owner.pool.links_to(self._whereabouts.gateway)))
+
+    def _refuses(self, link: Link) -> bool:
+        since = self._refusing_since.get(link)
+        return since is not None and time.monotonic() - since >= (REFUSAL_PATIENCE if self.has_attached else 0)
+
+    async def _carry(self, link: Link) -> None:
+        """Keep one lane on this link, for as long as the link lives."""
+        while not link.is_dead:
+            try:
+                await self._run_lane(link)
+            except LaneRefused:
+                self._refusing_since.setdefault(link, time.monotonic())
+                self._owner.changed()
+            except (LinkDied, TimeoutError):
+                pass
+            await anyio.sleep(_RETRY_ELSEWHERE if link in self._elsewhere else _RETRY)
+
+    async def _run_lane(self, link: Link) -> None:
+        owner = self._owner
+        channel = LaneChannel(link, next(self._numbers), self.streams, self._heard)
+        self._channels.add(channel)
         try:
-            self._streams.receive(self.lane, data)
-        except ProtocolError as error:
-            log.warning("The far end on %s has broken the protocol: %s.", self.link.hop, error)
-            self.detach()
+            await channel.prove(
+                owner.opener, self._whereabouts.path, self._whereabouts.token, owner.settings.target_timeout
+            )
+            self._refusing_since.pop(link, None)
+            self._elsewhere.discard(link)
+            link.count_shared = partial(self._shared_with, link)
+            self.streams.delivery.heartbeat(channel.lane, self.round_trip)
+            owner.changed()
+            await channel.wait_for_end()
+        finally:
+            self._channels.remove(channel)
+            if channel.is_attached:
+                self._losses += 1
+                self.streams.delivery.announce(next(self._numbers), [each.lane.number for each in self._channels])
+                if not _is_well(link):
+                    self._on_interruption()
+            channel.detach()
+            owner.changed()
 
-    def _settle(self) -> None:
-        if self._has_ended:
-            self._changes.notify()
-        else:
-            self._on_heard()
-        self._streams.settle()
+    async def _switch_off_nagle(self, link: Link) -> None:
+        """Run a command on a link. Until then sshd holds back small packets, which halves the speed of uploads."""
+        with contextlib.suppress(TunnelError):
+            session = await self._owner.sessions.open_on(link, "exit")
+            session.discard(flush=True)
 
-    def _send(self, data: bytes) -> None:
-        self._pipe.send(data)
+    def _shared_with(self, link: Link) -> int:
+        """Return what to add to a link's count of channels, so that it counts our connections in place of our lanes."""
+        lanes = sum(channel.link is link for channel in self._channels)
+        return self._count_connections() - lanes if lanes else 0
 
-    def _close(self) -> None:
-        if not self._is_closed:
-            self._is_closed = True
-            self._pipe.discard()
-            self._changes.notify()
+    def _heard(self, size: int) -> None:
+        self.heard_at = time.monotonic()
+        self.received += size
+        if self.received == size:
+            self._owner.changed()
+
+    def _on_notice(self, frame: Frame) -> None:
+        for channel in self._channels:
+            if frame.kind == SESSION and channel.lane.number == frame.number:
+                self._owner.note_session(channel.link, frame.payload)
+
+    def _flush_soon(self) -> None:
+        self._loop.call_soon(self.streams.delivery.flush)
+
+
+def _is_well(link: Link) -> bool:
+    return not link.is_dead and not link.is_silent

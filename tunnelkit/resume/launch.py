@@ -1,4 +1,4 @@
-"""Starting a far end, over a session. Nothing is installed: its code comes on stdin, and so does the token."""
+"""Starting a far end, over an SSH session. Nothing is installed: its code comes on stdin, and so does the token."""
 
 import contextlib
 import functools
@@ -26,7 +26,9 @@ SHIPPED = (
     "resume.protocol.frames",
     "resume.protocol.delivery",
     "resume.protocol.streams",
-    "resume.far.reaching",
+    "resume.far.connector",
+    "resume.far.folder",
+    "resume.far.sshd",
     "resume.far.targets",
     "resume.far.server",
     "resume.far.daemon",
@@ -37,53 +39,87 @@ PROGRAM = (
     "exec(sys.stdin.buffer.read(int(sys.stdin.buffer.readline())))"
 )
 COMMAND = f"python3 -I -S -c '{PROGRAM}'"
-"""Every shell reads it alike. It speaks first, so that a forced command is never fed our code or the token."""
+"""Every shell reads this alike. Python speaks first, so that a forced command is never fed our code or the token."""
 OLDEST_PYTHON = (3, 8)
+SEARCH = (
+    "/bin/sh -c 'IFS=:; for d in $PATH; do for p in $d/python $d/python3.? $d/python3.??; do "
+    f'$p -I -S -c "import sys; sys.exit(sys.version_info < {OLDEST_PYTHON})" </dev/null 2>/dev/null '
+    f"""&& exec $p -I -S -c "$0"; done; done; exit 127' '{PROGRAM}'"""
+)
+"""The second try, for a gateway whose `python3` is missing or too old: it runs any other Python that will do."""
+DEMO_SERVER = "tunnelkit_demo"
+"""The name in the greeting of the gateway of `tunnelkit demo`, which has no limits for a far end to get round."""
 
 _HELLO = re.compile(rb":tunnelkit python:(\d+):(\d+)\r?\n")
-_ANSWER = re.compile(rb'tunnelkit far end:(".*")\r?\n')
+_ANSWER = re.compile(rb"tunnelkit far end:(\[.*\])\r?\n")
 _KEPT_OUTPUT = 8192
 _NOT_FOUND = 127
 _PARTING = 1.5
 
 
 def cannot_resume(link: Link, why: str) -> TargetError:
+    """Return the error for a gateway on which `resume` cannot work. `why` is one or more whole sentences."""
     return TargetError(
         f"Cannot use `resume` with {link.hop}. {why} Without `resume`, none of this is needed.", "prohibited"
     )
 
 
 @contextlib.asynccontextmanager
-async def launched(sessions: Sessions, link: Link, settings: dict[str, object], timeout: float) -> AsyncIterator[str]:
-    """Gives the path of a new far end's socket. Unless a lane is proved within the block, the far end then ends.
+async def launched(
+    sessions: Sessions, link: Link, settings: dict[str, object], timeout: float
+) -> AsyncIterator[tuple[str, bool]]:
+    """Start a far end. Yields the path of its socket, and whether it has superseded a predecessor that is alive.
 
-    Raises TargetError or LinkDied.
+    Unless a lane is proved within the block, the far end exits when the block ends. Raises TargetError or LinkDied.
     """
+    if not link.is_openssh and not link.server_version.endswith(DEMO_SERVER):
+        raise cannot_resume(
+            link,
+            f"Its server is not OpenSSH, but {printable(link.server_version)}. A far end can reach any target, and "
+            "only OpenSSH is known to refuse its socket to a user whose targets are limited, as by permitopen.",
+        )
     program = await in_thread(_program)
+    launch = await _start_python(sessions, link, timeout)
     try:
-        channel = await sessions.open_on(link, COMMAND)
-    except TargetError as error:
-        raise cannot_resume(link, f"It has to run python3 there. {error}") from error
-    session = _Session(channel, timeout)
-    try:
-        hello = await session.expect(_HELLO)
-        if (int(hello[1]), int(hello[2])) < OLDEST_PYTHON:
-            raise cannot_resume(link, f"Its python3 is {int(hello[1])}.{int(hello[2])}, and 3.8 or later is needed.")
-        if channel.accepts_data:  # If not, what is expected next does not come, and that says why.
-            channel.write(program + json.dumps(settings).encode() + b"\n")
-        yield json.loads((await session.expect(_ANSWER))[1])
+        if launch.channel.accepts_data:  # If it does not, no answer comes, and `expect` explains why.
+            launch.channel.write(program + json.dumps(settings).encode() + b"\n")
+        path, has_superseded = json.loads((await launch.expect(_ANSWER))[1])
+        yield path, has_superseded
     except TargetError:
-        await session.see_off()
+        await launch.see_off()
         raise
     finally:
-        channel.discard(flush=True)
+        launch.channel.discard(flush=True)
 
 
-class _Session:
-    """Owns the session's output, of which the user's start-up files may write any amount."""
+async def _start_python(sessions: Sessions, link: Link, timeout: float) -> "_Launch":
+    """Return a session in which a recent Python waits for our code. If there is none, raise the error of `python3`."""
+    errors = []
+    for command in (COMMAND, SEARCH):
+        try:
+            launch = _Launch(await sessions.open_on(link, command), timeout)
+        except TargetError as error:
+            errors.append(cannot_resume(link, f"It has to run python3 there. {error}"))
+            break
+        try:
+            major, minor = map(int, (await launch.expect(_HELLO)).groups())
+            if (major, minor) >= OLDEST_PYTHON:
+                return launch
+            errors.append(cannot_resume(link, f"Its python3 is {major}.{minor}, and 3.8 or later is needed."))
+        except TargetError as error:
+            errors.append(error)
+        except BaseException:
+            launch.channel.discard()
+            raise
+        await launch.see_off()
+    raise errors[0]
+
+
+class _Launch:
+    """The SSH session that starts a far end. The user's start-up files may write any amount to its output."""
 
     def __init__(self, channel: Channel, timeout: float) -> None:
-        self._channel = channel
+        self.channel = channel
         self._timeout = timeout
         self._output = b""
         self._has_python = False
@@ -91,7 +127,8 @@ class _Session:
         channel.on_change = self._changes.notify
 
     async def expect(self, pattern: re.Pattern[bytes]) -> re.Match[bytes]:
-        channel = self._channel
+        """Wait for output that matches. Raises TargetError, which explains why none came, or LinkDied."""
+        channel = self.channel
         with anyio.move_on_after(self._timeout):
             while channel.backlog or not channel.closed:
                 await self._changes.until(lambda: channel.backlog or channel.closed)
@@ -106,23 +143,26 @@ class _Session:
 
     async def see_off(self) -> None:
         """End whatever was started, and wait a moment for it to have gone."""
-        channel = self._channel
+        channel = self.channel
         if channel.accepts_data:
             channel.write_eof()
             if not self._has_python:
                 channel.ssh.send_signal("TERM")
-        with anyio.move_on_after(_PARTING):
-            await self._changes.until(lambda: channel.closed)
+        try:
+            with anyio.move_on_after(_PARTING):
+                await self._changes.until(lambda: channel.closed)
+        finally:
+            channel.discard()
 
     def _explain(self) -> str:
         words = printable(self._output[-300:].decode(errors="replace"))
         said = f" It said: {words.rstrip('.')}." if words else ""
-        status = self._channel.ssh.get_returncode() if self._channel.closed else None
+        status = self.channel.ssh.get_returncode() if self.channel.closed else None
         if self._has_python:
             return f"The far end did not start under its python3.{said}"
         if status == _NOT_FOUND:
             return f"There is no python3 on the PATH that a command gets there.{said}"
-        if self._channel.closed:
+        if self.channel.closed:
             how = f"The command ended with status {status}, and python3 never ran."
         else:
             how = f"python3 had not started after {self._timeout:g} s (target_timeout)."
@@ -134,7 +174,7 @@ class _Session:
 
 @functools.cache
 def _program() -> bytes:
-    """What PROGRAM reads: the length of the first code, that code, and a line with the modules that it loads."""
+    """Return what PROGRAM reads: the length of the first code, that code, and a line with the modules that it loads."""
     names = [f"tunnelkit.{name}" for name in SHIPPED]
     packages = sorted({name.rsplit(".", depth)[0] for name in names for depth in range(1, name.count(".") + 1)})
     modules = [(name, "") for name in packages] + [(f"tunnelkit.{name}", _source(name)) for name in SHIPPED]

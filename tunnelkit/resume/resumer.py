@@ -1,8 +1,9 @@
-"""A tunnel's far ends: one on the gateway in use, and any on others that still hold connections."""
+"""A tunnel's far ends: a working one on the gateway in use, and any others that still hold connections."""
 
 import copy
 import logging
 import secrets
+import weakref
 from collections.abc import Callable
 
 import anyio
@@ -15,8 +16,10 @@ from tunnelkit.relay.counters import Counters
 from tunnelkit.relay.opener import LinkDied, Opener
 from tunnelkit.relay.sessions import Sessions
 from tunnelkit.resume.connection import Connection
+from tunnelkit.resume.lanes import Whereabouts
 from tunnelkit.resume.launch import cannot_resume, launched
-from tunnelkit.resume.near_end import Means, NearEnd, Whereabouts, patience
+from tunnelkit.resume.near_end import NearEnd, patience
+from tunnelkit.resume.protocol.frames import END_SESSION, Frame
 from tunnelkit.runtime.tasks import Changes
 from tunnelkit.ssh.gateway import Gateway
 from tunnelkit.ssh.link import Link
@@ -24,7 +27,9 @@ from tunnelkit.ssh.link import Link
 log = logging.getLogger(__name__)
 
 RETRY = 5.0
-"""Between tries at starting a far end, once the tunnel is running."""
+"""The seconds between tries at starting a far end, once the tunnel is running."""
+MAX_SESSIONS = 256
+"""How many of its links' sshd processes a tunnel remembers. The oldest is forgotten first."""
 _LOOK_AGAIN = 0.25
 _TOKEN_SIZE = 32
 _SOCKET_REFUSED = (
@@ -35,9 +40,9 @@ _SOCKET_REFUSED = (
 
 
 class Resumer:
-    """Owns the near ends, and the count of `resumed` connections. It is the opener's Detour.
+    """The owner of a tunnel's near ends. As the opener's `Detour`, it opens every client's upstream.
 
-    `on_change` is told when `why_not_ready` may have changed.
+    `on_change` is called when `why_not_ready` may have changed, and `on_crash` gets any bug in its background work.
     """
 
     def __init__(
@@ -49,28 +54,35 @@ class Resumer:
         on_change: Callable[[], None],
         on_crash: Callable[[Exception], None],
     ) -> None:
+        self.settings = settings
+        self.pool = pool
+        self.opener = opener
+        self.sessions = sessions
+        self.on_crash = on_crash
         self.resumed = 0
-        self._pool = pool
+        """How often an open connection has outlived a link."""
         self._on_change = on_change
-        self._means = Means(settings, pool, opener, sessions, self._changed, self._count_resumed, on_crash)
-        self._ends: dict[Gateway, NearEnd] = {}
+        self._latest: dict[Gateway, NearEnd] = {}
+        self._superseded: list[NearEnd] = []
+        self._sshd_sessions: dict[bytes, weakref.ref[Link]] = {}
         self._failure: tuple[Link, TargetError] | None = None
-        """The latest start that failed, and the link that it was tried on."""
+        """The latest start that failed, with the link that it was tried on."""
 
     @property
     def why_not_ready(self) -> str | None:
+        """Why a new client would not be served just now, or None if it would be."""
         end = self._current
-        if end is not None and end.has_attached and end.is_attached:
+        if end is not None and end.lanes.has_attached and end.lanes.is_attached:
             return None
         return str(self._problem or "The far end is being started or reached.")
 
     async def run(self, is_starting: Callable[[], bool]) -> None:
-        """Keep a far end on the gateway in use. While the tunnel `is_starting`, a failure is raised."""
+        """Keep a far end on the gateway in use until cancelled. While the tunnel `is_starting`, a failure is raised."""
         while True:
-            await self._pool.changes.until(lambda: self._pool.links and self._current is None)
-            link = await self._pool.acquire(0)
+            await self.pool.changes.until(lambda: self.pool.links and self._current is None)
+            link = await self.pool.acquire(0)
             try:
-                with self._pool.unless_overtaken(link):
+                with self.pool.unless_overtaken(link):
                     await self._start(link)
             except LinkDied:
                 pass
@@ -80,18 +92,19 @@ class Resumer:
                 if str(error) != str(self._problem):
                     log.error("%s Trying again.", error)
                 self._failure = (link, error)
-                self._changed()
+                self.changed()
                 with anyio.move_on_after(RETRY):
                     await link.wire.ended.wait()
 
     async def open(
         self, target: Endpoint, counters: Counters, has_left: Callable[[], bool] | None, eager: bool
     ) -> Connection:
+        """Open a resumable connection, as `Opener.reach` opens a channel."""
         # Bytes that were sent towards one gateway can never go to another. With several, reach the target first.
-        eager = eager and len(self._pool.keeper.diallers) == 1
+        eager = eager and len(self.pool.keeper.diallers) == 1
         while True:
             end = self._current
-            if end is None or not end.is_answering:
+            if end is None or not end.lanes.is_answering:
                 end = await self._wait_for_far_end()
                 if has_left is not None and has_left():
                     raise ConnectionResetError
@@ -99,73 +112,98 @@ class Resumer:
             if eager or await self._is_reached(connection, end):
                 return connection
 
-    def warn_of_undelivered(self) -> None:
-        """Call it at closing, before the clients are reset."""
-        if any(end.has_undelivered and not end.is_answering for end in self._ends.values()):
-            log.warning("Closing while the far end is out of reach. What clients sent last may not have arrived.")
+    def end_lost_sessions(self) -> None:
+        """Have the far end stop the sshd processes of our own lost links, which may hold a reverse forward's port."""
+        end = self._current
+        if end is not None and end.lanes.is_answering:
+            for identity, reference in list(self._sshd_sessions.items()):
+                link = reference()
+                if link is None or link.is_dead or (link.is_retired and link.is_silent):
+                    end.lanes.streams.delivery.send(Frame(END_SESSION, payload=identity))
+                    del self._sshd_sessions[identity]
 
     async def dismiss(self, error: GatewayError) -> None:
-        """Reset every connection, and end every far end that can be reached."""
+        """Cut every connection that is still open, and send away every far end that can be reached."""
         async with anyio.create_task_group() as group:
-            for end in self._ends.values():
+            for end in (*self._latest.values(), *self._superseded):
+                end.is_superseded = True  # This comes before any await, so that no new client gets to use it.
                 group.start_soon(end.dismiss, error)
                 group.start_soon(end.wait_until_ended)
 
+    # The near ends call these, which `NearEndOwner` describes.
+
+    def changed(self) -> None:
+        self.pool.changes.notify()
+        self._on_change()
+
+    def count_resumed(self, count: int) -> None:
+        self.resumed += count
+        log.info("%d open connection(s) carry on.", count)
+
+    def note_session(self, link: Link, identity: bytes) -> None:
+        self._sshd_sessions[identity] = weakref.ref(link)
+        if len(self._sshd_sessions) > MAX_SESSIONS:
+            del self._sshd_sessions[next(iter(self._sshd_sessions))]
+
     @property
     def _problem(self) -> TargetError | None:
-        return self._failure[1] if self._failure and self._failure[0] in self._pool.links else None
+        return self._failure[1] if self._failure and self._failure[0] in self.pool.links else None
 
     @property
     def _current(self) -> NearEnd | None:
-        end = self._ends.get(self._pool.gateway) if self._pool.gateway else None
-        return None if end is None or end.has_ended else end
+        end = self._latest.get(self.pool.gateway) if self.pool.gateway else None
+        return None if end is None or end.is_superseded else end
 
     async def _start(self, link: Link) -> None:
-        means = self._means
-        settings = means.settings
-        gateway = self._pool.gateway
+        settings = self.settings
+        gateway = self.pool.gateway
         assert gateway is not None
+        predecessor = self._latest.get(gateway)
         token = secrets.token_bytes(_TOKEN_SIZE)
         told: dict[str, object] = {
             "token": token.hex(),
-            "predecessor": self._ends[gateway].whereabouts.path if gateway in self._ends else None,
+            "predecessor": predecessor.whereabouts.path if predecessor else None,
             "patience": patience(settings),
             "target_timeout": settings.target_timeout,
             "max_connections": settings.max_connections,
             "window_budget": settings.window_budget,
+            "links": settings.links,
         }
-        async with launched(means.sessions, link, told, settings.target_timeout) as path:
-            end = self._ends[gateway] = NearEnd(Whereabouts(gateway, path, token), link, means)
+        async with launched(self.sessions, link, told, settings.target_timeout) as (path, has_superseded):
+            end = self._latest[gateway] = NearEnd(Whereabouts(gateway, path, token), link, self)
+            self._superseded = [each for each in (*self._superseded, predecessor) if each and not each.has_ended]
             self._failure = None
+            if predecessor is not None and has_superseded:
+                predecessor.hand_over_to(end)
             with anyio.move_on_after(settings.target_timeout):
-                await self._pool.changes.until(lambda: end.has_attached or end.has_ended or link.is_dead)
-            if not end.has_attached and not link.is_dead and not link.is_silent:
+                await self.pool.changes.until(lambda: end.lanes.has_attached or end.has_ended or link.is_dead)
+            if not end.lanes.has_attached and not link.is_dead and not link.is_silent:
                 error = cannot_resume(link, _SOCKET_REFUSED if end.has_ended else "The far end does not answer.")
                 end.end(GatewayError(str(error)))
                 raise error
         log.debug("The far end on %s listens on %s.", link.hop, path)
 
     async def _wait_for_far_end(self) -> NearEnd:
-        deadline = self._means.opener.hold_deadline()
+        deadline = self.opener.hold_deadline()
         while True:
-            await self._pool.acquire(deadline)
+            await self.pool.acquire(deadline)
             end = self._current
-            if end is not None and end.is_answering:
+            if end is not None and end.lanes.is_answering:
                 return end
             if self._problem is not None:
                 raise copy.copy(self._problem)
             with anyio.CancelScope(deadline=deadline) as hold:
-                await self._pool.changes.wait()
+                await self.pool.changes.wait()
             if hold.cancelled_caught:
                 raise GatewayError("The far end did not answer within `hold`.")
 
     async def _is_reached(self, connection: Connection, end: NearEnd) -> bool:
-        """False if it is to be opened anew, as its far end has gone or is no longer the one in use."""
+        """Wait for the target. Returns False if the connection must be opened anew, as `end` is no longer in use."""
         changes = Changes()
         connection.on_change = changes.notify
         try:
             while not (connection.is_open or connection.closed) and self._current is end:
-                if end.is_answering:
+                if end.lanes.is_answering:
                     with anyio.move_on_after(_LOOK_AGAIN):
                         await changes.wait()
                 else:
@@ -178,11 +216,3 @@ class Resumer:
         if not connection.is_open:
             connection.discard()
         return connection.is_open
-
-    def _changed(self) -> None:
-        self._pool.changes.notify()
-        self._on_change()
-
-    def _count_resumed(self, count: int) -> None:
-        self.resumed += count
-        log.info("%d open connection(s) carry on.", count)

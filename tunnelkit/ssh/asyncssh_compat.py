@@ -118,6 +118,11 @@ def grant(channel: Any, size: int) -> None:
     channel.send_packet(MSG_CHANNEL_WINDOW_ADJUST, size.to_bytes(4, "big"))
 
 
+def send_window(channel: Any) -> int:
+    """Return how many more bytes the gateway lets a channel send. It adds to this as it passes data on."""
+    return int(channel._send_window)
+
+
 def withhold_agent(channel: Any) -> None:
     """Keep one new session from asking for agent forwarding, which asyncssh sets for a whole connection."""
     send = channel._send_request

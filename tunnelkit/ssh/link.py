@@ -58,6 +58,8 @@ class Link:
         """Whether it has been silent for longer than a live link would be. It may yet answer."""
         self.is_retired = False
         """Whether it has been replaced. It then keeps the connections that it has, and gets no new ones."""
+        self.answered_at = 0.0
+        """When the latest ping that was answered had been sent. All that was sent before then has arrived."""
         self._client = client
         self._beneath = beneath
         # Later samples often take two trips, as sshd holds a small packet back until the one before is acknowledged.
@@ -70,6 +72,16 @@ class Link:
     @property
     def is_dead(self) -> bool:
         return self.wire.closed
+
+    @property
+    def server_version(self) -> str:
+        """The greeting of the hop's SSH server, such as `SSH-2.0-OpenSSH_9.2p1`."""
+        return str(self.connection.get_extra_info("server_version"))
+
+    @property
+    def is_openssh(self) -> bool:
+        """Whether the server is OpenSSH's sshd, and so known to behave as it does where the protocol leaves room."""
+        return self.server_version.split("-", 2)[-1].startswith("OpenSSH")
 
     @property
     def was_lost(self) -> bool:
@@ -110,9 +122,12 @@ class Link:
         """Return once the gateway has shown that it is answering, or the link is dead."""
         started = time.monotonic()
         await asyncssh_compat.ping(self.connection)
+        if self.is_dead:
+            return
+        self.answered_at = started
         self.note_round_trip(time.monotonic() - started)
         # sshd leaves Nagle's algorithm on, so it holds back what comes next until its answer is acknowledged.
-        if not self.is_dead and (sock := self.wire.get_extra_info("socket")):
+        if sock := self.wire.get_extra_info("socket"):
             sockets.acknowledge_now(sock)
 
     async def keep_alive(self) -> None:

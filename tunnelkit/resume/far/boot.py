@@ -9,6 +9,6 @@ import types
 if __name__ == "__main__":
     for name, source in json.loads(sys.stdin.buffer.readline()):
         module = sys.modules[name] = types.ModuleType(name)
-        # Annotations are left unread, as they may be in a later Python's syntax.
+        # The flag leaves annotations unevaluated, because they may use the syntax of a later Python.
         exec(compile(source, name, "exec", __future__.annotations.compiler_flag), vars(module))
     sys.modules["tunnelkit.resume.far.daemon"].main()

@@ -1,4 +1,4 @@
-"""The far end's socket, and the lanes that come to it."""
+"""The far end's life: it accepts lanes until the tunnel has gone, and then passes on the uploads that it holds."""
 
 import asyncio
 import contextlib
@@ -8,47 +8,70 @@ import signal
 import socket
 from typing import cast
 
+from tunnelkit.resume.far import sshd
+from tunnelkit.resume.far.folder import Folder
 from tunnelkit.resume.far.targets import Limits, Targets
 from tunnelkit.resume.protocol.delivery import Lane
-from tunnelkit.resume.protocol.frames import HELLO, NONCE_SIZE, PROOF_SIZE, ProtocolError, proof
+from tunnelkit.resume.protocol.frames import (
+    BYE,
+    END_SESSION,
+    HELLO,
+    NONCE_SIZE,
+    PROOF_SIZE,
+    SESSION,
+    Frame,
+    ProtocolError,
+    proof,
+)
 from tunnelkit.resume.protocol.streams import Streams
 
 MAX_UNPROVED = 64
-"""Connections that have not proved the token. The oldest makes way for a new one."""
+"""How many connections may be open without having proved the token. The oldest makes way for a new one."""
+_LOOK_INTERVAL = 0.5
+"""How often the socket is looked for. The near end puts up with refusals for longer than this."""
 
 
 class FarEnd:
-    """Owns the streams, and the time at which the near end was last heard.
+    """The owner of the far end's socket, lanes and targets.
 
-    `leash` leads to the session. If that hangs up before a lane has been proved, the near end has given up.
+    `leash` leads to the SSH session. If it hangs up before a lane has been proved, the near end has given up.
     """
 
-    def __init__(self, token: bytes, limits: Limits, leash: socket.socket) -> None:
+    def __init__(self, token: bytes, limits: Limits, folder: Folder, leash: socket.socket) -> None:
         self.token = token
         self.unproved: dict[asyncio.BaseTransport, None] = {}
         self._loop = asyncio.get_running_loop()
         self._limits = limits
+        self._folder = folder
         self._leash = leash
         self._heard_at = self._loop.time()
-        self._ended = asyncio.Event()
-        self._targets = Targets(limits)
-        self.streams = Streams(self._flush_soon, lambda stream: self._targets.accept(self.streams, stream))
+        self._dismissed = asyncio.Event()
+        self._targets = Targets(limits, folder)
+        self.streams = Streams(self._flush_soon, self._on_notice, lambda new: self._targets.accept(self.streams, new))
 
     async def serve(self, listener: socket.socket) -> None:
-        """Until dismissed, signalled, or not heard from for too long. What is then still open is reset."""
-        self._loop.add_reader(self._leash, self._ended.set)
+        """Serve lanes, and then finish the uploads. A signal cuts both short, so that every target is reset."""
+        task = asyncio.current_task()
+        assert task is not None
+        self._loop.add_reader(self._leash, task.cancel)
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-            self._loop.add_signal_handler(number, self._ended.set)
-        await self._loop.create_unix_server(lambda: _Channel(self), sock=listener)
-        while not self._ended.is_set() and (left := self._heard_at + self._limits.patience - self._loop.time()) > 0:
-            with contextlib.suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(self._ended.wait(), left)
+            self._loop.add_signal_handler(number, task.cancel)
+        with contextlib.suppress(asyncio.CancelledError):
+            await self._accept_lanes(listener)
+            self._folder.remove()
+            self.streams.delivery.flush()
+            for lane in list(self.streams.delivery.lanes.values()):
+                self.streams.delivery.detach(lane)
+            await self._targets.finish()
 
-    def attach(self, lane: Lane) -> None:
+    def attach(self, lane: Lane, sock: socket.socket) -> None:
+        """Start using a lane that has proved the token, and tell the near end which sshd process carries it."""
         if self._leash.fileno() >= 0:
             self._loop.remove_reader(self._leash)
             self._leash.close()
         self.streams.attach(lane)
+        if session := sshd.identify_peer(sock):
+            self.streams.delivery.send(Frame(SESSION, 0, lane.number, session))
 
     def receive(self, lane: Lane, data: bytes) -> None:
         self._heard_at = self._loop.time()
@@ -58,14 +81,33 @@ class FarEnd:
             self.streams.delivery.detach(lane)
         self._targets.round_trip = self.streams.delivery.round_trip
         self.streams.settle()
-        if self.streams.was_dismissed:
-            self._ended.set()
+
+    async def _accept_lanes(self, listener: socket.socket) -> None:
+        """Return when the near end says goodbye, goes unheard for too long, or can no longer reach the socket."""
+        server = await self._loop.create_unix_server(lambda: _LaneSocket(self), sock=listener)
+        while not self._dismissed.is_set() and self._loop.time() - self._heard_at < self._limits.patience:
+            if not self._folder.is_intact:
+                server.close()
+                try:
+                    server = await self._loop.create_unix_server(lambda: _LaneSocket(self), sock=self._folder.listen())
+                except OSError:
+                    if not self.streams.delivery.lanes:
+                        break
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self._dismissed.wait(), _LOOK_INTERVAL)
+        server.close()
+
+    def _on_notice(self, frame: Frame) -> None:
+        if frame.kind == BYE:
+            self._dismissed.set()
+        elif frame.kind == END_SESSION:
+            sshd.end(frame.payload)
 
     def _flush_soon(self) -> None:
         self._loop.call_soon(self.streams.delivery.flush)
 
 
-class _Channel(asyncio.Protocol):
+class _LaneSocket(asyncio.Protocol):
     """One connection from sshd. Nothing of it reaches a stream until the near end has proved the token."""
 
     _transport: asyncio.Transport
@@ -97,7 +139,7 @@ class _Channel(asyncio.Protocol):
             self._far_end.streams.detach(self._lane)
 
     def _greet(self, data: bytes) -> bytes:
-        """Returns what follows the greeting."""
+        """Take bytes of the greeting, answer it when enough have come, and return any bytes that follow it."""
         token = self._far_end.token
         had_hello = len(self._greeting) >= HELLO.size
         self._greeting += data
@@ -110,7 +152,7 @@ class _Channel(asyncio.Protocol):
         if hmac.compare_digest(self._greeting[HELLO.size : end], proof(token, b"near", hello, self._nonce)):
             self._far_end.unproved.pop(self._transport, None)
             self._lane = Lane(HELLO.unpack(hello)[1], self._transport.write, self._transport.abort)
-            self._far_end.attach(self._lane)
+            self._far_end.attach(self._lane, self._transport.get_extra_info("socket"))
         else:
             self._transport.abort()
         return self._greeting[end:]

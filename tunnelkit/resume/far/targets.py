@@ -1,6 +1,11 @@
-"""The far end's connections to targets. Each is closed gracefully only at a clean end, and is otherwise reset."""
+"""The far end's connections to targets.
+
+A target gets an EOF only if its client sent one. Every other ending is a reset, so a cut upload never looks whole.
+Once the near end is done with a connection, the far end finishes it alone, however slowly the target reads.
+"""
 
 import asyncio
+import errno
 import json
 import os
 import socket
@@ -8,48 +13,75 @@ from typing import NamedTuple
 
 from tunnelkit.relay.budget import Budget
 from tunnelkit.relay.window import STREAM_GROWTH, Window
-from tunnelkit.resume.far.reaching import Reacher
-from tunnelkit.resume.protocol.frames import CLOSE, EOF, OPENED, RESET
+from tunnelkit.resume.far.connector import Connector
+from tunnelkit.resume.far.folder import Folder
+from tunnelkit.resume.protocol.frames import CLOSE, EOF, NO_DESCRIPTOR, NO_SLOT, OPENED, RESET, TIMED_OUT
 from tunnelkit.resume.protocol.streams import FIRST_CREDIT, Stream, Streams
 from tunnelkit.runtime import sockets
 from tunnelkit.runtime.limits import descriptor_limit
 
 READ_SIZE = 256 * 1024
 _BATCH = 16
-"""Chunks in one write to a target."""
+"""How many chunks go into one write to a target."""
 _CLOSE_POLL = 0.02
-_RESERVE = 80
-"""Descriptors that targets leave free, for new lanes beside the old ones of a frozen link."""
+_OWN_DESCRIPTORS = 16
+_DESCRIPTORS_PER_LINK = 4
+"""A link has two lanes, and those of a frozen link stay open beside the new ones for a moment."""
+_LEAST_STALL = 10.0
+"""TCP shows a slow reader's progress only now and then, so a shorter stall than this may be none at all."""
 
 
 class Limits(NamedTuple):
-    """The tunnel's settings, as far as they hold here."""
+    """The tunnel's settings, as far as the far end has to keep to them."""
 
     patience: float
-    """How long the near end may go unheard."""
+    """How many seconds the near end may go unheard."""
     target_timeout: float
     max_connections: int
     window_budget: int
+    links: int
 
 
 class Targets:
-    """Owns what all connections share. To their windows it is the path."""
+    """The far end's open connections, and what they share. Their windows use this object as their path."""
 
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: Limits, folder: Folder) -> None:
         self.limits = limits
+        self.folder = folder
+        self.open: set[Target] = set()
         self.budget = Budget(limits.window_budget)
-        self.slots = asyncio.Semaphore(min(limits.max_connections, max(descriptor_limit() - _RESERVE, 1)))
-        self.reacher = Reacher()
+        descriptors = max(descriptor_limit() - _OWN_DESCRIPTORS - _DESCRIPTORS_PER_LINK * limits.links, 1)
+        self.slots = asyncio.Semaphore(min(limits.max_connections, descriptors))
+        self.shortage = NO_DESCRIPTOR if descriptors < limits.max_connections else NO_SLOT
+        """Which limit a connection has met if it gets no slot."""
+        self.connector = Connector()
         self.read_buffer = memoryview(bytearray(READ_SIZE))
         self.round_trip = 0.0
         self.writes = 0
 
     def accept(self, streams: Streams, stream: Stream) -> None:
-        stream.on_change = Target(self, streams, stream).sync
+        target = Target(self, streams, stream)
+        self.open.add(target)
+        stream.on_change = target.sync
+
+    async def finish(self) -> None:
+        """Pass on the uploads that have ended, now that the near end has gone. Reset the other connections.
+
+        This returns when no connection is left, or when no target has read anything for `patience`.
+        """
+        for target in list(self.open):
+            target.lose_near_end()
+        clock = asyncio.get_running_loop().time
+        held, moved_at = None, clock()
+        while self.open and clock() - moved_at < max(self.limits.patience, _LEAST_STALL):
+            await asyncio.sleep(5 * _CLOSE_POLL)
+            before, held = held, sum(target.held for target in self.open)
+            if held != before:
+                moved_at = clock()
 
 
 class Target:
-    """Owns one stream and its socket. It reads only what the stream has room for, so no reply waits here."""
+    """One stream joined to its target's socket. It reads only what the stream has room for, so no reply waits here."""
 
     def __init__(self, targets: Targets, streams: Streams, stream: Stream) -> None:
         self._targets = targets
@@ -65,10 +97,17 @@ class Target:
         self._is_polling = False
         self._target_eof = False
         self._eof_passed = False
+        self._is_alone = False
+        """Whether the near end has no more part in the connection, so that only the upload is left to pass on."""
         self._is_broken = False
-        """A write has failed. What the target had sent until then is still passed on."""
+        """Whether a read or a write has failed. What the target had sent until then is still passed on."""
         self._has_ended_first = False
-        """The kernel says "broken pipe", and not "reset", if the target's EOF had come before its reset."""
+        """Whether the target's EOF came before its reset, which the kernel shows as "broken pipe"."""
+
+    @property
+    def held(self) -> int:
+        """How many bytes of the upload the target does not have yet."""
+        return self._window.buffered + (sockets.unsent(self._sock) if self._sock else 0)
 
     def sync(self) -> None:
         """Bring the socket in line with the stream."""
@@ -84,54 +123,74 @@ class Target:
         elif self._connecting is None and stream.request is not None:
             self._connecting = self._loop.create_task(self._connect(*json.loads(stream.request)))
 
+    def lose_near_end(self) -> None:
+        """Go on alone if the stream has ended. Otherwise more of it was to come, so reset the target."""
+        if self._stream.eof or self._stream.closed:
+            self._is_alone = True
+            self.sync()
+        else:
+            self._end()
+
     async def _connect(self, host: str, port: int, path: str) -> None:
         targets = self._targets
-        await targets.slots.acquire()
+        timeout = targets.limits.target_timeout
         try:
-            self._sock = await asyncio.wait_for(
-                targets.reacher.connect(host, port, path), targets.limits.target_timeout
-            )
+            await asyncio.wait_for(targets.slots.acquire(), timeout if targets.slots.locked() else None)
         except asyncio.TimeoutError:
-            return self._refuse("timeout")
-        except (OSError, ValueError, RuntimeError) as error:
-            number = getattr(error, "errno", None) or 0
-            return self._refuse(os.strerror(number) if number > 0 else getattr(error, "strerror", None) or repr(error))
-        finally:
-            if self._sock is None:
-                targets.slots.release()
-        if self._stream.reset is None:  # A cancellation that comes with the connection can be lost.
+            return self._refuse(targets.shortage)
+        sock = None
+        try:
+            sock = await asyncio.wait_for(targets.connector.connect(host, port, path), timeout)
             self._stream.say(OPENED)
             self._window.grant = self._stream.grant
             self._stream.grant(self._window.size - FIRST_CREDIT)
-        self._connecting = None
-        self.sync()
+            # If this process stops, the near end sends the data of connections that it has no OPENED for to a new far
+            # end. So that no target gets that data twice, OPENED must leave before the check, and the data after it.
+            await asyncio.sleep(0)
+            if targets.folder.is_superseded:
+                self._refuse(b"a new far end has taken over")
+            elif self in targets.open:  # `wait_for` can lose a cancellation that comes together with the connection.
+                self._sock, self._connecting = sock, None
+                self.sync()
+        except (asyncio.TimeoutError, OSError, ValueError, RuntimeError) as error:
+            self._refuse(_cause(error))
+        finally:
+            if self._connecting is not None:
+                targets.slots.release()
+                if sock is not None:
+                    sock.close()
 
-    def _refuse(self, why: str) -> None:
-        self._connecting = None
-        self._stream.say(RESET, why[:200].encode(errors="replace"))
+    def _refuse(self, cause: bytes) -> None:
+        self._stream.say(RESET, cause)
         self._end()
 
     def _follow(self, sock: socket.socket) -> None:
+        """Pass on the stream's end, close the socket when that is due, and otherwise read from it as there is room."""
         stream = self._stream
-        if (stream.eof or stream.closed) and not stream.backlog and not self._eof_passed and not self._is_broken:
+        if stream.eof and not stream.backlog and not self._eof_passed and not self._is_broken:
             self._eof_passed = True
             try:
                 sock.shutdown(socket.SHUT_WR)
             except OSError:
                 self._is_broken = True
-        is_stalled = not stream.room and not stream.has_queue  # Its client may be stuck sending, and never read on.
-        if self._is_broken and (self._target_eof or stream.closed or is_stalled):
-            stream.say(RESET)
-            self._end()
-        elif self._eof_passed and (self._target_eof or (stream.closed and not sockets.unsent(sock))):
-            sockets.reset_on_close(sock, False)
+        if self._is_broken:
+            is_stalled = not stream.room and not stream.has_queue  # The client may be stuck sending, and never read.
+            if self._target_eof or stream.closed or self._is_alone or is_stalled:
+                return self._refuse(b"")
+        elif not self._is_alone and (stream.closed or (stream.eof and self._target_eof)):
+            self._is_alone = True
+            self._window.grant = None
             stream.say(CLOSE)
-            self._end()
-        else:
-            if self._eof_passed and stream.closed and not self._is_polling:
-                self._is_polling = True  # To close now, with a reply on its way, would destroy the rest of the upload.
+            self._streams.forget(stream)
+        if self._is_alone and not stream.backlog:
+            # A reset destroys what the kernel has not sent, and a reply that meets a closed socket causes a reset.
+            if (self._eof_passed and self._target_eof) or not sockets.unsent(sock):
+                sockets.reset_on_close(sock, not self._eof_passed)
+                return self._end()
+            if not self._is_polling:
+                self._is_polling = True
                 self._loop.call_later(_CLOSE_POLL, self._poll)
-            self._read_if(sock, not self._target_eof and (stream.closed or stream.room > 0))
+        self._read_if(sock, not self._target_eof and (self._is_alone or stream.room > 0))
 
     def _poll(self) -> None:
         self._is_polling = False
@@ -148,7 +207,7 @@ class Target:
 
     def _read(self, sock: socket.socket) -> None:
         buffer = self._targets.read_buffer
-        is_wanted = not self._stream.closed  # If not, it is read all the same, or the target might never read on.
+        is_wanted = not self._is_alone  # An unwanted reply is read too, or the target might block and never read on.
         try:
             size = sock.recv_into(buffer, min(self._stream.room, READ_SIZE) if is_wanted else READ_SIZE)
         except BlockingIOError:
@@ -162,7 +221,7 @@ class Target:
             self._stream.write(buffer[:size])
         elif not size:
             self._target_eof = True
-            # After a write has failed, any end reads as a clean one.
+            # A failed write uses up the socket's error, after which a reset reads like an EOF.
             if is_wanted and (self._has_ended_first or not self._is_broken):
                 self._stream.say(EOF)
         self._follow(sock)
@@ -191,6 +250,7 @@ class Target:
         self.sync()
 
     def _end(self) -> None:
+        self._targets.open.discard(self)
         self._streams.forget(self._stream)
         self._window.release()
         if self._connecting is not None:
@@ -201,3 +261,14 @@ class Target:
             self._sock.close()
             self._sock = None
             self._targets.slots.release()
+
+
+def _cause(error: Exception) -> bytes:
+    """Return the payload of the RESET that says why a target was not reached."""
+    number = getattr(error, "errno", None) or 0
+    if isinstance(error, asyncio.TimeoutError):
+        return TIMED_OUT
+    if number in (errno.EMFILE, errno.ENFILE):
+        return NO_DESCRIPTOR
+    words = os.strerror(number) if number > 0 else getattr(error, "strerror", None) or repr(error)
+    return words[:200].encode(errors="replace")

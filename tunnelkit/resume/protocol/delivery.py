@@ -7,12 +7,11 @@ over the others. Only the near end decides that: sshd keeps its side of a frozen
 import struct
 from collections import deque
 from collections.abc import Callable
-from itertools import chain
 
-from tunnelkit.resume.protocol.frames import DATA, HEADER, HEARTBEAT, LANES, RECEIPT, Decoder, Frame, ProtocolError
+from tunnelkit.resume.protocol.frames import HEADER, HEARTBEAT, LANES, RECEIPT, Decoder, Frame, ProtocolError
 
 LANE_WINDOW = 4 * 1024 * 1024
-"""What one lane may carry without a receipt."""
+"""How many bytes one lane may carry that no receipt covers yet."""
 RECEIPT_EVERY = 256 * 1024
 _OVERHEAD = 256
 """What keeping a frame costs in memory, beyond its payload."""
@@ -20,7 +19,7 @@ _LANE_NUMBER = struct.Struct("!Q")
 
 
 class Lane:
-    """Owns the frames that went over one channel and have no receipt yet. `write` and `close` act on that channel."""
+    """One SSH channel between the ends, with its frames that await a receipt. `write` and `close` act on it."""
 
     def __init__(self, number: int, write: Callable[[bytes], None], close: Callable[[], None]) -> None:
         self.number = number
@@ -30,40 +29,41 @@ class Lane:
         self.output: list[bytes] = []
         self.owed: deque[Frame] = deque()
         self.load = 0
-        """The cost of what is `owed`."""
+        """The bytes of memory that the frames in `owed` take."""
         self.confirmed = 0
+        """How many of our frames the other end has given a receipt for."""
         self.received = 0
-        """These two count frames."""
+        """How many of the other end's frames have arrived."""
         self.unreported = 0
-        """The cost of what has arrived since our last receipt."""
+        """How much the frames that arrived since our last receipt add to the other end's `load`."""
 
 
 class Delivery:
-    """Owns the lanes, and the frames that wait for one. `on_output` asks for `flush` to be called soon."""
+    """One end's lanes, and the frames that are waiting for a lane.
 
-    def __init__(self, on_output: Callable[[], None]) -> None:
+    `on_output` asks its owner to call `flush` soon. `on_receipt` gets each frame once the other end has it.
+    """
+
+    def __init__(self, on_output: Callable[[], None], on_receipt: Callable[[Frame], None]) -> None:
         self.lanes: dict[int, Lane] = {}
         self.round_trip = 0.0
-        """As the latest heartbeat gave it, in seconds."""
+        """The round trip in seconds, as the latest heartbeat gave it."""
         self._on_output = on_output
+        self._on_receipt = on_receipt
         self._waiting: deque[Frame] = deque()
         self._has_output = False
         self._generation = 0
         self._in_use: set[int] = set()
 
-    @property
-    def owes_data(self) -> bool:
-        """Whether any data may not have arrived."""
-        return any(frame.kind == DATA for frame in chain(self._waiting, *(lane.owed for lane in self.lanes.values())))
-
     def attach(self, lane: Lane) -> None:
+        """Start using a lane, or close it if the near end has already given it up."""
         if self._is_stale(lane) or lane.number in self.lanes:
             lane.close()
         else:
             self.lanes[lane.number] = lane
 
     def detach(self, lane: Lane) -> None:
-        """It may be called again."""
+        """Close a lane, and queue the frames that it still owed for the others. Further calls do nothing."""
         if self.lanes.get(lane.number) is lane:
             del self.lanes[lane.number]
             self._waiting.extendleft(reversed(lane.owed))
@@ -82,7 +82,7 @@ class Delivery:
             self._waiting.appendleft(frame)
 
     def free_lane(self) -> "Lane | None":
-        """The lane with the least on its way, if that has room once all that was waiting has been sent."""
+        """Return the least loaded lane, or None if all are full. Frames that were waiting are sent first."""
         while self.lanes:
             lane = min(self.lanes.values(), key=_load)
             if lane.load >= LANE_WINDOW:
@@ -93,16 +93,18 @@ class Delivery:
         return None
 
     def put(self, lane: Lane, frame: Frame) -> None:
+        """Send a frame on this lane, and keep it until a receipt covers it."""
         lane.owed.append(frame)
         lane.load += len(frame.payload) + _OVERHEAD
         self._emit(lane, frame)
 
     def heartbeat(self, lane: Lane, round_trip: float) -> None:
+        """Give the other end a receipt, and ask for one in return."""
         self._emit(lane, Frame(HEARTBEAT, 0, int(round_trip * 1e6)))
         self._report(lane)
 
     def receive(self, lane: Lane, data: bytes, on_frame: Callable[[Frame], None]) -> None:
-        """Raises ProtocolError. A frame gets its receipt only once `on_frame` has taken it."""
+        """Take bytes from a lane. A frame gets its receipt only after `on_frame` has taken it. Raises ProtocolError."""
         for frame in lane.decoder.feed(data):
             if self.lanes.get(lane.number) is not lane:
                 return
@@ -119,6 +121,7 @@ class Delivery:
             self._report(lane)
 
     def flush(self) -> None:
+        """Write each lane's output to its channel in one piece."""
         self._has_output = False
         for lane in list(self.lanes.values()):
             if lane.output:
@@ -141,7 +144,9 @@ class Delivery:
         if not lane.confirmed <= count <= lane.confirmed + len(lane.owed):
             raise ProtocolError("a receipt is for frames that were not sent")
         for _ in range(count - lane.confirmed):
-            lane.load -= len(lane.owed.popleft().payload) + _OVERHEAD
+            frame = lane.owed.popleft()
+            lane.load -= len(frame.payload) + _OVERHEAD
+            self._on_receipt(frame)
         lane.confirmed = count
 
     def _drop_stale_lanes(self, frame: Frame) -> None:

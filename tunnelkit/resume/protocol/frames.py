@@ -11,27 +11,38 @@ import hmac
 import struct
 from typing import NamedTuple
 
-# These belong to a stream, and `number` is their place in it.
+# These kinds belong to a stream, and a frame's `number` is its place in that stream.
 OPEN = 1
-"""The payload names the target."""
+"""The near end asks for a connection. The payload names the target."""
 OPENED = 2
 DATA = 3
 EOF = 4
 CLOSE = 5
-"""From the near end: it will neither send nor read any more. From the far end: the connection has ended cleanly."""
+"""From the near end: it will neither send nor read any more. The target gets the data so far, and a reset if no EOF
+came. From the far end: it has all of the stream, and finishes the connection by itself."""
 RESET = 6
-"""The payload, if any, says why the target was not reached."""
-# These take effect as they arrive.
+"""The connection is given up at once. A payload says why the target was not reached."""
+# These kinds take effect as they arrive.
 CREDIT = 7
 """The stream may send up to `number` bytes in all."""
 LANES = 8
 """Of the lanes numbered below `number`, only those in the payload are still in use."""
 BYE = 9
-# These concern only the lane that carries them, and are never sent again.
-RECEIPT = 10
-"""`number` of the other kinds of frame have arrived on this lane."""
-HEARTBEAT = 11
-"""It asks for a receipt. `number` is the round trip in microseconds."""
+"""The far end is to pass on the uploads that have ended, reset the other connections, and exit."""
+SESSION = 10
+"""From the far end: the payload identifies the sshd process that carries lane `number`."""
+END_SESSION = 11
+"""From the near end: the link of the sshd process in the payload is lost, so that process is to be ended."""
+# These kinds concern only the lane that carries them, and are never sent again.
+RECEIPT = 12
+"""So far, `number` frames of the kinds above have arrived on this lane."""
+HEARTBEAT = 13
+"""The near end asks for a receipt. `number` is the round trip in microseconds."""
+
+# These payloads of a RESET stand for causes that the near end puts into words.
+TIMED_OUT = b"timeout"
+NO_DESCRIPTOR = b"descriptors"
+NO_SLOT = b"max_connections"
 
 MAX_PAYLOAD = 128 * 1024
 NONCE_SIZE = 32
@@ -41,11 +52,11 @@ HEADER = struct.Struct("!BIQQ")
 
 
 class ProtocolError(Exception):
-    """The other end has broken the rules. The lane is of no further use."""
+    """The other end has broken the protocol, so the lane is of no further use."""
 
 
 class Frame(NamedTuple):
-    """One message. `stream` is 0 where it concerns none."""
+    """One message between the two ends. `stream` is 0 for a frame that concerns no stream."""
 
     kind: int
     stream: int = 0
@@ -54,19 +65,19 @@ class Frame(NamedTuple):
 
 
 def proof(token: bytes, end: bytes, hello: bytes, far_nonce: bytes) -> bytes:
-    """`end` is b"near" or b"far", so that neither proof can stand for the other."""
+    """Prove knowledge of the token. `end` is b"near" or b"far", so that neither proof can stand for the other."""
     return hmac.digest(token, end + hello + far_nonce, "sha256")
 
 
 class Decoder:
-    """Owns the bytes of a frame that has not wholly arrived."""
+    """A splitter of one lane's bytes into frames. It keeps the start of a frame that has not wholly arrived."""
 
     def __init__(self) -> None:
         self._pieces: list[bytes] = []
         self._missing = HEADER.size
 
     def feed(self, data: bytes) -> "list[Frame]":
-        """The frames that are now complete. Raises ProtocolError."""
+        """Return the frames that `data` completes. Raises ProtocolError."""
         self._pieces.append(data)
         self._missing -= len(data)
         if self._missing > 0:

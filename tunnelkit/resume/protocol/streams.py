@@ -10,7 +10,6 @@ from collections.abc import Callable
 
 from tunnelkit.resume.protocol.delivery import Delivery, Lane
 from tunnelkit.resume.protocol.frames import (
-    BYE,
     CLOSE,
     CREDIT,
     DATA,
@@ -24,24 +23,28 @@ from tunnelkit.resume.protocol.frames import (
 )
 
 FIRST_CREDIT = 256 * 1024
-"""What each end may send before it has been granted any."""
+"""How many bytes a stream may send before it has been granted any credit."""
 MAX_EARLY = 1 << 20
-"""How many frames ahead of its turn one may come."""
+"""How far ahead of its turn a frame, or a new stream, may arrive."""
 _SMALL = 4096
-"""Smaller chunks are joined, because each has an overhead and a trickle would cost many times its size."""
+"""Chunks below this size are joined in a backlog, because a trickle of tiny ones would cost many times its size."""
 
 
 def _nobody() -> None:
     pass
 
 
+def _weight(kind: int, payload: bytes) -> int:
+    return len(payload) if kind == DATA else kind == EOF
+
+
 class Stream:
-    """Owns both directions of one connection. Its one user sets `on_change`, and looks at its state when called."""
+    """Both directions of one connection. Its one user sets `on_change`, and looks at its state when that is called."""
 
     def __init__(self, streams: "Streams", number: int) -> None:
         self.number = number
         self.on_change: Callable[[], None] = _nobody
-        # What the other end has said.
+        # From here to `reset`, the fields hold what the other end has said.
         self.request: bytes | None = None
         self.is_open = False
         self.backlog: list[bytes] = []
@@ -50,9 +53,11 @@ class Stream:
         self.eof = False
         self.closed = False
         self.reset: bytes | None = None
-        """Its payload, once there has been one."""
+        """The payload of the other end's RESET, once one has come."""
         self.unsent = 0
         """How many written bytes wait for credit or for a lane."""
+        self.unconfirmed = 0
+        """How many bytes were sent and have no receipt yet. An EOF counts as one."""
         self._streams = streams
         self._queue: deque[tuple[int, bytes]] = deque()
         self._next_out = 0
@@ -65,11 +70,11 @@ class Stream:
 
     @property
     def room(self) -> int:
-        """How many more bytes would be sent at once."""
+        """How many more bytes could be written and be sent without waiting."""
         return 0 if self._queue else self._credit - self._sent
 
     def write(self, data: "bytes | memoryview") -> None:
-        """It copies the data. What is beyond `room` waits."""
+        """Queue a copy of `data`. Bytes beyond `room` wait for credit or for a lane."""
         for start in range(0, len(data), MAX_PAYLOAD):
             self._queue.append((DATA, bytes(data[start : start + MAX_PAYLOAD])))
         self.unsent += len(data)
@@ -81,7 +86,7 @@ class Stream:
         self._streams.schedule(self)
 
     def drop_unsent(self) -> None:
-        """Before a reset that is not to wait. The stream's end goes too, or what was cut would look whole."""
+        """Drop queued data, so that a reset need not wait. A queued EOF goes too, or the cut data would look whole."""
         self._queue = deque(entry for entry in self._queue if entry[0] in (OPEN, OPENED))
         self.unsent = 0
 
@@ -92,7 +97,7 @@ class Stream:
             self._streams.delivery.send(Frame(CREDIT, self.number, self._granted))
 
     def next_frame(self) -> "Frame | None":
-        """The next that may be sent now."""
+        """Remove and return the next queued frame, or None if there is none or it lacks credit."""
         if not self._queue:
             return None
         kind, payload = self._queue[0]
@@ -107,6 +112,7 @@ class Stream:
         if kind == DATA:
             self._sent += len(payload)
             self.unsent -= len(payload)
+        self.unconfirmed += _weight(kind, payload)
         self._next_out += 1
         return Frame(kind, self.number, self._next_out - 1, payload)
 
@@ -115,7 +121,7 @@ class Stream:
         return bool(self._queue)
 
     def take(self, frame: Frame) -> None:
-        """Raises ProtocolError."""
+        """Apply a frame in its turn, or drop it if it is a repeat. Raises ProtocolError."""
         if frame.kind == CREDIT:
             self._credit = max(self._credit, frame.number)
         elif frame.number >= self._next_in and frame.number not in self._early:
@@ -150,15 +156,21 @@ class Stream:
 
 
 class Streams:
-    """Owns one end's streams, and their turns at the lanes.
+    """One end's streams, which take turns at the lanes.
 
-    At the far end, `on_stream` gets each new one. Its `request` may come later, as frames overtake each other.
+    `on_output` asks the owner to call `delivery.flush` soon, and `on_notice` gets each frame that belongs to no stream.
+    At the far end, `on_stream` gets each new stream. Its `request` may come later, as frames overtake each other.
     """
 
-    def __init__(self, on_output: Callable[[], None], on_stream: "Callable[[Stream], None] | None" = None) -> None:
-        self.delivery = Delivery(on_output)
+    def __init__(
+        self,
+        on_output: Callable[[], None],
+        on_notice: Callable[[Frame], None],
+        on_stream: "Callable[[Stream], None] | None" = None,
+    ) -> None:
+        self.delivery = Delivery(on_output, self._on_receipt)
         self.open_streams: dict[int, Stream] = {}
-        self.was_dismissed = False
+        self._on_notice = on_notice
         self._on_stream = on_stream
         self._next_number = 1
         """At the far end, every stream below this has been seen, as have those in `_seen_early`."""
@@ -167,20 +179,16 @@ class Streams:
         self._changed: dict[Stream, None] = {}
 
     def open(self, request: bytes) -> Stream:
-        """For the near end."""
+        """Start a new stream to the target that `request` names. Only the near end does this."""
         stream = self.open_streams[self._next_number] = Stream(self, self._next_number)
         self._next_number += 1
         stream.say(OPEN, request)
         return stream
 
     def forget(self, stream: Stream) -> None:
-        """Take no more frames for it. What it has queued within its credit is still sent."""
+        """Take no more frames for a stream. What it has queued within its credit is still sent."""
         self.open_streams.pop(stream.number, None)
         stream.on_change = _nobody
-
-    def dismiss(self) -> None:
-        """Tell the far end to reset what it still has, and to end."""
-        self.delivery.send(Frame(BYE))
 
     def attach(self, lane: Lane) -> None:
         self.delivery.attach(lane)
@@ -191,7 +199,7 @@ class Streams:
         self.settle()
 
     def receive(self, lane: Lane, data: bytes) -> None:
-        """Call `settle` after one or more of these. Raises ProtocolError."""
+        """Take bytes from a lane. The caller calls `settle` after one or more of these. Raises ProtocolError."""
         self.delivery.receive(lane, data, self._on_frame)
 
     def settle(self) -> None:
@@ -204,14 +212,14 @@ class Streams:
                 stream.on_change()
 
     def schedule(self, stream: Stream) -> None:
-        """A stream has something to send."""
+        """Send what a stream has queued, or give it a turn if the lanes are full or other streams are waiting."""
         while stream.has_queue:
             lane = None if self._turns else self.delivery.free_lane()
             if lane is None:
                 self._turns[stream] = None
                 return
             frame = stream.next_frame()
-            if frame is None:  # It gets a turn when credit comes.
+            if frame is None:  # The stream gets a turn when credit comes.
                 return
             self.delivery.put(lane, frame)
 
@@ -219,13 +227,17 @@ class Streams:
         while (lane := self.delivery.free_lane()) and self._turns:
             stream = next(iter(self._turns))
             del self._turns[stream]
-            if frame := stream.next_frame():  # If not, it waits for credit.
+            if frame := stream.next_frame():  # Otherwise the stream waits for credit.
                 self.delivery.put(lane, frame)
                 (self._turns if stream.has_queue else self._changed)[stream] = None
 
+    def _on_receipt(self, frame: Frame) -> None:
+        if stream := self.open_streams.get(frame.stream):
+            stream.unconfirmed -= _weight(frame.kind, frame.payload)
+
     def _on_frame(self, frame: Frame) -> None:
-        if frame.kind == BYE:
-            self.was_dismissed = True
+        if not frame.stream:
+            self._on_notice(frame)
         elif stream := self.open_streams.get(frame.stream) or self._accept(frame.stream):
             stream.take(frame)
             self._changed[stream] = None
@@ -233,7 +245,7 @@ class Streams:
                 self._turns[stream] = None
 
     def _accept(self, number: int) -> "Stream | None":
-        """None for a stream that has been forgotten."""
+        """Make the far end's side of a new stream. Returns None for a late frame of a stream that was forgotten."""
         if self._on_stream is None or number < self._next_number or number in self._seen_early:
             return None
         if number - self._next_number > MAX_EARLY:

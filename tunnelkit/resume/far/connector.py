@@ -10,17 +10,17 @@ from typing import Any
 from tunnelkit.runtime import sockets
 
 MAX_LOOKUPS = 256
-"""Names that are being looked up at once, each in a thread of its own."""
+"""How many names may be looked up at once. Each look-up takes a thread."""
 
 
-class Reacher:
-    """Owns the look-ups that are under way. Those who want the same name share one."""
+class Connector:
+    """Makes connections to targets. Callers that want the same name at the same time share one look-up."""
 
     def __init__(self) -> None:
         self._lookups: dict[tuple[str, int], asyncio.Future[Any]] = {}
 
     async def connect(self, host: str, port: int, path: str) -> socket.socket:
-        """A socket that resets when it is closed. Addresses are tried in turn, as by sshd. Raises OSError."""
+        """Return a socket that resets when it is closed. Addresses are tried in turn, as by sshd. Raises OSError."""
         places = [(socket.AF_UNIX, path)] if path else [(each[0], each[4]) for each in await self._look_up(host, port)]
         for family, place in places[:-1]:
             with contextlib.suppress(OSError):

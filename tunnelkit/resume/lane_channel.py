@@ -1,0 +1,104 @@
+"""One lane at the near end: an SSH channel to the far end's socket, on which both ends prove the token."""
+
+import hmac
+import logging
+import os
+from collections.abc import Callable
+
+import anyio
+
+from tunnelkit.relay.opener import LinkDied, Opener
+from tunnelkit.relay.pipe import Pipe
+from tunnelkit.resume.protocol.delivery import Lane
+from tunnelkit.resume.protocol.frames import HELLO, NONCE_SIZE, PROOF_SIZE, ProtocolError, proof
+from tunnelkit.resume.protocol.streams import Streams
+from tunnelkit.runtime.tasks import Changes
+from tunnelkit.ssh.link import Link
+
+log = logging.getLogger(__name__)
+
+
+class LaneRefused(Exception):
+    """Nothing at the far end's path proved the token. The far end may be gone, busy, or on another machine."""
+
+
+class LaneChannel:
+    """The owner of one lane's channel. `on_heard` gets the size of all that the far end sends after the greeting."""
+
+    def __init__(self, link: Link, number: int, streams: Streams, on_heard: Callable[[int], None]) -> None:
+        self.link = link
+        self.lane = Lane(number, self._send, self._close)
+        self.is_attached = False
+        self._streams = streams
+        self._on_heard = on_heard
+        self._greeting = b""
+        self._changes = Changes()
+        self._is_closed = False
+        self._pipe = Pipe(link, self._note_greeting)
+        self._pipe.on_change = self._changes.notify
+
+    @property
+    def is_open(self) -> bool:
+        """Whether sshd has connected the channel to the far end's socket. The token may not be proved yet."""
+        return self._pipe.has_opened and not self._has_ended
+
+    async def prove(self, opener: Opener, path: str, token: bytes, timeout: float) -> None:
+        """Open the channel and attach the lane. Raises LaneRefused, LinkDied or TimeoutError.
+
+        The other side proves itself first, so an impostor at that path learns nothing.
+        """
+        pipe = self._pipe
+        if not await pipe.open(opener, path):
+            raise LaneRefused
+        hello = HELLO.pack(os.urandom(NONCE_SIZE), self.lane.number)
+        pipe.send(hello)
+        with anyio.fail_after(timeout):
+            await self._changes.until(lambda: len(self._greeting) >= NONCE_SIZE + PROOF_SIZE or self._has_ended)
+        if self.link.is_dead:
+            raise LinkDied(str(self.link.error))
+        nonce = self._greeting[:NONCE_SIZE]
+        if self._has_ended or not hmac.compare_digest(self._greeting[NONCE_SIZE:], proof(token, b"far", hello, nonce)):
+            raise LaneRefused
+        pipe.send(proof(token, b"near", hello, nonce))
+        pipe.on_data = self._receive
+        pipe.on_change = self._settle
+        self.is_attached = True
+        self._streams.attach(self.lane)
+
+    async def wait_for_end(self) -> None:
+        await self._changes.until(lambda: self._has_ended)
+
+    def detach(self) -> None:
+        """Close the channel. The frames that it still owed go over other lanes."""
+        self.is_attached = False
+        self._close()
+        self._streams.detach(self.lane)
+
+    @property
+    def _has_ended(self) -> bool:
+        return self._is_closed or self._pipe.eof or self._pipe.closed
+
+    def _note_greeting(self, data: bytes) -> None:
+        self._greeting = (self._greeting + data)[: NONCE_SIZE + PROOF_SIZE + 1]
+
+    def _receive(self, data: bytes) -> None:
+        self._on_heard(len(data))
+        try:
+            self._streams.receive(self.lane, data)
+        except ProtocolError as error:
+            log.warning("The far end on %s has broken the protocol: %s.", self.link.hop, error)
+            self.detach()
+
+    def _settle(self) -> None:
+        if self._has_ended:
+            self._changes.notify()
+        self._streams.settle()
+
+    def _send(self, data: bytes) -> None:
+        self._pipe.send(data)
+
+    def _close(self) -> None:
+        if not self._is_closed:
+            self._is_closed = True
+            self._pipe.discard()
+            self._changes.notify()
