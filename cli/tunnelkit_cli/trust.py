@@ -44,6 +44,7 @@ def trust(flags: Flags, gateway: Gateway, as_json: output.Json = False) -> int:
 
 def _trust(chain: "list[Hop]", as_json: bool) -> None:
     from tunnelkit.runtime import loops
+    from tunnelkit.ssh.dial import DialContext
     from tunnelkit.ssh.gateway import Gateway as SshGateway
     from tunnelkit.ssh.trust.judge import Basis
     from tunnelkit_cli.terminal import prompter
@@ -55,7 +56,7 @@ def _trust(chain: "list[Hop]", as_json: bool) -> None:
         policy = "ask" if on_prompt and not hop.config.batch_mode else "accept-new"
     unverified = policy == "accept-new" and not hop.pins
     hop = replace(hop, settings=hop.settings.model_copy(update={"host_key_policy": policy}))
-    check = loops.run(SshGateway([*jumps, hop], on_prompt).record_key())
+    check = loops.run(SshGateway([*jumps, hop], DialContext(on_prompt)).record_key())
     assert check.shown is not None and check.verdict is not None
     found = check.lookup
     kind = check.shown.key.get_algorithm()

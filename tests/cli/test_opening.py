@@ -29,7 +29,13 @@ def test_a_normal_run_prints_each_forward_and_each_change_of_state(sshd, link, e
         assert exchange(lines[1][1]) == b"ping"
         process.send_signal(signal.SIGINT)
         assert process.wait(30) == 130
-        states = ["Connecting to", "Connected to", "warning: The link .* Reconnecting", "Connected to", "The .* closed"]
+        states = [
+            "Connecting to",
+            "Connected to",
+            "warning: The link .* Reconnecting",
+            "warning: Connected to",
+            "The .* closed",
+        ]
         assert re.fullmatch(".*\n".join([*states, ""]), process.log)
 
 

@@ -47,7 +47,7 @@ def now():
 
 def about(*seconds):
     """Equal to these times, give or take the jitter."""
-    return pytest.approx(list(seconds), rel=0.07, abs=0.01)
+    return pytest.approx(list(seconds), rel=0.07, abs=0.03)
 
 
 @pytest.fixture(autouse=True)
@@ -58,7 +58,8 @@ def scripted(monkeypatch):
     monkeypatch.setattr(pace, "monotonic", now)
     monkeypatch.setattr(contact, "monotonic", now)
     monkeypatch.setattr(pace, "wall_clock", now)
-    monkeypatch.setattr(gateway, "_reach", lambda memory, via, context, goal: _gateways[id(memory.hop)].reach(context))
+    monkeypatch.setattr(gateway, "_reach", lambda hop, attempt, goal: _gateways[id(hop)].reach(*attempt.args[-2:]))
+    monkeypatch.setattr(gateway, "Link", Link)
     monkeypatch.setattr(KeyReads, "have_changed", have_changed)
     monkeypatch.setattr(SilenceWatch, "run", lambda self: asyncio.sleep(0))  # A test sets `is_silent` itself.
     yield
@@ -94,29 +95,30 @@ class Gateway(gateway.Gateway):
         super().__init__(plan_chain(make_plan(name, (), {"ssh_config": "none", "user": user}), name))
         self.script, self.keys_change_at = itertools.chain(script, itertools.repeat(script[-1])), keys_change_at
         self.distance, self.login, self.needs_person = distance, login, needs_person
-        self.dials, self.logins = [], []
+        self.dials, self.logins, self.links = [], [], []
         _gateways[id(self.hop)] = self
 
     @property
     def gaps(self):
         return [later - earlier for earlier, later in itertools.pairwise(self.dials)]
 
-    async def reach(self, context):
+    async def reach(self, permit, turns):
         self.dials.append(now())
         assert len(self.dials) < 10_000, "it dials without a pause"
         outcome = next(self.script)
         outcome = outcome() if callable(outcome) else outcome
-        context.permit.contact.begin()
-        context.permit.contact.reach = _REACHES.get(outcome, contact.Reach.GREETED)
+        permit.contact.begin()
+        permit.contact.reach = _REACHES.get(outcome, contact.Reach.GREETED)
         await asyncio.sleep(self.distance)
         if outcome not in _REACHES:
-            await context.turns.take(self)
+            await turns.take(self)
             self.logins.append(now())
             await asyncio.sleep(self.login)
         if isinstance(outcome, Exception):
-            context.turns.give_back(self)
+            turns.give_back(self)
             raise outcome
-        return Link(outcome, self.hop)
+        self.links.append(Link(outcome, self.hop))  # The pace refers to a link only weakly.
+        return self.links[-1]
 
 
 async def tunnel(

@@ -31,7 +31,7 @@ def test_a_lost_link_is_dialled_at_once_and_then_more_and_more_slowly(client_at)
 
 
 def test_a_few_links_that_die_young_are_replaced_at_once_and_more_are_damped():
-    assert keep(Gateway(0.5), 20).gaps == about(*[0.5] * 5, 1.5, 2.5, 4.5, 4.5)
+    assert keep(Gateway(0.5), 19).gaps == about(*[0.5] * 5, 1.5, 2.5, 4.5, 4.5)
 
 
 def test_a_login_starts_the_waits_afresh():

@@ -15,9 +15,9 @@ from tests.lab.ssh import both_get_in, script, ssh, write_config
 from tests.lab.target import Target, deaf
 from tests.lab.waiting import eventually
 from tunnelkit import AuthError, GatewayError
-from tunnelkit.links import dialler
-from tunnelkit.ssh import clock
-from tunnelkit.ssh.login import keyring
+from tunnelkit.ssh import pace
+from tunnelkit.ssh.login import approval, keyring
+from tunnelkit.ssh.login.login import Login
 from tunnelkit.ssh.notices import MAX_LINES, safe_lines
 
 LINK = "To authenticate, visit: https://login.example.com/a/1f2e"
@@ -26,7 +26,7 @@ LINK = "To authenticate, visit: https://login.example.com/a/1f2e"
 @pytest.fixture
 def impatient(monkeypatch):
     """A wait of a fifth of a second counts as a long one."""
-    monkeypatch.setattr(clock, "LONG_WAIT", 0.2)
+    monkeypatch.setattr(approval, "LONG_WAIT", 0.2)
 
 
 def after(seconds, text=None):
@@ -131,14 +131,38 @@ async def test_retries_at_the_start_do_not_repeat_a_push(make_quiz, connect):
     assert len(quiz.users) == 1
 
 
-async def test_a_server_that_hangs_with_no_sign_of_a_person_is_tried_again(make_quiz, monkeypatch, caplog):
-    monkeypatch.setattr(dialler, "REJECTED_KEY_DELAY", 0.1)
+async def test_an_unknown_server_that_hangs_with_no_sign_of_a_person_is_tried_once_more(make_quiz, connect):
+    quiz = make_quiz(approve=after(60))
+    with pytest.raises(GatewayError, match="raise login_timeout"):
+        await connect(quiz, login_timeout=0.5, connect_retries=5)
+    assert len(quiz.users) == 2
+
+
+async def test_a_server_that_has_let_a_key_straight_in_is_tried_until_it_answers(make_quiz, monkeypatch):
+    monkeypatch.setattr(pace, "WAITS", (0.1,))
     delays = [0, 60, 60, 0]
     quiz = make_quiz(approve=lambda say: after(delays.pop())(say))
     async with tunnelkit.open(quiz.address, login_timeout=1, **quiz.settings) as tunnel:
         quiz.cut()
         await eventually(lambda: tunnel.status().reconnects)
-    assert caplog.text.count("Trying again soon") == 1 and "in ten minutes" in caplog.text
+    assert not delays
+
+
+async def test_a_link_that_freezes_in_mid_login_is_given_up_like_a_dead_address(sshd, link, monkeypatch, caplog):
+    monkeypatch.setattr(pace, "WAITS", (0.1,))
+    next_key, logins = Login.next_key, []
+
+    async def freeze_twice(login):
+        logins.append(login)
+        if len(logins) <= 2:
+            link.freeze(only_open=True)
+        return await next_key(login)
+
+    async with tunnelkit.open(link.address, connect_timeout=1, **sshd.settings) as tunnel:
+        monkeypatch.setattr(Login, "next_key", freeze_twice)
+        link.cut()
+        await eventually(lambda: tunnel.status().reconnects)
+    assert len(logins) == 3 and "stopped answering during the login" in caplog.text
 
 
 def slow_agent(agent, path, seconds):

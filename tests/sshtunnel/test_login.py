@@ -11,9 +11,11 @@ import pytest
 
 import tunnelkit
 from tests.lab.keys import certify, fingerprint
+from tests.lab.programs import need_newest_openssh
 from tests.lab.sshd import Sshd, make_key, public
 from tests.lab.waiting import until
-from tests.sshtunnel.steps import ours_only, works, write_config
+from tests.sshtunnel.steps import ours_only, reaches_echo, works, write_config
+from tunnelkit.ssh.ssh_config import system
 
 CLASSES = {"rsa": paramiko.RSAKey, "ecdsa": paramiko.ECDSAKey, "ed25519": paramiko.Ed25519Key}
 MORE_THAN_SSHD_ALLOWS = 3
@@ -229,3 +231,44 @@ def test_a_host_key_is_recorded_and_must_not_change(package, make, sshd, strange
     monkeypatch.setenv("TUNNELKIT_HOST_KEY_POLICY", "strict")
     with pytest.raises(package.BaseSSHTunnelForwarderError, match="unknown"):
         make().start()
+
+
+@ours_only
+@pytest.mark.parametrize("where", ["the user's file", "the system's file", "a jump host's block"])
+@pytest.mark.parametrize("checking", ["yes", "ask"])
+def test_the_default_never_weakens_strict_host_key_checking(package, make, sshd, home, monkeypatch, where, checking):
+    line = f"StrictHostKeyChecking {checking}"
+    if where == "a jump host's block":
+        jump = ["Host jump", "HostName 127.0.0.1", f"Port {sshd.port}", f"IdentityFile {sshd.key}", line]
+        write_config(home, "Host 127.0.0.1", "ProxyJump jump", *jump)
+    elif where == "the system's file":
+        monkeypatch.setattr(system, "SYSTEM_FILE", str(write_config(home, line).rename(home / "system")))
+    else:
+        write_config(home, line)
+    logins = sshd.count("Accepted")
+    with pytest.raises(package.BaseSSHTunnelForwarderError) as raised:
+        make().start()
+    assert isinstance(raised.value.__cause__, tunnelkit.UnknownHostKeyError)
+    assert sshd.count("Accepted") == logins and not (home / ".ssh" / "known_hosts").exists()
+
+    shutil.copy(sshd.known_hosts, home / ".ssh" / "known_hosts")
+    assert works(make())
+
+
+@ours_only
+@pytest.mark.parametrize(("tries", "connections"), [(10, 1), (6, 2)])
+@pytest.mark.parametrize("source", ["agent", "objects"])
+def test_seven_keys_share_a_connection(make, make_sshd, make_link, make_agent, home, tries, connections, source):
+    server = make_sshd(f"MaxAuthTries {tries}", "PerSourcePenalties yes", program=need_newest_openssh("sshd"))
+    link = make_link(server)
+    files = [*(make_key(home / f"wrong{number}") for number in range(6)), server.key]
+    make_agent(*files)
+    forwarder = make(ssh_address_or_host=("127.0.0.1", link.port), ssh_pkey=None)
+    if source == "objects":
+        forwarder.ssh_pkeys = [paramiko.Ed25519Key.from_private_key_file(str(file)) for file in files]
+    with forwarder:
+        assert link.accepted == connections
+        link.cut()
+        until(lambda: link.accepted > connections and forwarder.is_active)
+        assert reaches_echo(forwarder.local_bind_port)
+    assert link.accepted == connections + 1  # A reconnect leaves out the keys that used up the tries.

@@ -47,7 +47,7 @@ def test_no_ssh_config(make, home, file):
 def test_arguments_win_and_what_sshtunnel_ignores_is_harmless(make, home):
     port = free_port()
     lines = ["User nobody-at-all", f"Port {free_port()}", "IdentityFile /no/such/key", "NoSuchKeyword yes"]
-    lines += ["VerifyHostKeyDNS yes", "StrictHostKeyChecking yes", f"LocalForward {port} 127.0.0.1:{port}"]
+    lines += ["VerifyHostKeyDNS yes", "Tunnel yes", f"LocalForward {port} 127.0.0.1:{port}"]
     write_config(home, *lines, "PubkeyAuthentication no").chmod(0o666)
     with make(), socket.socket() as client:
         assert client.connect_ex(("127.0.0.1", port)) != 0

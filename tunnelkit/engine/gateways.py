@@ -10,8 +10,10 @@ from tunnelkit.model.events import Audience, PromptHandler
 from tunnelkit.ssh.agent_filter import AgentFilter
 from tunnelkit.ssh.carrier import Trace
 from tunnelkit.ssh.chain import Hop, plan_chain
+from tunnelkit.ssh.dial import DialContext
 from tunnelkit.ssh.gateway import Gateway
 from tunnelkit.ssh.login.keyring import Keyring
+from tunnelkit.ssh.supplies import Supplies
 
 
 class GatewaySet:
@@ -20,6 +22,8 @@ class GatewaySet:
     def __init__(self, reporter: Reporter, on_prompt: PromptHandler | None) -> None:
         self._reporter = reporter
         self.audience = Audience(on_prompt, reporter.notice)
+        self.supplies = Supplies()
+        """A program may replace these before the tunnel starts."""
         self._keyring = Keyring()
         self._agents: list[AgentFilter] = []
 
@@ -32,7 +36,8 @@ class GatewaySet:
         for chain in chains:
             agent = AgentFilter(chain[-1], self._reporter.agent_signed)
             self._agents.append(agent)
-            gateway = Gateway(chain, on_prompt, trace, await agent.start(), on_notice, self._keyring)
+            context = DialContext(on_prompt, on_notice, trace, self._keyring, self.supplies, await agent.start())
+            gateway = Gateway(chain, context)
             if plan.settings.on_demand:  # It may have started on another network, or on none.
                 gateway.replan = partial(plan_chain, plan, chain[-1].typed)
             gateways.append(gateway)

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from functools import partial
 from typing import TypeVarTuple
 
@@ -13,6 +13,22 @@ import anyio
 log = logging.getLogger(__name__)
 
 Arguments = TypeVarTuple("Arguments")
+
+
+@contextlib.asynccontextmanager
+async def alongside(*jobs: Callable[[], Coroutine[None, None, object]]) -> AsyncIterator[None]:
+    """Run `jobs` for as long as the block runs, and cancel them when it ends.
+
+    If a job raises, the block is cancelled and that exception is raised from it, not wrapped in a group.
+    """
+    try:
+        async with anyio.create_task_group() as group:
+            for job in jobs:
+                group.create_task(job())
+            yield
+            group.cancel_scope.cancel()
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from errors.exceptions[0].__cause__
 
 
 class Changes:

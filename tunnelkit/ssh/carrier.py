@@ -5,6 +5,7 @@ import errno
 import socket
 from collections.abc import Callable
 from enum import Enum, auto
+from functools import partial
 from typing import cast
 
 import anyio
@@ -13,22 +14,24 @@ import asyncssh
 from tunnelkit.errors import GatewayError
 from tunnelkit.model.secrets import printable
 from tunnelkit.runtime import files, network
+from tunnelkit.runtime.fork import keep_from_forks
 from tunnelkit.runtime.threads import in_thread
 from tunnelkit.ssh.chain import Hop
 from tunnelkit.ssh.contact import Contact, Reach
 from tunnelkit.ssh.link import Link
+from tunnelkit.ssh.memory import HopMemory
 from tunnelkit.ssh.proxy import Proxy
 from tunnelkit.ssh.ssh_config import interface_addresses
 from tunnelkit.ssh.ssh_config.network import FAMILIES
 from tunnelkit.ssh.wire import Wire
 
 _JUMP_WINDOW = 256 * 1024 * 1024
-"""Nothing is buffered against a jump host's window, as the wire takes each byte at once. It must not be the limit."""
+"""The window of a jump host's channel. The wire takes each byte at once, so a large one costs no memory."""
 
 _NO_ROUTE = (errno.ENETUNREACH, errno.EHOSTUNREACH, errno.ENETDOWN)
 
 Trace = Callable[[Hop, str, str], None]
-"""Told of each step of a dial that has succeeded: the hop, the step's name and what it found."""
+"""A function that is told of each step of a dial that succeeds: the hop, the step's name and what it found."""
 
 
 class Stage(Enum):
@@ -40,22 +43,22 @@ class Stage(Enum):
 
 
 class Carrier:
-    """Owns a wire and what it runs over, until a link takes them. asyncssh is given it as its `tunnel`."""
+    """Owns a wire and what it runs over, until a link takes them. asyncssh gets it as its `tunnel`."""
 
     def __init__(
         self,
-        hop: Hop,
+        memory: HopMemory,
         via: Link | None,
+        supplied: socket.socket | None,
         contact: Contact,
         trace: Trace,
         on_speech: Callable[[str], None],
-        may_use_terminal: bool,
     ) -> None:
-        """`on_speech` and `may_use_terminal` are passed to the Proxy, if there is a ProxyCommand."""
-        self._on_speech = on_speech
-        self._may_use_terminal = may_use_terminal
-        self._hop = hop
+        """Prepare to reach a hop, through `via` or `supplied` if given. `on_speech` gets a ProxyCommand's stderr."""
+        self._hop = memory.hop
+        self._new_proxy = partial(Proxy, on_speech=on_speech, may_use_terminal=not memory.has_logged_in)
         self._via = via
+        self._supplied = supplied
         self._trace = trace
         self._contact = contact
         self.wire = Wire()
@@ -64,12 +67,13 @@ class Carrier:
 
     @property
     def beneath(self) -> Link | Proxy | None:
+        """The jump host's link or the ProxyCommand that the wire runs over, if there is one."""
         return self._via or self.proxy
 
     async def resolve(self) -> list[str]:
-        """The hop's IP addresses; none if it is not reached directly."""
+        """Look up the hop's IP addresses. A hop that is not reached directly has none. Raises GatewayError."""
         config = self._hop.config
-        if self._via is None and config.proxy_command is None:
+        if self._via is None and self._supplied is None and config.proxy_command is None:
             try:
                 found = await network.look_up(config.hostname, config.port, FAMILIES[config.address_family])
             except OSError as error:
@@ -87,15 +91,14 @@ class Carrier:
     async def create_connection(
         self, factory: Callable[[], asyncssh.SSHClientConnection], host: str, port: int
     ) -> tuple[Wire, asyncssh.SSHClientConnection]:
-        """Called by asyncssh."""
+        """Connect the wire to the hop, and to the connection that `factory` makes. asyncssh calls this."""
         self.wire.ssh = factory()
         if self._via is not None:
             await self._through(self._via)
             detail = f"through {self._via.hop}"
         else:
-            sock = await self._socket()
-            detail = "through ProxyCommand" if self.proxy else f"connected from port {sock.getsockname()[1]}"
-            # It takes one turn of the loop. Cancelled here, uvloop would close the socket without telling the wire.
+            sock, detail = await self._socket()
+            # This takes one turn of the loop. If cancelled, uvloop would close the socket and not tell the wire.
             with anyio.CancelScope(shield=True):
                 await asyncio.get_running_loop().create_connection(lambda: self.wire, sock=sock)
         self.stage = Stage.SSH
@@ -108,11 +111,15 @@ class Carrier:
             return
         if self.wire.ssh.get_extra_info("server_version"):
             self._contact.reach = Reach.GREETED
-        elif not isinstance(error, TimeoutError) and (self.wire.received or self.proxy is None):
+        elif (
+            not isinstance(error, TimeoutError)
+            and self._supplied is None
+            and (self.wire.received or self.proxy is None)
+        ):
             self._contact.reach = Reach.DROPPED
 
     async def abort(self) -> None:
-        """Give up the connection, but not the link to the hop before. It releases all even if cancelled."""
+        """Give up the connection, but not the link to the hop before. This completes even if it is cancelled."""
         self.wire.abort()
         if hasattr(self.wire, "ssh"):
             self.wire.ssh.abort()
@@ -135,21 +142,32 @@ class Carrier:
                 f"The {via.hop} cannot reach {self._hop}: {printable(error.reason)}. {advice}"
             ) from error
 
-    async def _socket(self) -> socket.socket:
+    async def _socket(self) -> tuple[socket.socket, str]:
+        """Return a socket that is connected to the hop, and words for how it was made."""
         hop = self._hop
+        if self._supplied is not None:
+            if self._supplied.fileno() < 0:
+                raise GatewayError(
+                    f"The connection that the program supplied for {hop} has ended. It serves only once."
+                )
+            self._contact.begin()
+            keep_from_forks(sock := socket.socket(fileno=self._supplied.detach()))
+            return sock, "supplied by the program"
         if hop.config.proxy_command is not None:
             try:
-                self.proxy = Proxy(hop.config.proxy_command, self._on_speech, self._may_use_terminal)
+                self.proxy = self._new_proxy(hop.config.proxy_command)
             except OSError as error:
                 if files.is_passing(error):
                     raise files.Unavailable(f"Cannot start the ProxyCommand of {hop}", error) from None
                 raise GatewayError(f"Cannot start the ProxyCommand of {hop}: {error}. Check SHELL.") from error
             self._contact.begin()
-            return await self.proxy.passed_socket() if hop.config.proxy_use_fdpass else self.proxy.socket
+            sock = await self.proxy.passed_socket() if hop.config.proxy_use_fdpass else self.proxy.socket
+            return sock, "through ProxyCommand"
         sources = await self._sources()
         self._contact.begin()
         try:
-            return await network.connect(self._contact.addresses, sources)
+            sock = await network.connect(self._contact.addresses, sources)
+            return sock, f"connected from port {sock.getsockname()[1]}"
         except ConnectionRefusedError as error:
             raise GatewayError(
                 f"The {hop} refused the connection. Check the port, and that sshd runs there."
@@ -162,7 +180,7 @@ class Carrier:
             raise
 
     async def _sources(self) -> list[str]:
-        """The local addresses to connect from. With none, the system chooses."""
+        """Return the local addresses to connect from. If there are none, the system chooses."""
         config = self._hop.config
         if config.bind_address or not config.bind_interface:
             return [config.bind_address] if config.bind_address else []

@@ -16,7 +16,7 @@ class Reach(Enum):
     """How far a dial to one host got."""
 
     NOTHING_SENT = auto()
-    """It failed on this machine, for want of a route, a DNS answer or a key. The host cannot have counted it."""
+    """The dial failed on this machine, for want of a route, a DNS answer or a key. The host cannot have counted it."""
     UNANSWERED = auto()
     """The connection was refused or timed out, or the host never spoke."""
     DROPPED = auto()
@@ -39,7 +39,7 @@ class Contact:
         self.began_at = monotonic()
 
     def sources(self) -> list[str]:
-        """The local address that leads to each of the host's addresses, for those to which there is a route."""
+        """Return the local address that leads to each of the host's addresses to which there is a route."""
         found = []
         for address in self.addresses:
             # Connecting a datagram socket only asks the routing table. It sends nothing.
@@ -54,18 +54,21 @@ class Stop:
     """One hop of a dial, as far as pacing tells hops apart."""
 
     host: str
-    """Equal for hops that reach the same port in the same way."""
+    """This is equal for hops that reach the same port in the same way."""
     login: str
-    """Equal for hops that also trust the same host keys, and offer the same credentials."""
+    """This is equal for hops that also trust the same host keys, and offer the same credentials."""
     manner: str
-    """Equal for dials that can also ask the same of a person, and remember the same from earlier logins."""
+    """This is equal for dials that can also ask a person the same, and remember the same from earlier logins."""
     connect_timeout: float
 
 
-def stops(chain: Sequence[Hop], manner: str = "") -> list[Stop]:
-    """The stop for each hop of a chain. Each depends on the hops before it."""
+def stops(chain: Sequence[Hop], manner: str = "", way_in: object = None, keys: object = None) -> list[Stop]:
+    """Return the stop for each hop of a chain. Each depends on the hops before it.
+
+    `way_in` and `keys` stand for a connection and for keys that the dial has besides those of its hops.
+    """
     found = []
-    host = login = ""
+    host, login = digest(way_in), digest(keys)
     for hop in chain:
         config = hop.config
         way = (config.proxy_command, config.bind_address, config.bind_interface, config.address_family)
@@ -77,5 +80,5 @@ def stops(chain: Sequence[Hop], manner: str = "") -> list[Stop]:
 
 
 def digest(*parts: object) -> str:
-    """A value that is equal for equal parts, and does not give away the secrets among them."""
+    """Return a value that is equal for equal parts, and does not give away the secrets among them."""
     return hashlib.sha256(repr(parts).encode()).hexdigest()

@@ -2,38 +2,38 @@
 
 import logging
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 
 import anyio
 import asyncssh
 
 from tunnelkit.errors import GatewayError, HostKeyError, TunnelError, reworded
-from tunnelkit.model.events import Notice, PromptHandler
-from tunnelkit.runtime.tasks import TaskScope
+from tunnelkit.model.events import Audience, Notice, PromptHandler, log_notice
+from tunnelkit.runtime.tasks import alongside
 from tunnelkit.runtime.threads import in_thread
 from tunnelkit.ssh import algorithms, asyncssh_compat
 from tunnelkit.ssh.carrier import Carrier, Trace
 from tunnelkit.ssh.chain import Hop
-from tunnelkit.ssh.client import Client, KeyProved
-from tunnelkit.ssh.clock import DialClock, Wait
+from tunnelkit.ssh.client import Client
+from tunnelkit.ssh.clock import TICK, DialClock, Wait
 from tunnelkit.ssh.failures import explain
 from tunnelkit.ssh.link import NETWORK_ERRORS, Link
-from tunnelkit.ssh.login.agent import Bind
-from tunnelkit.ssh.login.approval import Approval, ApprovalMemory
-from tunnelkit.ssh.login.keyring import KeyReads, Keyring
-from tunnelkit.ssh.login.login import Login, LoginMemory
+from tunnelkit.ssh.login.approval import Approval
+from tunnelkit.ssh.login.keyring import Keyring
+from tunnelkit.ssh.login.login import Login
 from tunnelkit.ssh.login.person import Person
 from tunnelkit.ssh.login.search import KeySearch
-from tunnelkit.ssh.notices import NoticeMemory, Notices
+from tunnelkit.ssh.memory import HopMemory
 from tunnelkit.ssh.pace import Permit
+from tunnelkit.ssh.supplies import Supplies
 from tunnelkit.ssh.trust.check import HostCheck
-from tunnelkit.ssh.trust.evidence import HostMemory
 from tunnelkit.ssh.trust.judge import describe
 from tunnelkit.ssh.turns import Turns
 
 log = logging.getLogger(__name__)
 
-# Left to itself asyncssh reads ~/.ssh, asks the agent and trusts by its own rules. Each of these switches that off.
+# Left to itself asyncssh reads ~/.ssh, asks the agent and trusts by its own rules. These options switch that off.
 _NOTHING_IMPLICIT: dict[str, object] = {
     "config": None,
     "known_hosts": ([], [], []),
@@ -51,133 +51,118 @@ _MAX_LAST_WORDS = 500
 
 
 def log_step(hop: Hop, step: str, detail: str) -> None:
+    """Log a step of a dial at DEBUG. This is the usual `Trace`."""
     log.debug("%s: %s: %s", hop, step, detail)
-
-
-class HopMemory:
-    """What is remembered of one hop from one dial to the next."""
-
-    def __init__(self, hop: Hop) -> None:
-        self.hop = hop
-        self.host = HostMemory(hop)
-        self.login = LoginMemory()
-        self.notices = NoticeMemory()
-        self.approval = ApprovalMemory()
-        self.needs_person = False
-        """Whether the last login did."""
 
 
 @dataclass(frozen=True)
 class DialContext:
-    """What the tries of one dial have in common, from the first hop to the gateway."""
+    """What a tunnel provides for every dial to a gateway."""
 
-    keyring: Keyring
-    on_prompt: PromptHandler | None
-    on_notice: Callable[[Notice], None]
-    trace: Trace
-    agent_path: str | None
-    """The socket that the gateway's agent requests are sent to, if forwarding is on."""
-    turns: Turns
-    is_unattended: bool
-    """Whether it must not disturb anybody. It then starts no keyboard-interactive round either."""
-    reads: KeyReads
-    permit: Permit
+    on_prompt: PromptHandler | None = None
+    on_notice: Callable[[Notice], None] = log_notice
+    trace: Trace = log_step
+    keyring: Keyring = field(default_factory=Keyring)
+    supplies: Supplies = field(default_factory=Supplies)
+    agent_path: str | None = None
+    """The socket that the gateway's agent requests are sent to, if the agent is forwarded."""
+    is_unattended: bool = False
+    """Whether the dial must disturb nobody. It then asks no question, and starts no keyboard-interactive round."""
+
+
+class _KeyProved(Exception):
+    """Ends a connection that was made only to see the host's key."""
 
 
 class DialAttempt:
-    """Owns one connection until it has become a link: its carrier, clock, host check and login. It is used once.
+    """Owns one connection until it has become a link, with its carrier, clock, host check and login. It is used once.
 
-    It changes the hop's memory only with what the host has proved or accepted, so several may run at once.
+    Its background work runs within `log_in` or `record_key`, so a crash there is raised from those.
     """
 
-    def __init__(self, memory: HopMemory, via: Link | None, context: DialContext) -> None:
+    def __init__(self, memory: HopMemory, via: Link | None, context: DialContext, permit: Permit, turns: Turns) -> None:
+        assert permit.reads is not None
         self._hop = memory.hop
         self._memory = memory
         self._context = context
-        hop = memory.hop
-        self.notices = Notices(hop, memory.notices, context.on_notice)
-        self.clock = DialClock(hop.connect_timeout, hop.settings.login_timeout, self.notices.waiting)
-        self.approval = Approval(memory.approval, self.clock, self.notices)
-        self.person = Person(hop, context.on_prompt, self.clock, context.turns)
+        self._contact = permit.contact
+        self._turns = turns
+        self._clock = DialClock(memory.hop)
+        self.person = Person(memory, Audience(context.on_prompt, context.on_notice), self._clock, turns)
         self._carrier = Carrier(
-            hop,
-            via,
-            context.permit.contact,
-            context.trace,
-            self._proxy_spoke,
-            may_use_terminal=not memory.login.succeeded,
+            memory, via, context.supplies.connection, permit.contact, context.trace, self._proxy_spoke
         )
-        self._keys = KeySearch(hop, context.keyring, context.reads, self.person, self.clock)
-        self._login = Login(hop, self._keys, memory.login, self.person, self.notices, context.is_unattended)
-        self._queueing = TaskScope()
-        self._client: Client | None = None
+        self._keys = KeySearch(memory.hop, context.keyring, context.supplies, permit.reads, self.person, self._clock)
+        self._login = Login(memory, self._keys, self.person, context.is_unattended)
+        self._approval = Approval(memory, self._login, self.person, self._clock, self._carrier.wire)
         self._settling = anyio.Lock()
-        self._is_settled = False
+        self._is_proved = self._is_settled = False
         self.check: HostCheck | None = None
 
     async def log_in(self, ruled_out: Collection[str], approved: asyncssh.SSHKey | None) -> Link:
-        """Connect and log in, or raise having closed all. `ruled_out` are host key algorithms not to offer."""
-        connection = await self._connect(self._login, ruled_out, approved)
-        assert connection is not None and self._client is not None
+        """Connect and log in, or raise TunnelError having closed everything.
+
+        The host key algorithms in `ruled_out` are not offered. A person has said to trust the `approved` key.
+        """
+        client = await self._connect(ruled_out, approved, wants_login=True)
+        assert client is not None
         if not self._hop.is_gateway:  # The winner of a race keeps the turn, so that no other gateway is logged in to.
-            self._context.turns.give_back(self.person, wholly=True)
-        self._memory.needs_person = self.approval.was_sought or self._login.needed_person
+            self._turns.give_back(self.person)
         how = "".join(f" with {last}" for last in self._login.offered[-1:])
         self._context.trace(self._hop, "login", f"as {self._hop.user}{how}")
-        self.approval.succeeded()
-        self._memory.notices.waits.clear()
-        return Link(self._hop, connection, self._client, self._carrier.wire, self._carrier.beneath)
+        self._login.succeeded()
+        self._approval.succeeded()
+        return Link(self._hop, self._carrier.wire.ssh, client, self._carrier.wire, self._carrier.beneath)
 
     async def record_key(self, ruled_out: Collection[str], approved: asyncssh.SSHKey | None) -> HostCheck:
-        """Have the host prove its key, record that, and hang up."""
-        await self._connect(None, ruled_out, approved)
+        """Have the host prove its key, record that key, and hang up. The arguments are those of `log_in`."""
+        await self._connect(ruled_out, approved, wants_login=False)
         await self._carrier.abort()
         assert self.check is not None
         return self.check
 
     async def _connect(
-        self, login: Login | None, ruled_out: Collection[str], approved: asyncssh.SSHKey | None
-    ) -> asyncssh.SSHClientConnection | None:
+        self, ruled_out: Collection[str], approved: asyncssh.SSHKey | None, wants_login: bool
+    ) -> Client | None:
         try:
-            try:
-                with self.clock.running():
-                    if login is not None:
-                        await self._keys.load_given()
-                    connection = await self._handshake(login, ruled_out, approved)
-            finally:
-                self._keys.agent.close()
-                self._queueing.cancel()
-            await self.settle()
-            return connection
+            async with alongside(self._keep_time, self._keys.agent.list_when_wanted):
+                if wants_login:
+                    await self._keys.load_given()
+                client = await self._handshake(ruled_out, approved, wants_login)
+            await self._settle()
+            return client
         except BaseException as error:
-            if not isinstance(error, Exception) and self._may_have_asked():  # It has lost a race.
-                self._memory.needs_person = True
-            self._context.turns.give_back(self.person, wholly=True)
+            if not isinstance(error, Exception):
+                self._approval.abandoned()
+            self._turns.give_back(self.person)
             self._carrier.note_reach(error)
-            self._context.permit.contact.was_answered_by_person |= self._login.sent_typed_answer
+            self._contact.was_answered_by_person |= self._login.sent_typed_answer
             await self._carrier.abort()
-            if isinstance(error, (HostKeyError, *NETWORK_ERRORS)):
-                await self._finish_check()
+            # Even after a failure, a key that was proved is recorded, and one that is revoked is the error to raise.
+            if self.check is not None and isinstance(error, (HostKeyError, *NETWORK_ERRORS)):
+                await (self._settle() if self._is_proved else self.check.check_krl())
             if isinstance(error, NETWORK_ERRORS):
                 raise self._failure(error) from error
             raise
+        finally:
+            self._keys.agent.close()
 
     async def _handshake(
-        self, login: Login | None, ruled_out: Collection[str], approved: asyncssh.SSHKey | None
-    ) -> asyncssh.SSHClientConnection | None:
+        self, ruled_out: Collection[str], approved: asyncssh.SSHKey | None, wants_login: bool
+    ) -> Client | None:
         hop = self._hop
         addresses = await self._carrier.resolve()
-        with self.clock.stopped():
+        with self._clock.stopped():
             evidence = await in_thread(self._memory.host.gather, addresses)
-        self.check = HostCheck(self._memory.host, replace(evidence, approved=approved, recording=login is None))
+        self.check = HostCheck(self._memory.host, replace(evidence, approved=approved, recording=not wants_login))
         offer = [name for name in self.check.algorithms_to_offer() if name not in ruled_out]
         if not offer:
             raise GatewayError(f"No host key algorithm is left to offer {hop}. Check HostKeyAlgorithms.")
         if hop.config.proxy_command is not None and not hop.has_connect_timeout:
-            self.clock.wait_for(Wait.PROXY)
-        self._client = client = Client(self.check, login, self)
+            self._clock.wait_for(Wait.PROXY)
+        client = Client(self.check, self._login, partial(self._key_proved, wants_login), self._server_answered)
         try:
-            return await asyncssh_compat.connect(
+            await asyncssh_compat.connect(
                 self.check.lookup.host,  # This is the name that a host certificate must carry.
                 hop.config.port,
                 tunnel=self._carrier,
@@ -191,64 +176,63 @@ class DialAttempt:
                 **algorithms.transport_options(hop),
                 **_NOTHING_IMPLICIT,
             )
-        except KeyProved:
+        except _KeyProved:
             return None
+        return client
 
-    def begin_login(self, bind_agent: Bind) -> None:
-        """The host has proved its key. Even the first request of a login can set off a push, so it waits its turn."""
+    async def _keep_time(self) -> None:
+        """Run the clock, or, while the login is held back, watch for its turn. Raises TimeoutError."""
+        while True:
+            await anyio.sleep(TICK)
+            if not self._carrier.wire.is_held:
+                self._clock.tick()
+                self._approval.watch()
+            elif self._turns.try_to_take(self.person):
+                self._carrier.wire.is_held = False
+                self._carrier.wire.flush()
+
+    def _key_proved(self, wants_login: bool) -> None:
+        self._is_proved = True
+        if not wants_login:
+            raise _KeyProved
         if self._carrier.proxy is not None:
             self._carrier.proxy.take_terminal_back()
-        self._keys.agent.bind_with(bind_agent)
-        self._carrier.wire.note_end_of_handshake()
-        self.clock.allow_for_path(self._carrier.wire.handshake_seconds, lambda: bool(self._carrier.wire.unsent))
-        self.clock.wait_for(Wait.VERDICT)
-        if not self._context.turns.try_to_take(self.person):
-            self._carrier.wire.hold_output()
-            self._queueing.spawn(self._wait_for_turn)
+        wire = self._carrier.wire
+        self._keys.agent.bind = partial(asyncssh_compat.bind_agent, wire.ssh)
+        wire.note_end_of_handshake()
+        self._clock.wait_for(Wait.VERDICT)
+        wire.is_held = not self._turns.try_to_take(self.person)  # Even a login's first request can set off a push.
 
-    async def _wait_for_turn(self) -> None:
-        await self.person.take_turn()
-        self._carrier.wire.release_output()
+    async def _server_answered(self) -> None:
+        self._clock.wait_for(Wait.VERDICT)
+        await self._settle()
 
-    async def settle(self) -> None:
-        """Finish the host check, once. If that fails, it fails again for every caller."""
+    async def _settle(self) -> None:
+        """Finish the host check, once. If that fails, it fails again for every caller, so no credential is sent."""
         assert self.check is not None and self.check.shown is not None
         async with self._settling:
             if not self._is_settled:
-                with self.clock.stopped():
+                with self._clock.stopped():
                     await self.check.settle()
                 self._is_settled = True
                 self._context.trace(self._hop, "host key", f"{describe(self.check.shown.key)}, {self.check.verdict}")
 
-    def _may_have_asked(self) -> bool:
-        """Of a login that did not end. One that has never succeeded may have set off a push with no sign at all."""
-        has_begun = self.clock.waiting in (Wait.VERDICT, Wait.AGENT) and not self._carrier.wire.is_held
-        return self.notices.proxy_gave_url or (has_begun and not self._memory.login.succeeded)
-
-    async def _finish_check(self) -> None:
-        """After a failure, a key that was proved is still recorded, and one that is revoked is the error to raise."""
-        if self._client is not None and self._client.proved:
-            await self.settle()
-        elif self.check is not None:
-            await self.check.check_krl()
-
     def _proxy_spoke(self, text: str) -> None:
-        """A proxy that has something to say is alive, and may be waiting for the person."""
-        if self.clock.waiting in (Wait.NETWORK, Wait.PROXY):
-            self.clock.long_waits.discard(Wait.PROXY)
-            self.clock.wait_for(Wait.PROXY)
-        self.notices.from_proxy(text)
-        if self.clock.waiting is Wait.PROXY and (self.notices.proxy_gave_url or not text):
-            self._context.turns.try_to_take(self.person)  # No further dial is started while the person signs in.
+        """Give more time to a ProxyCommand that says something: it is alive, and may be waiting for the person."""
+        self.person.hear_proxy(text)
+        if self._clock.waiting in (Wait.NETWORK, Wait.PROXY):
+            self._approval.long_waits.discard(Wait.PROXY)
+            self._clock.wait_for(Wait.PROXY)
+            if self.person.proxy_gave_url or not text:
+                self._turns.try_to_take(self.person)  # No further dial is started while the person signs in.
 
     def _failure(self, error: Exception) -> TunnelError:
-        """The error to raise for one of NETWORK_ERRORS."""
-        if isinstance(error, asyncssh.Error):  # It stays as the cause, and may quote the user name.
+        """Return the error to raise for one of NETWORK_ERRORS."""
+        if isinstance(error, asyncssh.Error):  # This error stays as the cause, and may quote the user name.
             error.reason = self._hop.masked(error.reason)
             error.args = (error.reason,)
-        proved = self._client is not None and self._client.proved
-        failure = explain(error, self._hop, self._carrier, self._login if proved else None, self.clock)
-        if isinstance(failure, GatewayError) and self.notices.latest:
-            failure = reworded(failure, f"{failure}\nIt had said: {self.notices.latest[-_MAX_LAST_WORDS:]}")
+        failure = explain(error, self._hop, self._carrier, self._login if self._is_proved else None, self._clock)
+        if isinstance(failure, GatewayError) and (said := self.person.latest_notice):
+            failure = reworded(failure, f"{failure}\nIt had said: {said[-_MAX_LAST_WORDS:]}")
         was_cut = isinstance(error, asyncssh.ConnectionLost) or not isinstance(error, asyncssh.DisconnectError)
-        return self.approval.judge(failure, was_turned_away=not was_cut)
+        return self._approval.judge(failure, was_turned_away=not was_cut)

@@ -18,14 +18,13 @@ from tunnelkit.ssh.login.login import Login
 from tunnelkit.ssh.trust.judge import CertificateRejected
 
 _MAX_VERSION_LINE = 255
-"""A server that has sent more than this has begun the key exchange."""
+"""A server that has sent more bytes than this has begun the key exchange."""
 _NO_ALGORITHMS = ("ext-info-", "kex-strict-")
-"""Servers list these among their key exchanges."""
-_OLD_ALGORITHMS = "allowed in ssh_config, as in HostKeyAlgorithms +ssh-rsa."
+"""Servers list these markers of protocol extensions among their key exchanges."""
 
 
 def explain(error: Exception, hop: Hop, carrier: Carrier, login: Login | None, clock: DialClock) -> TunnelError:
-    """The error to raise for one of NETWORK_ERRORS. There is a `login` once the host has proved its key."""
+    """Return the error to raise for one of NETWORK_ERRORS. `login` is None if the host has not proved its key."""
     detail = printable(hop.masked(str(getattr(error, "reason", None) or error)))
     if isinstance(error, OSError) and error.errno:
         detail = os.strerror(error.errno)
@@ -43,7 +42,7 @@ def explain(error: Exception, hop: Hop, carrier: Carrier, login: Login | None, c
             "Someone may be intercepting the connection: tell the host's owner."
         )
     if isinstance(error, TimeoutError):
-        message = _timed_out(hop, carrier, clock.waiting)
+        message = _timed_out(hop, carrier, clock)
     elif isinstance(error, asyncssh.KeyExchangeFailed):
         message = _nothing_in_common(hop, detail)
     else:
@@ -64,14 +63,13 @@ def _nothing_in_common(hop: Hop, detail: str) -> str:
     return f"{cause} It offers only {','.join(offered)}, which tunnelkit does not have. Ask its owner to add {ours}."
 
 
-def _timed_out(hop: Hop, carrier: Carrier, waiting: Wait) -> str:
-    if waiting is not Wait.NETWORK:
-        limit = hop.settings.login_timeout
-        return (
-            f"The login timed out after {limit:g} s, waiting for {waiting.value.format(hop)}. "
-            "If that needs longer, raise login_timeout."
-        )
-    waited = f"timed out after {hop.connect_timeout:g} s"
+def _timed_out(hop: Hop, carrier: Carrier, clock: DialClock) -> str:
+    waited = "timed out" + (f" after {clock.expired_after:g} s" if clock.expired_after else "")
+    if clock.waiting is Wait.VERDICT and clock.expired_after != hop.settings.login_timeout:
+        return f"The {hop} stopped answering during the login, which {waited}. Check your network, and its load."
+    if clock.waiting is not Wait.NETWORK:
+        what = clock.waiting.value.format(hop)
+        return f"The login {waited}, waiting for {what}. If that needs longer, raise login_timeout."
     if carrier.stage is Stage.DNS:
         return f"Resolving the name of {hop} {waited} (DNS). Check your network and VPN."
     if carrier.proxy and not carrier.wire.received:
@@ -91,7 +89,7 @@ def _ended(error: Exception, detail: str, hop: Hop, carrier: Carrier, in_login: 
     if hung_up and carrier.wire.received > _MAX_VERSION_LINE and not in_login:
         return (
             f"The {hop} hung up in the SSH handshake. If it always does, it has no algorithm in common with "
-            f"tunnelkit: older ones are {_OLD_ALGORITHMS}"
+            "tunnelkit: older ones are allowed in ssh_config, as in HostKeyAlgorithms +ssh-rsa."
         )
     if carrier.stage is Stage.SSH:
         return (

@@ -1,23 +1,25 @@
 """A gateway, and the way to it hop by hop."""
 
-import contextlib
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import TypeVar
 
 import asyncssh
 
-from tunnelkit.errors import GatewayError, HostKeyError, TunnelError, UnknownHostKeyError
-from tunnelkit.model.events import Notice, PromptHandler, log_notice
+from tunnelkit.errors import GatewayError, HostKeyError, TunnelError, UnknownHostKeyError, reworded
 from tunnelkit.runtime.threads import in_thread
 from tunnelkit.ssh import algorithms, pace
-from tunnelkit.ssh.carrier import Trace
 from tunnelkit.ssh.chain import Hop
 from tunnelkit.ssh.contact import digest, stops
-from tunnelkit.ssh.dial import DialAttempt, DialContext, HopMemory, log_step
+from tunnelkit.ssh.dial import DialAttempt, DialContext
 from tunnelkit.ssh.link import Link
 from tunnelkit.ssh.login import askpass
-from tunnelkit.ssh.login.keyring import KeyReads, Keyring
+from tunnelkit.ssh.login.keyring import KeyReads
+from tunnelkit.ssh.login.login import OutOfTries
+from tunnelkit.ssh.memory import HopMemory
 from tunnelkit.ssh.trust.check import HostCheck
+from tunnelkit.ssh.trust.evidence import HostMemory
 from tunnelkit.ssh.trust.judge import CertificateRejected, NotAskedAbout, PinMismatch, describe
 from tunnelkit.ssh.turns import Turns
 
@@ -30,37 +32,29 @@ Goal = Callable[[DialAttempt, Collection[str], asyncssh.SSHKey | None], Awaitabl
 
 
 class Gateway:
-    """Owns what is remembered from one dial to the next: proved host keys, decrypted keys and a typed password.
+    """One tunnel's way to a gateway, with what it remembers of each hop from one dial to the next.
 
-    All that belongs to one try is in a DialAttempt, so dials may overlap. A tunnel's gateways share their `keyring`.
+    All that belongs to a single try is in a DialAttempt, so dials may overlap.
     """
 
-    def __init__(
-        self,
-        chain: Sequence[Hop],
-        on_prompt: PromptHandler | None = None,
-        trace: Trace = log_step,
-        agent_path: str | None = None,
-        on_notice: Callable[[Notice], None] = log_notice,
-        keyring: Keyring | None = None,
-    ) -> None:
-        self.hop = chain[-1]
-        self._hops = [HopMemory(hop) for hop in chain]
-        self._keyring = keyring or Keyring()
-        self._on_prompt = on_prompt or (askpass.ask if askpass.is_forced() else None)
-        self._on_notice = on_notice
-        self._trace = trace
-        self._agent_path = agent_path
-        self._failed: pace.Permit | None = None
+    def __init__(self, chain: Sequence[Hop], context: DialContext | None = None) -> None:
+        self._hops = _memories(chain)
+        self._context = context or DialContext()
+        self._latest: pace.Permit | None = None
         self.replan: Callable[[], Sequence[Hop]] | None = None
-        """If set, it is asked for the chain before each dial: ssh_config may depend on which network we are on."""
+        """If this is set, it is asked for the chain before each dial, as ssh_config may depend on the network."""
 
     def __str__(self) -> str:
         return str(self.hop)
 
     @property
+    def hop(self) -> Hop:
+        """The last hop of the chain, which is the gateway itself."""
+        return self._hops[-1].hop
+
+    @property
     def needs_person(self) -> bool:
-        """Whether the last login to any of its hops did."""
+        """Whether the last login to any of the hops involved a person."""
         return any(memory.needs_person for memory in self._hops)
 
     async def dial(
@@ -72,72 +66,64 @@ class Gateway:
         Dials that race share their `turns`. An `unattended` dial asks nobody anything.
         """
         if self.replan is not None:
-            self._follow(await in_thread(self.replan))
-        async with self._paced(turns or Turns(), unattended, may_begin) as context:
-            link = await _through(self._hops, context)
-        assert link is not None
-        return link
-
-    async def may_be_accepted(self) -> bool:
-        """Whether the login that failed last is worth repeating: its keys have changed, or another tunnel got in."""
-        permit = self._failed
-        assert permit is not None and permit.reads is not None
-        return pace.was_accepted(permit.stops[0], since=permit.asked_at) or await permit.reads.have_changed()
+            chain = await in_thread(self.replan)
+            if [hop.config for hop in chain] != [memory.hop.config for memory in self._hops]:
+                self._hops = _memories(chain)
+        try:
+            return await self._dial(DialAttempt.log_in, turns or Turns(), unattended, may_begin)
+        except OutOfTries as first:
+            if not self._context.supplies.tries_every_key:
+                raise
+            self._hops[-1].spent_keys |= first.offered
+            try:
+                return await self.dial(turns, unattended, may_begin)
+            except TunnelError as error:
+                raise reworded(error, f"{str(first).splitlines()[0]}\n{error}") from error.__cause__
 
     async def record_key(self) -> HostCheck:
-        """Have the gateway prove its host key, and record the key, without logging in. Raises TunnelError."""
-        async with self._paced(Turns(), False, lambda: True) as context:
-            via = await _through(self._hops[:-1], context)
-            try:
-                return await _reach(self._hops[-1], via, context, DialAttempt.record_key)
-            finally:
-                if via is not None:
-                    await via.aclose()
+        """Have the gateway prove its host key, and record the key, without logging in to it. Raises TunnelError."""
+        return await self._dial(DialAttempt.record_key, Turns(), False, lambda: True)
 
-    def _follow(self, chain: Sequence[Hop]) -> None:
-        if [hop.config for hop in chain] != [memory.hop.config for memory in self._hops]:
-            self.hop = chain[-1]
-            self._hops = [HopMemory(hop) for hop in chain]
+    async def may_be_accepted(self) -> bool:
+        """Whether the login that was last rejected is worth repeating: its keys have changed, or another got in."""
+        assert self._latest is not None and self._latest.reads is not None
+        return pace.was_accepted_since(self._latest) or await self._latest.reads.have_changed()
 
-    @contextlib.asynccontextmanager
-    async def _paced(self, turns: Turns, unattended: bool, may_begin: Callable[[], bool]) -> AsyncIterator[DialContext]:
-        on_prompt = None if unattended else self._on_prompt
-        manner = digest(unattended, on_prompt is None, [(each.login, each.login.password) for each in self._hops])
-        permit = pace.Permit(stops([memory.hop for memory in self._hops], manner), reads := KeyReads())
+    async def _dial(self, goal: Goal[T], turns: Turns, unattended: bool, may_begin: Callable[[], bool]) -> T:
+        """Log in to each jump host, and reach the `goal` at the gateway."""
+        hops, supplies = self._hops, self._context.supplies
+        on_prompt = None if unattended else self._context.on_prompt or (askpass.ask if askpass.is_forced() else None)
+        context = replace(self._context, on_prompt=on_prompt, is_unattended=unattended)
+        remembered = [(each.has_logged_in, each.needed_answers, each.password) for each in hops]
+        keys = (supplies.first_keys, supplies.last_keys, sorted(hops[-1].spent_keys))
+        way_in = supplies.connection and id(supplies)
+        manner = digest(unattended, on_prompt is None, remembered)
+        permit = pace.Permit(stops([each.hop for each in hops], manner, way_in, keys), KeyReads())
+        via = outcome = None
         try:
             async with pace.permitted(permit, may_begin):
-                yield DialContext(
-                    self._keyring,
-                    on_prompt,
-                    self._on_notice,
-                    self._trace,
-                    self._agent_path,
-                    turns,
-                    unattended,
-                    reads,
-                    permit,
-                )
+                for memory in hops[:-1]:
+                    new_attempt = partial(DialAttempt, memory, via, context, permit, turns)
+                    via = await _reach(memory.hop, new_attempt, DialAttempt.log_in)
+                    permit.logged_in(via)
+                outcome = await _reach(self.hop, partial(DialAttempt, hops[-1], via, context, permit, turns), goal)
+                if isinstance(outcome, Link):
+                    permit.logged_in(outcome)
+                return outcome
         except TunnelError:
-            self._failed = permit
+            self._latest = permit
             raise
+        finally:
+            if via is not None and not isinstance(outcome, Link):  # A link owns those of its jump hosts.
+                await via.aclose()
 
 
-async def _through(hops: Sequence[HopMemory], context: DialContext) -> Link | None:
-    link = None
-    try:
-        for memory in hops:
-            link = await _reach(memory, link, context, DialAttempt.log_in)
-            context.permit.logged_in(link)
-    except BaseException:
-        if link is not None:
-            await link.aclose()
-        raise
-    return link
+def _memories(chain: Sequence[Hop]) -> list[HopMemory]:
+    return [HopMemory(hop, HostMemory(hop)) for hop in chain]
 
 
-async def _reach(memory: HopMemory, via: Link | None, context: DialContext, goal: Goal[T]) -> T:
-    """Try one hop, again if need be, until its host key is settled."""
-    hop = memory.hop
+async def _reach(hop: Hop, new_attempt: Callable[[], DialAttempt], goal: Goal[T]) -> T:
+    """Try one hop, and try it again for as long as that may settle its host key."""
     offered = algorithms.host_key_algorithms(hop)
     ruled_out: set[str] = set()
     approved: asyncssh.SSHKey | None = None
@@ -145,7 +131,7 @@ async def _reach(memory: HopMemory, via: Link | None, context: DialContext, goal
     about_certificate = ""
     keys_asked_about = 0
     while True:
-        attempt = DialAttempt(memory, via, context)
+        attempt = new_attempt()
         try:
             return await goal(attempt, ruled_out, approved)
         except NotAskedAbout as error:
@@ -162,7 +148,7 @@ async def _reach(memory: HopMemory, via: Link | None, context: DialContext, goal
                 raise UnknownHostKeyError(f"{error}{about_certificate}") from None
             approved = _shown_key(attempt)
         except PinMismatch as error:
-            # A fingerprint does not say which of the host's keys it is of, so ask for its others in turn.
+            # A fingerprint does not say which of the host's keys it belongs to, so the others are asked for in turn.
             first_mismatch = first_mismatch or error
             shown = _shown_key(attempt)
             same_type = {name for name in offered if shown and algorithms.key_type(name) == shown.get_algorithm()}

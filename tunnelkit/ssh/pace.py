@@ -15,7 +15,6 @@ but is then really made, so a remembered failure never hides a repair. docs/surv
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 import copy
 import math
@@ -67,7 +66,7 @@ _HANG_UP_COST = 1.0
 
 _BUSY_TRIES = 3
 _BUSY_TRIES_IF_UP = 8
-"""A host that drops connections is believed to be busy for so many in a row; for more if we have a link to it."""
+"""A host counts as merely busy for so many dropped connections in a row, and for more if we have a link to it."""
 
 _SHORT_LIFE = 1.0
 _SHORT_LIFE_IF_SILENT = 5.0
@@ -86,6 +85,7 @@ _STREAK_GAP = 120.0
 _FORGOTTEN = 3600.0
 _CLOCK_JUMP = 2.0
 _POLL = 0.25
+_POLL_IN_QUEUE = 0.01
 
 
 class GatewayBusy(GatewayError):
@@ -94,7 +94,7 @@ class GatewayBusy(GatewayError):
 
 @dataclass(frozen=True)
 class _Failure:
-    """The latest of `streak` failures in a row. It is `at` the time of its end."""
+    """The latest of `streak` failures in a row, which ended `at` that time. If it `is_shared`, waiting dials get it."""
 
     error: TunnelError
     stop: Stop
@@ -113,12 +113,12 @@ class _Failure:
 class Permit:
     """One dial's leave to connect to each of its hops. The dial reports each login with `logged_in`.
 
-    `reads` is what the dial has read its keys from. If it was spared by another dial's failure, it is that dial's.
+    `reads` records the keys that the dial has read. A dial that gets another's failure also gets that dial's `reads`.
     """
 
-    def __init__(self, stops: Sequence[Stop], reads: KeyReads | None = None) -> None:
+    def __init__(self, stops: Sequence[Stop], reads: KeyReads | None) -> None:
         self.stops = list(stops)
-        """The hops that it has yet to log in to."""
+        """The hops that the dial has yet to log in to."""
         self.asked_at = monotonic()
         self.contact = Contact()
         self.reads = reads
@@ -129,7 +129,6 @@ class Permit:
             stop = self.stops.pop(0)
             _records[stop.host].accept(self, stop, link)
             self.contact = Contact()
-            _wake_all()
 
 
 class _HostRecord:
@@ -139,7 +138,7 @@ class _HostRecord:
         self.under_way: dict[Permit, float] = {}
         self.accepted_at: dict[str, float] = {}
         self.failures: dict[str | None, _Failure] = {}
-        """By login. A failure to reach the host at all concerns every login, and is under None."""
+        """The latest failure of each login. One to reach the host at all concerns every login, and is under None."""
         self._connected_at: deque[float] = deque(maxlen=_FIREWALL_LIMIT)
         self._links: weakref.WeakSet[Link] = weakref.WeakSet()
         self._newest: tuple[weakref.ref[Link], float] | None = None
@@ -154,7 +153,7 @@ class _HostRecord:
         return any(not link.is_dead and not link.is_silent for link in self._links)
 
     def due_at(self, permit: Permit, stop: Stop) -> float:
-        """When the dial may start, unless something changes first."""
+        """Return when the dial may start, unless something changes first."""
         self._start_afresh_if_moved()
         self._judge_newest_link()
         outage, rejection = self.failures.get(None), self.failures.get(stop.login)
@@ -172,7 +171,7 @@ class _HostRecord:
         return max(times)
 
     def shared_failure(self, permit: Permit, stop: Stop) -> _Failure | None:
-        """The failure of a dial that ended while this one waited, and that this one would only repeat."""
+        """Return the failure of a dial that ended while this one waited, and that this one would only repeat."""
         for login in (None, stop.login):
             failure = self.failures.get(login)
             if failure is None or not failure.is_shared or failure.at <= permit.asked_at:
@@ -190,6 +189,7 @@ class _HostRecord:
         return bool(self.accepted_at or self.failures or self.under_way or self._links)
 
     def accept(self, permit: Permit, stop: Stop, link: Link | None) -> None:
+        """Record a login, which ends the waits that earlier failures called for."""
         now = monotonic()
         self.under_way.pop(permit, None)
         self._connected_at.append(permit.contact.began_at)
@@ -220,7 +220,7 @@ class _HostRecord:
             self.failures.pop(None, None)
         # One person's typing error is not another's, and a single cut in mid-login may be chance.
         is_own = contact.was_answered_by_person or (was_greeted and type(error) is GatewayError and streak == 1)
-        failure = _Failure(_copy_of(error), stop, contact, copy.deepcopy(permit.reads), now, streak, not is_own)
+        failure = _Failure(_copy_of(error), stop, contact, permit.reads, now, streak, not is_own)
         is_turned_away = contact.reach is Reach.DROPPED or self._is_firewalled(failure)
         tries = _BUSY_TRIES_IF_UP if self.is_up else _BUSY_TRIES
         is_busy = is_turned_away and type(error) is GatewayError and streak <= tries
@@ -254,7 +254,6 @@ class _HostRecord:
 
 _lock = threading.RLock()
 _records: defaultdict[str, _HostRecord] = defaultdict(_HostRecord)
-_waiters: dict[Permit, Callable[[], object]] = {}
 
 
 @contextlib.asynccontextmanager
@@ -274,12 +273,10 @@ async def permitted(permit: Permit, may_begin: Callable[[], bool] = lambda: True
             raise raised from error.__cause__
     finally:
         with _lock:
-            _waiters.pop(permit, None)
             for stop in permit.stops:
                 _records[stop.host].under_way.pop(permit, None)
             for host in [host for host, each in _records.items() if not each.forget_before(monotonic() - _FORGOTTEN)]:
                 del _records[host]
-            _wake_all()
 
 
 @contextlib.asynccontextmanager
@@ -294,7 +291,7 @@ async def delegated(plan: Plan) -> AsyncIterator[None]:
         return
     gateways = [stops(chain)[-1] for chain in await in_thread(plan_chains, plan)]
     host = digest([each.host for each in gateways], plan.settings.connect_retries)
-    permit = Permit([replace(gateways[0], host=host, login=digest(gateways))])
+    permit = Permit([replace(gateways[0], host=host, login=digest(gateways))], None)
     permit.asked_at = -math.inf
     async with permitted(permit):
         permit.contact.begin()
@@ -309,10 +306,10 @@ async def delegated(plan: Plan) -> AsyncIterator[None]:
         permit.logged_in(None)
 
 
-def was_accepted(stop: Stop, since: float) -> bool:
-    """Whether any tunnel has logged in at this stop since then."""
+def was_accepted_since(permit: Permit) -> bool:
+    """Return whether any tunnel has succeeded with the login at which this permit's dial failed, since it began."""
     with _lock:
-        return _records[stop.host].accepted_at.get(stop.login, -math.inf) > since
+        return _records[permit.stops[0].host].accepted_at.get(permit.stops[0].login, -math.inf) > permit.asked_at
 
 
 def forget_all() -> None:
@@ -320,38 +317,30 @@ def forget_all() -> None:
     global _lock
     _lock = threading.RLock()
     _records.clear()
-    _waiters.clear()
 
 
 async def _wait_for(permit: Permit, may_begin: Callable[[], bool]) -> None:
-    changed = asyncio.Event()
+    """Wait until the dial may start, by polling: nothing announces a wake, a new address or a lost link."""
     while True:
         with _lock:
-            _waiters[permit] = partial(asyncio.get_running_loop().call_soon_threadsafe, changed.set)
-            changed.clear()
             hops = [(_records[stop.host], stop) for stop in permit.stops]
             for record, stop in hops:
                 if failure := record.shared_failure(permit, stop):
-                    permit.reads = copy.deepcopy(failure.reads)
+                    permit.reads = failure.reads
                     raise _copy_of(failure.error)
             delay = max(record.due_at(permit, stop) for record, stop in hops) - monotonic()
             if may_begin() and delay <= 0:
                 for record, _ in hops:
                     record.under_way[permit] = monotonic()
                 return
-        # Nothing announces a wake, a new address or a lost link, so they are looked for at intervals.
-        with anyio.move_on_after(min(delay, _POLL) if delay > 0 else _POLL):
-            await changed.wait()
-
-
-def _wake_all() -> None:
-    for wake in list(_waiters.values()):
-        with contextlib.suppress(RuntimeError):  # Its event loop has been closed.
-            wake()
+            interval = (
+                _POLL_IN_QUEUE if any(each.under_way and None not in each.failures for each, _ in hops) else _POLL
+            )
+        await anyio.sleep(min(delay, interval) if delay > 0 else _POLL)
 
 
 def _copy_of(error: TunnelError) -> TunnelError:
-    """The same error without its traceback, which would keep the whole dial alive. Any thread may raise it."""
+    """Copy an error without its traceback, which would keep the whole dial alive. Any thread may raise the copy."""
     other = copy.copy(error)
     other.__cause__ = copy.copy(error.__cause__) if isinstance(error.__cause__, OSError) else None
     return other
@@ -362,7 +351,7 @@ def _wait(streak: int) -> float:
 
 
 def _surroundings(contact: Contact) -> tuple[object, float]:
-    """The local addresses that lead to the host, and the clocks' offset, which grows while the machine sleeps."""
+    """Return the local addresses that lead to the host, and the clocks' offset, which grows during a sleep."""
     return contact.sources(), wall_clock() - monotonic()
 
 

@@ -6,33 +6,33 @@ from tunnelkit.runtime.tasks import Changes
 
 
 class Turns:
-    """Owns the one turn that a race's dials share. Whoever has it may take it again, and must give it back as often."""
+    """The one turn that the dials of a race share. Any object may stand for a dial."""
 
     def __init__(self) -> None:
-        self._holder: object = None
-        self._depth = 0
+        self.holder: object = None
         self._changes = Changes()
 
     async def take(self, taker: object) -> None:
+        """Wait until `taker` has the turn."""
         await self._changes.until(lambda: self.try_to_take(taker))
 
     def try_to_take(self, taker: object) -> bool:
-        if self._depth and self._holder is not taker:
-            return False
-        self._holder = taker
-        self._depth += 1
-        self._changes.notify()
-        return True
+        """Take the turn if it is free, and return whether `taker` has it."""
+        if self.holder is None:
+            self.holder = taker
+            self._changes.notify()
+        return self.holder is taker
 
-    def give_back(self, taker: object, wholly: bool = False) -> None:
-        if self._depth and self._holder is taker:
-            self._depth = 0 if wholly else self._depth - 1
+    def give_back(self, taker: object) -> None:
+        """Free the turn, if `taker` has it."""
+        if self.holder is taker:
+            self.holder = None
             self._changes.notify()
 
     async def free_for(self, seconds: float) -> None:
         """Return once nobody has had the turn for so long."""
         while True:
-            await self._changes.until(lambda: not self._depth)
+            await self._changes.until(lambda: self.holder is None)
             with anyio.move_on_after(seconds) as quiet:
                 await self._changes.wait()
             if quiet.cancelled_caught:

@@ -14,7 +14,7 @@ import asyncssh
 from tunnelkit.runtime import sockets
 
 _FEED = 66 * 1024
-"""Two of the packets that sshd usually sends."""
+"""The most that asyncssh is fed at once: two of the packets that sshd usually sends."""
 _READ = 512 * 1024
 _BATCH = 256 * 1024
 """Output is written at the end of the loop's turn, or sooner once there is this much."""
@@ -23,31 +23,32 @@ _HIGH_WATER = 256 * 1024
 
 
 class Wire(asyncio.BufferedProtocol):
-    """A protocol to the carrier, and a transport to asyncssh. It never looks inside the bytes."""
+    """Acts as a protocol towards the carrier, and as a transport towards asyncssh. It never looks inside the bytes."""
 
     ssh: asyncssh.SSHClientConnection
-    """Set just before the carrier is connected."""
+    """The carrier sets this just before it connects."""
     _carrier: asyncio.Transport
 
     def __init__(self) -> None:
         self.closed = False
         self.ended = asyncio.Event()
-        """Set once asyncssh has been told, and has told every channel, that the connection is gone."""
+        """This is set once asyncssh has been told, and has told every channel, that the connection is gone."""
         self.received = 0
         self.sent = 0
         self.handshake_seconds = 0.0
-        """From the first byte to the proof of the host key: two round trips at least."""
+        """The time from the first byte to the proof of the host key, which is at least two round trips."""
         self.last_step_seconds = 0.0
         """How long the handshake's last request took to be answered: one round trip, with nothing else in its way."""
         self.spoke_last = False
         """Whether nothing has arrived since the latest write."""
+        self.is_held = False
+        """While this is true, nothing is sent. Whoever clears it calls `flush`."""
         self.congested = False
         self.waiting: dict[Callable[[], None], None] = {}
-        """Called, in order and once, when the wire is no longer congested."""
+        """The functions to call, in order and once each, when the wire is no longer congested."""
         self._loop = asyncio.get_running_loop()
         self._batch: list[bytes] = []
         self._batched = 0
-        self.is_held = False
         self._first_byte_at = 0.0
         self._spoke_at = 0.0
         self._buffer = memoryview(bytearray(_READ))
@@ -60,28 +61,21 @@ class Wire(asyncio.BufferedProtocol):
         return self.get_write_buffer_size() + sockets.unsent(sock) if sock else 0
 
     def note_end_of_handshake(self) -> None:
+        """Take the handshake's times, from which the length of the path is estimated."""
         now = time.monotonic()
         self.handshake_seconds = now - self._first_byte_at
         self.last_step_seconds = now - self._spoke_at
 
-    def hold_output(self) -> None:
-        """Send nothing until `release_output`."""
-        self.is_held = True
-
-    def release_output(self) -> None:
-        self.is_held = False
-        self.flush()
-
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._carrier = cast(asyncio.Transport, transport)
         self._carrier.set_write_buffer_limits(_HIGH_WATER)
-        if self.closed:  # the dial was given up while the jump host was still opening the channel
+        if self.closed:  # The dial was given up while the jump host was still opening the channel.
             self._carrier.abort()
         else:
             self.ssh.connection_made(cast(asyncio.Transport, self))
 
     def session_started(self) -> None:
-        """Called only by a jump host's channel."""
+        """Do nothing. A jump host's channel expects its session to have this method."""
 
     def get_buffer(self, sizehint: int) -> memoryview:
         return self._buffer
@@ -97,13 +91,13 @@ class Wire(asyncio.BufferedProtocol):
         callbacks = self._after_read = {}
         for start in range(0, len(data), _FEED):
             if not self.closed:
-                self.ssh.data_received(data[start : start + _FEED])  # type: ignore[arg-type]  # It copies.
+                self.ssh.data_received(data[start : start + _FEED])  # type: ignore[arg-type]  # asyncssh copies it.
         self._after_read = None
         for callback in callbacks:
             callback()
 
     def after_read(self, callback: Callable[[], None]) -> None:
-        """Call it once, when asyncssh has been through all that was read."""
+        """Call `callback` once, as soon as asyncssh has been through all that was read."""
         if self._after_read is None:
             callback()
         else:
@@ -111,7 +105,7 @@ class Wire(asyncio.BufferedProtocol):
 
     def eof_received(self) -> bool:
         self.connection_lost(None)
-        return True  # asyncssh aborts the carrier itself
+        return True  # asyncssh will abort the carrier itself.
 
     def connection_lost(self, exc: Exception | None) -> None:
         if not self.closed:
@@ -136,6 +130,7 @@ class Wire(asyncio.BufferedProtocol):
             self.flush()
 
     def flush(self) -> None:
+        """Pass what asyncssh has written on to the carrier, unless the wire is held."""
         if self._batch and not self.is_held:
             data = b"".join(self._batch)
             self.sent += len(data)
@@ -147,7 +142,7 @@ class Wire(asyncio.BufferedProtocol):
                 self._carrier.write(data)
 
     def abort(self) -> None:
-        """asyncssh calls this just before it tells its channels, so they can see that the link is dead."""
+        """Drop the carrier. asyncssh calls this before it tells its channels, so they can see that the link is dead."""
         if not self.closed:
             self.closed = True
             self._loop.call_soon(self.ended.set)

@@ -12,9 +12,9 @@ import logging
 
 from tunnelkit.sshtunnel.addresses import address_to_str, check_address, check_addresses, check_host, check_port
 from tunnelkit.sshtunnel.errors import BaseSSHTunnelForwarderError, HandlerSSHTunnelForwarderError
+from tunnelkit.sshtunnel.factory import open_tunnel
 from tunnelkit.sshtunnel.forwarder import SSHTunnelForwarder
 from tunnelkit.sshtunnel.logs import create_logger, generate_random_string
-from tunnelkit.sshtunnel.opening import open_tunnel
 
 __version__ = "0.5.1"
 """The release of sshtunnel that this stands in for."""

@@ -1,29 +1,32 @@
 """SSHTunnelForwarder: its arguments, and its life from `start()` to `stop()`."""
 
+import contextlib
 import getpass
 import logging
+import threading
 import warnings
 from collections.abc import Sequence
-from typing import Self
+from typing import Any, Self
 
-from tunnelkit import TunnelError
+from tunnelkit.errors import AuthError, TunnelError, UndeliveredError
+from tunnelkit.ssh.login.keytext import BadKey
 from tunnelkit.sshtunnel import addresses, keys
 from tunnelkit.sshtunnel.addresses import SSH_PORT, HostPort, LocalAddress
-from tunnelkit.sshtunnel.agent import KeyObject
 from tunnelkit.sshtunnel.arguments import one_or_many, refuse_unknown, split_gateway, take_deprecated
+from tunnelkit.sshtunnel.credentials import USUAL_CONFIG, Credentials
 from tunnelkit.sshtunnel.errors import BaseSSHTunnelForwarderError, HandlerSSHTunnelForwarderError
-from tunnelkit.sshtunnel.keys import FilePath, Key
+from tunnelkit.sshtunnel.keys import FilePath, Key, KeyObject
 from tunnelkit.sshtunnel.listeners import Listeners
-from tunnelkit.sshtunnel.login import USUAL_CONFIG, Login
 from tunnelkit.sshtunnel.logs import create_logger
-from tunnelkit.sshtunnel.proxy import Proxy, check_proxy
-from tunnelkit.sshtunnel.session import Session, SessionPlan
+from tunnelkit.sshtunnel.plan import plan_for
+from tunnelkit.sshtunnel.proxy import Proxy, check_proxy, open_detour
+from tunnelkit.sshtunnel.run import ForwarderRun
 
 
 class SSHTunnelForwarder(Listeners):
     """Local listeners that lead through one gateway, with the arguments and members of sshtunnel's class.
 
-    It owns one session from `start()` to `stop()`, and can be started again. Its attributes are read at each start.
+    It owns one tunnel from `start()` to `stop()`, and can be started again. Its attributes are read at each start.
     Making one connects to nothing, and raises ValueError or AssertionError for a bad argument.
     """
 
@@ -66,18 +69,20 @@ class SSHTunnelForwarder(Listeners):
         insists = take_deprecated(kwargs, "raise_exception_if_any_forwarder_have_a_problem", "mute_exceptions", False)
         self._is_muted = mute_exceptions and not insists
 
-        self.ssh_host, self._given_port = split_gateway(gateway, kwargs)
+        self.ssh_host, port = split_gateway(gateway, kwargs)
         refuse_unknown(kwargs)
         self._wanted = addresses.pair_up(
             one_or_many("local_bind_address", local_bind_address, local_bind_addresses),
             one_or_many("remote_bind_address", remote_bind_address, remote_bind_addresses),
         )
         # tunnelkit's limit on clients covers all the listeners, so it would make one tunnel wait for another.
-        self._max_connections = 1 if not threaded and len(self._wanted) == 1 else None
-        if not threaded and self._max_connections is None:
+        max_connections = 1 if not threaded and len(self._wanted) == 1 else None
+        self._given: dict[str, Any] = {"port": port, "user": ssh_username or None, "max_connections": max_connections}
+        """Settings that no attribute shows as they were given. None leaves the choice to ssh_config."""
+        if not threaded and max_connections is None:
             warnings.warn("threaded=False has no effect with several tunnels.", RuntimeWarning, stacklevel=2)
 
-        self._login = Login(
+        self._credentials = Credentials(
             pkey=ssh_pkey,
             passphrase=ssh_private_key_password,
             password=ssh_password,
@@ -86,11 +91,10 @@ class SSHTunnelForwarder(Listeners):
             config_file=ssh_config_file,
             logger=self.logger,
         )
-        self._given_user = ssh_username or None
         self.ssh_password = ssh_password
-        self.ssh_pkeys = self._login.keys
+        self.ssh_pkeys = list(self._credentials.keys)
         self.ssh_host_key = ssh_host_key
-        keys.pin(ssh_host_key)  # to refuse a bad one now
+        keys.pin(ssh_host_key)  # This refuses a bad value now, as sshtunnel does.
         self.ssh_proxy = ssh_proxy if ssh_proxy_enabled else None
         check_proxy(self.ssh_proxy)
         self.set_keepalive = set_keepalive
@@ -107,26 +111,30 @@ class SSHTunnelForwarder(Listeners):
         self.start()
         return self
 
-    def __exit__(self, *error: object) -> None:
-        self.stop(force=True)
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        try:
+            self.stop(force=True)
+        except HandlerSSHTunnelForwarderError:  # It has been logged, and must not hide the block's own error.
+            if error is None:
+                raise
 
     @property
     def ssh_port(self) -> int:
         """The port that was given, or else 22. A port in ssh_config is used, but does not show here."""
-        return self._given_port or SSH_PORT
+        return self._given["port"] or SSH_PORT
 
     @ssh_port.setter
     def ssh_port(self, port: int) -> None:
-        self._given_port = port
+        self._given["port"] = port
 
     @property
     def ssh_username(self) -> str:
         """The user that was given, or else the local one. A user in ssh_config is used, but does not show here."""
-        return self._given_user or getpass.getuser()
+        return self._given["user"] or getpass.getuser()
 
     @ssh_username.setter
     def ssh_username(self, user: str) -> None:
-        self._given_user = user
+        self._given["user"] = user
 
     def start(self) -> None:
         """Log in and open the tunnels. If the forwarder is started already, this only logs a warning.
@@ -134,13 +142,13 @@ class SSHTunnelForwarder(Listeners):
         A tunnel that cannot listen is logged, and the others go on. Raises HandlerSSHTunnelForwarderError if none is
         left, and BaseSSHTunnelForwarderError if the login fails. With `mute_exceptions` these are only logged.
         """
-        if self._session is not None:
+        if self._run is not None:
             self.logger.warning("The forwarder is running, so start() has nothing to do.")
             return
         try:
             self._open_tunnels(self._log_in())
         except BaseException as error:
-            self._release(force=True)
+            self._release(force=True, is_quiet=True)
             if not isinstance(error, BaseSSHTunnelForwarderError):
                 raise
             self.logger.error("%s", error)
@@ -150,9 +158,11 @@ class SSHTunnelForwarder(Listeners):
     def stop(self, force: bool = False) -> None:
         """Close the tunnels and the link. It may be called at any time, and again.
 
-        Open connections are cut, unless `daemon_forward_servers` is false and `force` is not given.
+        Open connections are cut, unless `daemon_forward_servers` is false and `force` is not given. What a client
+        has finished sending is delivered first. If that fails, everything is still closed, and this then raises
+        HandlerSSHTunnelForwarderError, or with `mute_exceptions` only logs it.
         """
-        self._release(force)
+        self._release(force, self._is_muted)
 
     def close(self) -> None:
         """The same as `stop()`."""
@@ -191,57 +201,56 @@ class SSHTunnelForwarder(Listeners):
         """The key in a file, or None if it is unusable or not of the paramiko class `key_type`. Raises OSError."""
         try:
             key = keys.read_key(pkey_file, pkey_password)
-        except keys.UnusableKey as problem:
+        except BadKey as problem:
             if logger:
-                logger.error("The key %s cannot be used: %s.", pkey_file, problem)
+                logger.error("The key %s %s.", pkey_file, problem)
             return None
         return key if key_type is None or key.is_of(key_type) else None
 
-    def _log_in(self) -> Session:
-        plan = SessionPlan(
-            host=self.ssh_host,
-            port=self._given_port,
-            user=self._given_user,
-            host_key=keys.pin(self.ssh_host_key),
-            proxy=self.ssh_proxy,
-            login=self._login,
-            keys=self.ssh_pkeys,
-            password=self.ssh_password,
-            keepalive=float(self.set_keepalive or 0),
-            compression=self.compression,
-            max_connections=self._max_connections,
-            holds_process=not (self.daemon_forward_servers and self.daemon_transport),
-            waits_for_clients=not self.daemon_forward_servers,
-        )
+    def _log_in(self) -> ForwarderRun:
+        owned = contextlib.ExitStack()
         try:
-            self._session = Session(plan, self.logger)
+            detour = open_detour(self.ssh_proxy, (self.ssh_host, self.ssh_port), owned)
+            plan, supplies = plan_for(self, self._credentials, detour, self._given)
+            if not (self.daemon_forward_servers and self.daemon_transport):
+                stopped = threading.Event()
+                threading.Thread(target=stopped.wait, name="tunnelkit-not-daemon", daemon=False).start()
+                owned.callback(stopped.set)
+            self._run = ForwarderRun(plan, supplies, self.logger, owned.pop_all())
         except (TunnelError, OSError) as error:
-            raise BaseSSHTunnelForwarderError(f"No session with the SSH gateway. {error}") from error
-        return self._session
+            cause = f"{self._credentials.problem} {error}" if isinstance(error, AuthError) else str(error)
+            raise BaseSSHTunnelForwarderError(f"No session with the SSH gateway. {cause.strip()}") from error
+        finally:
+            owned.close()
+        return self._run
 
-    def _open_tunnels(self, session: Session) -> None:
+    def _open_tunnels(self, run: ForwarderRun) -> None:
         problems = []
         for binding in self._wanted:
             try:
-                session.listen(binding)
+                run.listen(binding)
             except (TunnelError, OSError) as error:
                 problems.append(f"The tunnel {binding} cannot be opened. {error}")
-        if not session.bindings:
+        if not run.bindings:
             raise HandlerSSHTunnelForwarderError("\n".join(problems))
         for problem in problems:
             self.logger.error("%s", problem)
 
-        self.tunnel_is_up = {binding.local: True for binding in session.bindings}
+        self.tunnel_is_up = {binding.local: True for binding in run.bindings}
         if not self.skip_tunnel_checkup:
             self.check_tunnels()
         if not any(self.tunnel_is_up.values()):
             raise HandlerSSHTunnelForwarderError("The gateway cannot reach any of the remote addresses.")
         self.is_alive = True
 
-    def _release(self, force: bool) -> None:
-        session = self._session
-        self._session = None
+    def _release(self, force: bool, is_quiet: bool) -> None:
+        run, self._run = self._run, None
         self.is_alive = False
         self.tunnel_is_up = {}
-        if session is not None:
-            session.close(force)
+        try:
+            if run is not None:
+                run.close(drain=not (force or self.daemon_forward_servers))
+        except UndeliveredError as error:
+            self.logger.error("%s", error)
+            if not is_quiet:
+                raise HandlerSSHTunnelForwarderError(str(error)) from error

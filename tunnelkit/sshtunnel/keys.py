@@ -9,13 +9,16 @@ import logging
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
-
-from cryptography.exceptions import UnsupportedAlgorithm
-from cryptography.hazmat.primitives import serialization
+from typing import Protocol, runtime_checkable
 
 from tunnelkit import sshtunnel
-from tunnelkit.sshtunnel.agent import KeyObject, key_type, list_agent
+from tunnelkit.model.secrets import is_key_text
+from tunnelkit.runtime import files
+from tunnelkit.runtime.loops import LoopThread
+from tunnelkit.ssh.login import keyring, keytext
+from tunnelkit.ssh.login.keytext import BadKey
+from tunnelkit.ssh.supplies import Signer, SuppliedKey
+from tunnelkit.ssh.trust.known_hosts import wire_type
 
 FilePath = str | os.PathLike[str]
 
@@ -26,8 +29,15 @@ _TYPE_PREFIXES = {"RSAKey": "ssh-rsa", "ECDSAKey": "ecdsa-", "Ed25519Key": "ssh-
 """How the type of a key starts, for each of paramiko's classes."""
 
 
-class UnusableKey(Exception):
-    """Why a key cannot be used. The message never quotes the key."""
+class _Message(Protocol):
+    def asbytes(self) -> bytes: ...
+
+
+@runtime_checkable
+class KeyObject(_Message, Protocol):
+    """The part of paramiko's `PKey` that is used here. `asbytes` gives its public half."""
+
+    def sign_ssh_data(self, data: bytes, algorithm: str | None = None) -> _Message | bytes: ...
 
 
 @dataclass(frozen=True)
@@ -35,9 +45,9 @@ class Key:
     """A key that this package found. It has the members with which programs identify a paramiko key."""
 
     public: bytes
-    """In wire format."""
+    """The public key or certificate, in wire format."""
     private: bytes | None = field(default=None, compare=False)
-    """Unencrypted PEM, or None if the agent holds it."""
+    """The private key as unencrypted PEM, or None if the agent holds it."""
 
     def __repr__(self) -> str:
         return f"<{self.get_name()} key {self.get_fingerprint().hex()}>"
@@ -46,7 +56,7 @@ class Key:
         return self.public
 
     def get_name(self) -> str:
-        return key_type(self.public)
+        return wire_type(self.public).decode("ascii", "replace")
 
     def get_base64(self) -> str:
         return base64.b64encode(self.public).decode()
@@ -61,9 +71,22 @@ class Key:
         return any(prefix and self.get_name().startswith(prefix) for prefix in prefixes)
 
 
-def public_line(blob: bytes) -> str:
-    """A public key in wire format, written as in a `.pub` file."""
-    return f"{key_type(blob)} {base64.b64encode(blob).decode()}"
+def supplied(key: Key | KeyObject) -> SuppliedKey:
+    """A key as tunnelkit's login takes it.
+
+    A paramiko object is asked to sign, because it cannot always give up its private half: an Ed25519 key has no public
+    way to, and an agent's or a smart card's key does not have it.
+    """
+    if isinstance(key, Key):
+        return key.private or _public_line(key.public).encode()
+
+    def sign(data: bytes, algorithm: str | None) -> bytes:
+        signature = key.sign_ssh_data(data, algorithm)
+        return signature if isinstance(signature, bytes) else signature.asbytes()
+
+    # `load_certificate` sets `public_blob`, and an AgentKey keeps its key or certificate in `blob`.
+    certificate = getattr(key, "public_blob", None)
+    return Signer(bytes(certificate.key_blob) if certificate else getattr(key, "blob", None) or key.asbytes(), sign)
 
 
 def pin(host_key: object) -> str | None:
@@ -71,33 +94,41 @@ def pin(host_key: object) -> str | None:
     if host_key is None or isinstance(host_key, str):
         return host_key
     if isinstance(host_key, Key | KeyObject):
-        return public_line(host_key.asbytes())
+        return _public_line(host_key.asbytes())
     raise ValueError(
         f"ssh_host_key must be a paramiko key, a public key's text or SHA256:…, not {type(host_key).__name__}."
     )
 
 
 def given_key(value: object, passphrase: str | bytes | None) -> Key | KeyObject:
-    """The key that `ssh_pkey` stands for: an object, a path, or the key's text. Raises UnusableKey."""
+    """The key that `ssh_pkey` stands for: an object, a path, or the key's text. Raises BadKey."""
     if isinstance(value, Key | KeyObject):
         return value
-    if isinstance(value, str) and "PRIVATE KEY-----" in value:
-        return _parse(value.encode(), passphrase)
-    if isinstance(value, str | os.PathLike):
-        try:
-            return read_key(value, passphrase)
-        except OSError as error:  # the path is left out, as it may be a secret in the wrong argument
-            raise UnusableKey(f"its file cannot be read ({error.strerror})") from None
-    raise UnusableKey(f"it must be a path or a paramiko key, not {type(value).__name__}")
+    if not isinstance(value, str | os.PathLike):
+        raise BadKey(f"must be a path or a paramiko key, not {type(value).__name__}")
+    if isinstance(value, str) and is_key_text(value):
+        return _parse(value.encode(errors="replace"), passphrase)
+    try:
+        return read_key(value, passphrase)
+    except OSError as error:  # The path is left out, as it may be a secret that was given as the wrong argument.
+        raise BadKey(f"names a file that cannot be read ({error.strerror})") from None
 
 
 def read_key(path: FilePath, passphrase: str | bytes | None = None) -> Key:
-    """Read a private key's file. Raises OSError or UnusableKey."""
-    return _parse(Path(os.path.expanduser(path)).read_bytes(), passphrase)
+    """Read a private key's file. Raises OSError or BadKey."""
+    return _parse(files.read(os.path.expanduser(path), keytext.MAX_KEY), passphrase)
 
 
 def agent_keys() -> list[Key]:
-    return [Key(blob) for blob in list_agent()]
+    """The keys in the user's agent. Without an agent that answers, there are none."""
+    path = os.environ.get("SSH_AUTH_SOCK")
+    if not path:
+        return []
+    thread = LoopThread()  # The caller's own thread may be running an event loop.
+    try:
+        return [Key(public) for public in thread.run(lambda: keyring.agent_keys(path)) or ()]
+    finally:
+        thread.stop()
 
 
 def folder_keys(folders: Sequence[FilePath] | None, logger: logging.Logger | None) -> list[Key]:
@@ -112,25 +143,31 @@ def folder_keys(folders: Sequence[FilePath] | None, logger: logging.Logger | Non
                 keys.append(read_key(path))
             except FileNotFoundError:
                 continue
-            except (OSError, UnusableKey) as problem:
+            except (OSError, BadKey) as problem:
                 if logger:
-                    logger.warning("Passing over the key %s: %s.", path, problem)
+                    logger.warning(
+                        "Passing over the key %s, which %s.",
+                        path,
+                        problem if isinstance(problem, BadKey) else "cannot be read",
+                    )
     return keys
 
 
+def secret_text(secret: str | bytes | None) -> str | None:
+    """A password or passphrase as tunnelkit's settings take it. Bytes that are not UTF-8 survive."""
+    return secret.decode(errors="surrogateescape") if isinstance(secret, bytes) else secret
+
+
 def _parse(data: bytes, passphrase: str | bytes | None) -> Key:
-    is_openssh = b"BEGIN OPENSSH PRIVATE KEY" in data
-    load = serialization.load_ssh_private_key if is_openssh else serialization.load_pem_private_key
-    secret = passphrase.encode(errors="surrogateescape") if isinstance(passphrase, str) else passphrase
-    # The first try has no passphrase, because giving one for a key that is not encrypted is an error.
-    for password in (None, secret) if secret else (None,):
-        try:
-            key = load(data, password)
-            line = key.public_key().public_bytes(serialization.Encoding.OpenSSH, serialization.PublicFormat.OpenSSH)
-        except (ValueError, TypeError, UnsupportedAlgorithm):
-            continue
-        pem = key.private_bytes(
-            serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
-        )
-        return Key(base64.b64decode(line.split()[1]), pem)
-    raise UnusableKey("its passphrase is missing or wrong, or it is not an RSA, ECDSA or Ed25519 private key")
+    pem = keytext.normalise(data)
+    try:
+        key = keyring.import_key(pem, secret_text(passphrase) or None)
+    except BadKey:
+        if keytext.is_encrypted(pem):  # tunnelkit's own message names settings that the drop-in does not have.
+            raise BadKey("is encrypted, and its passphrase is missing or wrong") from None
+        raise
+    return Key(key.public_data, key.export_private_key("pkcs8-pem"))
+
+
+def _public_line(blob: bytes) -> str:
+    return f"{wire_type(blob).decode()} {base64.b64encode(blob).decode()}"

@@ -5,13 +5,13 @@ from typing import TypeVar
 
 from tunnelkit.sshtunnel.addresses import Address, Binding, HostPort, check_address
 from tunnelkit.sshtunnel.errors import BaseSSHTunnelForwarderError
-from tunnelkit.sshtunnel.session import Session
+from tunnelkit.sshtunnel.run import ForwarderRun
 
 T = TypeVar("T")
 
 
 class Listeners:
-    """The reporting half of SSHTunnelForwarder. It owns `tunnel_is_up`, and reads the session that `start()` makes.
+    """The reporting half of SSHTunnelForwarder. It owns `tunnel_is_up`, and reads the run that `start()` makes.
 
     The `local_bind_*` members raise BaseSSHTunnelForwarderError unless the forwarder is started. They keep working
     while it reconnects, because the listeners do.
@@ -21,17 +21,17 @@ class Listeners:
         self.logger = logger
         self.tunnel_is_up: dict[Address, bool] = {}
         """By local address, the result of the latest check. A tunnel that was never checked counts as up."""
-        self._session: Session | None = None
+        self._run: ForwarderRun | None = None
 
     @property
     def is_active(self) -> bool:
         """Whether the link to the gateway is up at this moment."""
-        session = self._session
-        return session is not None and session.is_connected
+        run = self._run
+        return run is not None and run.is_connected
 
     @property
     def local_bind_addresses(self) -> list[Address]:
-        if self._session is None:
+        if self._run is None:
             raise BaseSSHTunnelForwarderError("The forwarder is not started, so nothing listens. Call start().")
         return [binding.local for binding in self._listening()]
 
@@ -65,10 +65,10 @@ class Listeners:
 
     def check_tunnels(self) -> None:
         """Connect once through each tunnel, and put the results in `tunnel_is_up`."""
-        session = self._session
-        if session is not None:
-            for binding in session.bindings:
-                self.tunnel_is_up[binding.local] = session.probe(binding.local)
+        run = self._run
+        if run is not None:
+            for binding in run.bindings:
+                self.tunnel_is_up[binding.local] = run.probe(binding)
 
     def local_is_up(self, target: Address) -> bool:
         """Check the tunnels, and report on the one at this local address. As in sshtunnel, an unknown one is up."""
@@ -81,8 +81,8 @@ class Listeners:
         return self.tunnel_is_up.get(target, True)
 
     def _listening(self) -> list[Binding]:
-        session = self._session
-        return session.bindings if session else []
+        run = self._run
+        return run.bindings if run else []
 
     def _only(self, values: list[T], plural: str) -> T:
         if len(self._listening()) > 1:

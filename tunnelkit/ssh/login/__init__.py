@@ -1,1 +1,10 @@
-"""Proving who we are to a hop: keys, passwords and a person's answers."""
+"""Proving who we are to a hop, with keys, a password or a person's answers.
+
+- `login.Login` decides what to send to one connection, and explains a rejection.
+- `search.KeySearch` finds the keys for it in order. `keyring` reads and decrypts key files, whose text `keytext`
+  repairs; `agent` talks to the ssh-agent; and `certificates` joins certificates to their keys.
+- `person.Person` puts questions and notices to whoever is logging in, perhaps through `askpass`.
+- `approval.Approval` works out whether a login that is slow, or has failed, was waiting for a person.
+
+No key, passphrase, password or answer is ever written to disk or put in a message.
+"""

@@ -7,114 +7,81 @@ from collections.abc import Awaitable, Callable
 import anyio
 import asyncssh
 
-from tunnelkit.errors import TunnelError
-from tunnelkit.runtime.tasks import TaskScope
 from tunnelkit.ssh.clock import DialClock, Wait
 from tunnelkit.ssh.login import keyring
-from tunnelkit.ssh.login.keyring import KeyReads
 from tunnelkit.ssh.trust.known_hosts import key_fingerprint, wire_type
 
-Bind = Callable[[asyncssh.SSHAgentClient], Awaitable[None]]
-"""Tells an agent which host its connection is for. A key with destination constraints needs that."""
-
 _SLOW_SIGNATURE = 0.5
-"""An agent that signs by itself takes far less."""
+"""An agent that asks nobody signs in far fewer seconds than this."""
 
 
-class _Connection(asyncssh.SSHAgentClient):
-    """Is bound before it signs, and notes a refusal to sign, which asyncssh passes over in silence."""
+class LoginAgent(asyncssh.SSHAgentClient):
+    """A connection to the agent at `path`, if there is one. The try runs `list_when_wanted` meanwhile, and closes it.
 
-    def __init__(self, path: str, clock: DialClock) -> None:
-        super().__init__(path)
-        self.bind: Bind | None = None
-        self.refusals: list[str] = []
-        self.was_slow = False
+    Listing is a job of its own so that other keys can be tried while a slow agent asks its owner.
+    """
+
+    def __init__(self, path: str | None, reads: keyring.KeyReads, clock: DialClock) -> None:
+        super().__init__(path or "")
+        self.bind: Callable[[asyncssh.SSHAgentClient], Awaitable[None]] | None = None
+        """This tells the agent which host the login is for, as a key with destination constraints needs."""
+        self.refused_keys: list[str] = []
+        """The fingerprints of the keys that the agent would not sign with. asyncssh passes over those in silence."""
+        self.has_signed_slowly = False
+        self._path = path
+        self._reads = reads
         self._clock = clock
+        self._wanted = asyncio.Event()
+        self._answered = asyncio.Event()
+        self._pairs: list[asyncssh.SSHKeyPair] | None = None
 
-    async def bind_once(self) -> None:
-        bind = self.bind
-        self.bind = None
-        if bind is not None:
-            await bind(self)
+    @property
+    def is_pending(self) -> bool:
+        """Whether the agent has been asked for its keys, and has yet to answer."""
+        return self._wanted.is_set() and not self._answered.is_set()
+
+    @property
+    def notes(self) -> list[str]:
+        """Sentences on what went wrong with the agent, for the message of a rejected login."""
+        if self._wanted.is_set() and self._pairs is None:
+            return [f"The agent at {self._path} does not answer."]
+        why = "It does if the use is not confirmed, or the key is limited to other hosts (ssh-add -h)."
+        return [f"The agent refused to sign with {key}. {why}" for key in self.refused_keys]
+
+    async def keys(self, patient: bool = False) -> list[asyncssh.SSHKeyPair]:
+        """Return the agent's keys. Unless the caller is `patient`, a slow agent has none while it `is_pending`."""
+        if self._path and (patient or not self._wanted.is_set()):
+            self._wanted.set()
+            with self._clock.waiting_for(Wait.AGENT), anyio.move_on_after(None if patient else keyring.AGENT_TIMEOUT):
+                await self._answered.wait()
+        return self._pairs or []
+
+    async def list_when_wanted(self) -> None:
+        """Fetch the keys once `keys` is called. Raises Unavailable if this process is out of descriptors."""
+
+        async def list_keys() -> list[asyncssh.SSHKeyPair]:
+            await self._bind_once()  # The agent then leaves out the keys that are not for this host.
+            return list(await self.get_keys())
+
+        await self._wanted.wait()
+        self._pairs = await self._reads.agent(self._path or "", list_keys)
+        self._answered.set()
 
     async def sign(self, key_blob: bytes, data: bytes, flags: int = 0) -> bytes:
+        """Have the agent sign, and note how that went. asyncssh calls this, and takes ValueError for a refusal."""
         with self._clock.waiting_for(Wait.AGENT):
-            await self.bind_once()
+            await self._bind_once()
             started = time.monotonic()
             try:
                 signature = await super().sign(key_blob, data, flags)
             except ValueError:
-                self.refusals.append(key_fingerprint(key_blob))
+                self.refused_keys.append(key_fingerprint(key_blob))
                 raise
         needs_touch = wire_type(key_blob).startswith(b"sk-")
-        self.was_slow |= needs_touch or time.monotonic() - started > _SLOW_SIGNATURE
+        self.has_signed_slowly |= needs_touch or time.monotonic() - started > _SLOW_SIGNATURE
         return signature
 
-
-class AgentKeys:
-    """Owns the connection, and the request for its keys, which goes on while other keys are tried."""
-
-    def __init__(self, path: str | None, reads: KeyReads, clock: DialClock) -> None:
-        self._path = path
-        self._reads = reads
-        self._clock = clock
-        self._connection = _Connection(path or "", clock)
-        self._tasks = TaskScope()
-        self._was_asked = False
-        self._has_answered = asyncio.Event()
-        self._pairs: list[asyncssh.SSHKeyPair] | None = None
-        self._failure: TunnelError | None = None
-
-    @property
-    def is_pending(self) -> bool:
-        return self._was_asked and not self._has_answered.is_set()
-
-    @property
-    def has_refused(self) -> bool:
-        return bool(self._connection.refusals)
-
-    @property
-    def has_signed_slowly(self) -> bool:
-        return self._connection.was_slow
-
-    @property
-    def notes(self) -> list[str]:
-        if self._was_asked and self._pairs is None:
-            return [f"The agent at {self._path} does not answer."]
-        why = "It does if the use is not confirmed, or the key is limited to other hosts (ssh-add -h)."
-        return [f"The agent refused to sign with {key}. {why}" for key in self._connection.refusals]
-
-    def bind_with(self, bind: Bind) -> None:
-        self._connection.bind = bind
-
-    def close(self) -> None:
-        self._tasks.cancel()
-        self._connection.close()
-
-    async def keys(self, patient: bool = False) -> list[asyncssh.SSHKeyPair]:
-        """Unless `patient`, there are none while a slow agent `is_pending`. Raises Unavailable."""
-        if not self._path:
-            return []
-        with self._clock.waiting_for(Wait.AGENT):
-            if not self._was_asked:
-                self._was_asked = True
-                self._tasks.spawn(self._ask, self._path)
-                with anyio.move_on_after(keyring.AGENT_TIMEOUT):
-                    await self._has_answered.wait()
-            if patient:
-                await self._has_answered.wait()
-        if self._failure is not None:
-            raise self._failure
-        return self._pairs or []
-
-    async def _ask(self, path: str) -> None:
-        try:
-            self._pairs = await self._reads.agent(path, self._list)
-        except TunnelError as error:
-            self._failure = error
-        finally:
-            self._has_answered.set()
-
-    async def _list(self) -> list[asyncssh.SSHKeyPair]:
-        await self._connection.bind_once()  # It then leaves out the keys that are not for this host.
-        return list(await self._connection.get_keys())
+    async def _bind_once(self) -> None:
+        bind, self.bind = self.bind, None
+        if bind is not None:
+            await bind(self)

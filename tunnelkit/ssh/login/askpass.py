@@ -13,6 +13,7 @@ MAX_ANSWER = 4096
 
 
 def is_forced() -> bool:
+    """Whether SSH_ASKPASS_REQUIRE says to ask through the program even where nobody would otherwise be asked."""
     return _requirement() == "force" and bool(os.environ.get("SSH_ASKPASS"))
 
 
@@ -25,7 +26,7 @@ def is_wanted(has_terminal: bool) -> bool:
 
 
 async def ask(prompt: Prompt) -> str | None:
-    """An `on_prompt`. A program that fails has been cancelled by the person."""
+    """Put a question through the program, as an `on_prompt`. If the program fails, the person has cancelled it."""
     path = os.environ["SSH_ASKPASS"]
     try:
         program = Program([path, prompt.text], stderr=None)

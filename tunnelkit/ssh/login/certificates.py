@@ -21,17 +21,18 @@ class UserCertificate:
 
     @property
     def key(self) -> bytes:
-        """The key that it is for, in wire format."""
+        """The public key that the certificate is for, in wire format."""
         return self.parsed.key.public_data
 
     def joined_to(self, pair: asyncssh.SSHKeyPair) -> asyncssh.SSHKeyPair:
+        """Return a copy of `pair` that offers this certificate in place of its bare key."""
         certified = copy.copy(pair)
         certified.set_certificate(self.parsed)
         return certified
 
 
 def read_certificate(label: str, data: bytes | OSError) -> UserCertificate | None:
-    """None if this is not a certificate."""
+    """Return the certificate in a file's content, or None if there is none or the file could not be read."""
     if isinstance(data, bytes):
         with contextlib.suppress(Exception):  # What a damaged one raises depends on its type.
             line = key_line(data)
@@ -40,8 +41,8 @@ def read_certificate(label: str, data: bytes | OSError) -> UserCertificate | Non
 
 
 def date_notes(label: str, line: bytes) -> list[str]:
-    """Why a certificate may not be valid now. It is offered all the same, because the server's clock decides."""
-    with contextlib.suppress(Exception):  # A kind that cryptography does not read only goes without the note.
+    """Return a note if a certificate is not valid now. It is offered all the same, as the server's clock decides."""
+    with contextlib.suppress(Exception):  # A kind of certificate that cryptography cannot read gets no note.
         certificate = load_ssh_public_identity(line)
         if isinstance(certificate, SSHCertificate):
             if certificate.valid_before <= time.time():

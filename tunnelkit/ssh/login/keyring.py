@@ -1,13 +1,14 @@
 """Where keys come from: files, text and agents.
 
-Files are read again for every dial, so that a replaced key or a renewed certificate is picked up. A key is
-decrypted once. Nothing here is written to disk or put in a message.
+Files are read again for every dial, so that a replaced key or a renewed certificate is picked up. A key is decrypted
+only once.
 """
 
 import contextlib
+import hashlib
 import os
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from typing import cast
 
 import anyio
@@ -19,11 +20,7 @@ from tunnelkit.ssh.login import keytext
 from tunnelkit.ssh.login.keytext import BadKey
 
 AGENT_TIMEOUT = 2.0
-"""An agent that has not listed its keys by then is hung, or is asking its owner. Other keys are tried first."""
-
-NEEDS_PASSPHRASE = (
-    "is encrypted, and no passphrase was given. Set TUNNELKIT_KEY_PASSPHRASE (key_passphrase in Python), or ssh-add it"
-)
+"""An agent that has not listed its keys in so many seconds is hung, or is asking its owner."""
 
 _MAX_CACHED = 64
 
@@ -33,13 +30,13 @@ class Locked(BadKey):
 
 
 class Keyring:
-    """Owns the keys that a tunnel has decrypted, so that a reconnect asks for no passphrase."""
+    """Keeps the keys that a tunnel has decrypted, so that a reconnect asks for no passphrase."""
 
     def __init__(self) -> None:
         self._decrypted: dict[bytes, asyncssh.SSHKey] = {}
 
     async def decrypt(self, pem: bytes, passphrase: str | None) -> asyncssh.SSHKey:
-        """Raises BadKey."""
+        """Return the key in `pem`. Raises BadKey."""
         key = self._decrypted.get(pem) or await in_thread(import_key, pem, passphrase)
         if len(self._decrypted) >= _MAX_CACHED:
             self._decrypted.clear()
@@ -48,80 +45,75 @@ class Keyring:
 
 
 class KeyReads:
-    """Reads files and agents for one dial, and remembers what they held, which tells when to try again."""
+    """Reads files and agents for one dial, and can tell later whether they have changed. It keeps no secret."""
 
     def __init__(self) -> None:
         self._files: dict[str, bytes | None] = {}
-        self._agents: dict[str, set[bytes]] = {}
-        self._slow_agents: dict[str, float | None] = {}
-        """To ask these again could disturb their owner, so only the age of their socket is watched."""
+        """The digest of each file, or None if it could not be read."""
+        self._agents: dict[str, set[bytes] | float | None] = {}
+        """Each agent's keys. To ask a slow agent again could disturb its owner, so that has its socket's age here."""
 
     async def file(self, path: str) -> bytes | OSError:
-        """The content, or why there is none. Raises Unavailable where that is no fault of the file's."""
-        try:
-            data = await in_thread(files.read, path, keytext.MAX_KEY)
-        except OSError as error:
-            if files.is_passing(error):
-                raise files.Unavailable(f"Cannot read {path}", error) from None
-            self._files[path] = None
-            return error
-        self._files[path] = data
+        """Return the content, or why there is none. Raises Unavailable if that is no fault of the file's."""
+        data = await in_thread(_read, path)
+        self._files[path] = _digest(data)
         return data
 
     async def agent(
-        self, path: str, list_keys: Callable[[], Awaitable[Sequence[asyncssh.SSHKeyPair]]]
+        self, path: str, list_keys: Callable[[], Awaitable[list[asyncssh.SSHKeyPair]]]
     ) -> list[asyncssh.SSHKeyPair] | None:
-        """The agent's keys, or None if it is dead. Raises Unavailable."""
-        self._slow_agents[path] = _made_at(path)
+        """Return what `list_keys` gets from the agent at `path`, or None if that is dead. Raises Unavailable."""
+        self._agents[path] = _made_at(path)
         started = time.monotonic()
         try:
-            pairs = list(await list_keys())
+            pairs = await list_keys()
         except (OSError, ValueError):
-            _check_descriptors(path)
+            _read(os.devnull)  # asyncssh does not say why it failed. This raises if we are out of descriptors.
             pairs = None
         if time.monotonic() - started < AGENT_TIMEOUT:
-            del self._slow_agents[path]
             self._agents[path] = {pair.public_data for pair in pairs or ()}
         return pairs
 
     async def have_changed(self) -> bool:
-        """Whether a key or a certificate is other than what was read, or an agent has a key that it had not."""
-        before = dict(self._files)
-        try:
-            for path in before:
-                await self.file(path)
-        except files.Unavailable:
-            return self._files != before
-        has_new_key = any([await self._has_new_key(path) for path in list(self._agents)])
-        is_restarted = any(_made_at(path) != made_at for path, made_at in self._slow_agents.items())
-        return has_new_key or is_restarted or self._files != before
+        """Return whether a key or a certificate differs from what was read, or an agent has gained a key."""
+        with contextlib.suppress(files.Unavailable):
+            for path, digest in list(self._files.items()):
+                if _digest(await in_thread(_read, path)) != digest:
+                    return True
+        return any([await self._has_new_key(path) for path in list(self._agents)])
 
     async def _has_new_key(self, path: str) -> bool:
-        known = self._agents.pop(path)  # If it has become slow, it is not put back.
-        with contextlib.closing(asyncssh.SSHAgentClient(path)) as agent, anyio.move_on_after(AGENT_TIMEOUT):
-            try:
-                await self.agent(path, agent.get_keys)
-            except files.Unavailable:
-                self._agents[path] = known
-        return bool(self._agents.get(path, set()) - known)
+        known = self._agents[path]
+        if not isinstance(known, set):
+            return _made_at(path) != known
+        keys = await agent_keys(path)
+        if keys is None:
+            self._agents[path] = _made_at(path)
+        return not known.issuperset(keys or ())
 
 
-def _made_at(path: str) -> float | None:
-    try:
-        return os.stat(path).st_ctime
-    except OSError:
-        return None
+async def agent_keys(path: str) -> list[bytes] | None:
+    """Return an agent's public keys and certificates in wire format, or None if it is slow. A dead agent has none."""
+    with contextlib.closing(asyncssh.SSHAgentClient(path)) as agent, anyio.move_on_after(AGENT_TIMEOUT):
+        try:
+            return [pair.public_data for pair in await agent.get_keys()]
+        except (OSError, ValueError):
+            return []
+    return None
 
 
 def import_key(pem: bytes, passphrase: str | None) -> asyncssh.SSHKey:
-    """Blocks, as decrypting is slow by design. Raises BadKey."""
+    """Return the private key in `pem`, or raise BadKey. This blocks, as decrypting is slow by design."""
     if (keytext.public_half(pem) or b"")[4:7] == b"sk-":
         raise BadKey("is a hardware key, which works only through the agent. Add it with ssh-add")
     key = _try_import(pem, None)
     if key is None and not keytext.is_encrypted(pem):
         raise BadKey("is damaged, or of a type that is not supported. Use an RSA, ECDSA or Ed25519 key")
     if key is None and passphrase is None:
-        raise Locked(NEEDS_PASSPHRASE)
+        raise Locked(
+            "is encrypted, and no passphrase was given. "
+            "Set TUNNELKIT_KEY_PASSPHRASE (key_passphrase in Python), or ssh-add it"
+        )
     key = key or _try_import(pem, passphrase)
     if key is None:
         raise BadKey("could not be decrypted: the passphrase is wrong. Check key_passphrase")
@@ -131,7 +123,7 @@ def import_key(pem: bytes, passphrase: str | None) -> asyncssh.SSHKey:
 
 
 def as_secret(secret: str) -> str:
-    """What to give asyncssh for a secret. It is really bytes: text that is not UTF-8 would end up in its error."""
+    """Prepare a secret for asyncssh. The result is really bytes, as text that is not UTF-8 would end up in an error."""
     try:
         return cast(str, secret.encode("utf-8", "surrogateescape"))
     except UnicodeError:
@@ -144,10 +136,20 @@ def _try_import(pem: bytes, passphrase: str | None) -> asyncssh.SSHKey | None:
     return None
 
 
-def _check_descriptors(agent_path: str) -> None:
-    """asyncssh does not say why it could not reach an agent, so see whether this process can open anything at all."""
+def _read(path: str) -> bytes | OSError:
     try:
-        os.close(os.open(os.devnull, os.O_RDONLY))
+        return files.read(path, keytext.MAX_KEY)
     except OSError as error:
         if files.is_passing(error):
-            raise files.Unavailable(f"Cannot reach the agent at {agent_path}", error) from None
+            raise files.Unavailable(f"Cannot read {path}", error) from None
+        return error
+
+
+def _digest(data: bytes | OSError) -> bytes | None:
+    return hashlib.sha256(data).digest() if isinstance(data, bytes) else None
+
+
+def _made_at(path: str) -> float | None:
+    with contextlib.suppress(OSError):
+        return os.stat(path).st_ctime
+    return None

@@ -1,4 +1,7 @@
-"""Private key text, repaired from what CI systems and editors do to it. No I/O, and no error quotes the text."""
+"""Repairing the text of a private key from what CI systems and editors do to it.
+
+Nothing here does I/O, and no error quotes the text.
+"""
 
 import base64
 import binascii
@@ -15,7 +18,7 @@ _PUBLIC = re.compile(r"(?:ssh|ecdsa|sk)-[\w@.-]{1,60}\s+(AAAA[A-Za-z0-9+/]+=*)|B
 _OPENSSH_MAGIC = b"openssh-key-v1\0"
 _NO_CIPHER = b"\0\0\0\4none"
 _SEQUENCE = rb"0(?:[\x00-\x7f]|\x81.|\x82..)"
-_BINARY = {  # how each form starts without its armour
+_BINARY = {  # This is how each form of key starts, without its armour.
     "OPENSSH PRIVATE KEY": _OPENSSH_MAGIC,
     "PRIVATE KEY": _SEQUENCE + rb"\x02\x01[\x00\x01]0",
     "RSA PRIVATE KEY": _SEQUENCE + rb"\x02\x01\x00\x02",
@@ -25,7 +28,10 @@ _BINARY = {  # how each form starts without its armour
 
 
 class BadKey(Exception):
-    """Completes the sentence "The key …". `public` is the key in wire format, if a public one was given."""
+    """A key cannot be used. The message completes the sentence "The key …".
+
+    If a public key was given in place of a private one, `public` is that key in wire format.
+    """
 
     def __init__(self, why: str, public: bytes | None = None) -> None:
         super().__init__(why)
@@ -33,10 +39,13 @@ class BadKey(Exception):
 
 
 def normalise(data: bytes) -> bytes:
-    """The private key in `data` as PEM of our own making: asyncssh compiles a BEGIN line as a regex. Raises BadKey."""
+    """Return the private key in `data` as PEM, or raise BadKey.
+
+    The PEM is always rebuilt, because asyncssh compiles the BEGIN line that it is given as a regular expression.
+    """
     if len(data) > MAX_KEY:
         raise BadKey(f"is larger than {MAX_KEY} bytes, so it is no private key")
-    for _ in range(4):  # the text itself, then up to three wrappings in base64
+    for _ in range(4):  # The key may be wrapped in base64 up to three times.
         for label, start in _BINARY.items():
             if re.match(start, data, re.DOTALL):
                 return _rebuilt(label, base64.b64encode(data).decode() + "-----END")
@@ -52,14 +61,14 @@ def normalise(data: bytes) -> bytes:
 
 
 def public_half(pem: bytes) -> bytes | None:
-    """The public key, in wire format, that an OpenSSH private key carries unencrypted."""
+    """Return the public key, in wire format, that an OpenSSH private key carries unencrypted."""
     data = _body(pem)
     if not data.startswith(_OPENSSH_MAGIC):
         return None
     offset = len(_OPENSSH_MAGIC)
     for _ in ("cipher", "kdf", "kdf options"):
         offset += 4 + int.from_bytes(data[offset : offset + 4])
-    offset += 4  # the number of keys
+    offset += 4  # This skips the number of keys.
     return data[offset + 4 : offset + 4 + int.from_bytes(data[offset : offset + 4])] or None
 
 

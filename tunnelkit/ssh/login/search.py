@@ -1,6 +1,7 @@
 """Finding the keys and certificates for one login, in the order to offer them."""
 
 import base64
+import contextlib
 import os
 from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass, field
@@ -15,11 +16,12 @@ from tunnelkit.model.secrets import printable
 from tunnelkit.ssh.chain import Hop
 from tunnelkit.ssh.clock import DialClock
 from tunnelkit.ssh.login import keytext
-from tunnelkit.ssh.login.agent import AgentKeys
+from tunnelkit.ssh.login.agent import LoginAgent
 from tunnelkit.ssh.login.certificates import UserCertificate, date_notes, read_certificate
 from tunnelkit.ssh.login.keyring import KeyReads, Keyring, Locked
 from tunnelkit.ssh.login.keytext import BadKey
 from tunnelkit.ssh.login.person import Person
+from tunnelkit.ssh.supplies import Signer, SuppliedKey, Supplies
 from tunnelkit.ssh.trust.known_hosts import key_fingerprint, public_key
 
 _DEFAULT_FILES = ("id_ed25519", "id_ecdsa", "id_rsa", "id_ed25519_sk", "id_ecdsa_sk")
@@ -47,28 +49,32 @@ class _Identity:
 
 
 class KeySearch:
-    """Owns one login's `agent`, and the `notes` on why any key was passed over."""
+    """Finds the keys for one login. It makes the login's `agent`, and keeps `notes` on why a key was passed over."""
 
-    def __init__(self, hop: Hop, ring: Keyring, reads: KeyReads, person: Person, clock: DialClock) -> None:
+    def __init__(
+        self, hop: Hop, ring: Keyring, supplies: Supplies, reads: KeyReads, person: Person, clock: DialClock
+    ) -> None:
         self._hop = hop
         self._ring = ring
+        self._supplies = supplies
         self._reads = reads
         self._person = person
         self._clock = clock
-        self.agent = AgentKeys(hop.config.identity_agent, reads, clock)
+        self.agent = LoginAgent(hop.config.identity_agent, reads, clock)
         self._notes: list[str] = []
         self._given: list[Offer] = []
         self._certificates: list[UserCertificate] = []
-        """Those that were named, as a key or by CertificateFile."""
+        """The certificates that were named, as a key or by CertificateFile."""
         self._locked: list[_Identity] = []
         self._awaiting_agent: list[_Identity] = []
 
     @property
     def notes(self) -> list[str]:
+        """Sentences for the message of a rejected login."""
         return list(dict.fromkeys((*self._notes, *self.agent.notes)))
 
     async def load_given(self) -> None:
-        """Load the `key` setting. Raises AuthError: a key that was asked for is never passed over."""
+        """Load the keys of the `key` setting. Raises AuthError, as a key that was asked for is never passed over."""
         identities = [await self._identity(value) for value in self._hop.keys or ()]
         keys = self._set_certificates_aside(identities)
         given_certificates = list(self._certificates)
@@ -83,12 +89,14 @@ class KeySearch:
                 self._given += await self._through_agent(certificate)
 
     async def offers(self) -> AsyncGenerator[list[Offer], None]:
-        """Each group is looked for only once those before it were refused.
+        """Yield the keys to offer, in groups. Each group is looked for only once those before it were refused.
 
         Named keys come before the agent's, so that a full agent cannot use up the server's tries.
         """
         config = self._hop.config
         were_given = self._hop.keys is not None
+        for key in self._supplies.first_keys:
+            yield await self._supplied(key)
         yield _leaders_first(self._given)
         if were_given and self._hop.is_gateway:
             return
@@ -100,6 +108,8 @@ class KeySearch:
         if takes_any:
             yield await self._agent_offers(defaults)
         yield await self._from_files([await self._identity(path) for path in defaults], must_exist=False)
+        for key in self._supplies.last_keys:
+            yield await self._supplied(key)
         # These come last, so that nobody is asked, and no dead agent waited for, where another key would do.
         for identity in (*self._locked, *self._awaiting_agent):
             try:
@@ -110,8 +120,13 @@ class KeySearch:
             await self.agent.keys(patient=self._hop.password is None)
             yield await self._agent_offers(defaults)
 
+    async def _supplied(self, key: SuppliedKey) -> list[Offer]:
+        if isinstance(key, Signer):
+            return await self._with_certificates("key object", key.as_pair(), None)
+        return await self._from_files([_Identity(None, key)], must_exist=True)
+
     def _set_certificates_aside(self, identities: Sequence[_Identity]) -> list[_Identity]:
-        """Returns the others. As in ssh, a certificate may be named wherever a key may."""
+        """Keep the certificates, and return the other identities. As in ssh, either may be named as a key."""
         keys = []
         for identity in identities:
             if certificate := read_certificate(str(identity), identity.data):
@@ -131,7 +146,7 @@ class KeySearch:
                 self._notes.append(f"{path} is not a certificate.")
 
     async def _through_agent(self, certificate: UserCertificate) -> list[Offer]:
-        """The offer of a certificate that was given without its key. Raises AuthError if nothing else was given."""
+        """Offer a certificate whose key is in the agent. If it is not, raise AuthError unless a key was given."""
         for pair in await self.agent.keys(patient=not self._given):
             if pair.public_data in (certificate.key, certificate.parsed.public_data):
                 return [self._certified(certificate, pair, leads=True)]
@@ -156,7 +171,7 @@ class KeySearch:
         return _leaders_first(offers)
 
     async def _agent_offers(self, default_files: Sequence[str]) -> list[Offer]:
-        """As in ssh, the keys of the default files lead the agent's others."""
+        """Offer the agent's keys. As in ssh, those that are also in the default files come first."""
         pairs = await self.agent.keys()
         leading = [await self._public_beside(path) for path in default_files if pairs]
         offers = []
@@ -171,7 +186,7 @@ class KeySearch:
         return _Identity(value, await self._read(value))
 
     async def _load(self, identity: _Identity, last_chance: bool) -> list[Offer]:
-        """Raises BadKey. Only at its `last_chance` is a person asked, or a slow agent waited for."""
+        """Offer one identity, or raise BadKey. Only at its `last_chance` is a person asked, or an agent awaited."""
         pem = b""
         try:
             if isinstance(identity.data, FileNotFoundError):
@@ -198,7 +213,7 @@ class KeySearch:
         return next((pair for pair in pairs if pair.public_data == public), None)
 
     async def _unlock(self, identity: _Identity, pem: bytes) -> asyncssh.SSHKeyPair | None:
-        """None if nobody gave a passphrase. Raises BadKey if all that were given are wrong."""
+        """Ask for a key's passphrase. Return None if nobody gives one, and raise BadKey if each one is wrong."""
         problem: BadKey | None = None
         for _ in range(self._hop.config.number_of_password_prompts):
             again = "Wrong passphrase. " if problem else ""
@@ -223,17 +238,16 @@ class KeySearch:
 
     async def _public_beside(self, path: str | None) -> bytes | None:
         data = await self._read(path + ".pub") if path else None
-        try:
+        with contextlib.suppress(ValueError):
             return public_key(data).public_data if isinstance(data, bytes) else None
-        except ValueError:
-            return None
+        return None
 
     async def _with_certificates(self, label: str, pair: asyncssh.SSHKeyPair, path: str | None) -> list[Offer]:
-        """In ssh's order: the certificates that were named for a key, the key, and the certificate beside its file."""
+        """Offer, in ssh's order, the certificates named for a key, the key, and the certificate beside its file."""
         named = [certificate for certificate in self._certificates if certificate.key == pair.public_data]
         offers = [self._certified(certificate, pair, leads=True) for certificate in named]
         offers.append(Offer(f"{label} ({key_fingerprint(pair.public_data)})", pair))
-        if pair.has_cert:  # It is one that the agent holds.
+        if pair.has_cert:  # Only a certificate from the agent comes joined to its key.
             self._notes += date_notes(f"of {label}", pair.algorithm + b" " + base64.b64encode(pair.public_data))
         for file in [path.removesuffix(".pub") + ending for ending in ("-cert", "-cert.pub")] if path else []:
             data = await self._read(file)
