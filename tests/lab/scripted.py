@@ -134,7 +134,7 @@ async def tunnel(
 
     def silence():
         pool.links[0].is_silent = True
-        pool.keeper.tell(None)
+        pool.tell()
 
     await asyncio.sleep(start_at)
     stay, on_change = settings.pop("stay", None), settings.pop("on_change", lambda change: None)

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable
 from enum import Enum
-from typing import Protocol
+from typing import TYPE_CHECKING
 
 import anyio
 
@@ -14,6 +14,9 @@ from tunnelkit.ssh.login.approval import LoginStalls, NoApproval
 from tunnelkit.ssh.login.login import LoginRefused
 from tunnelkit.ssh.pace import GatewayBusy
 from tunnelkit.ssh.turns import Turns
+
+if TYPE_CHECKING:
+    from tunnelkit.links.pool import LinkPool
 
 log = logging.getLogger(__name__)
 
@@ -41,21 +44,10 @@ def retry_rule(error: TunnelError) -> Retry:
     return Retry.SOON if isinstance(error, GatewayError) else Retry.NEVER
 
 
-class Demand(Protocol):
-    """What dialling needs to know of the clients."""
-
-    @property
-    def wants_link(self) -> bool:
-        """False only for a tunnel that dials on demand, while no client waits."""
-
-    async def wait_for_client(self) -> None:
-        """Return once a client is being held for want of a link."""
-
-
 class Dialler:
     """One gateway's standing with one tunnel: its latest failure, and whether it may be dialled at all."""
 
-    def __init__(self, gateway: Gateway, demand: Demand) -> None:
+    def __init__(self, gateway: Gateway, pool: "LinkPool") -> None:
         self.gateway = gateway
         self.error: TunnelError | None = None
         """Why the latest dial failed, unless one has succeeded since."""
@@ -63,7 +55,7 @@ class Dialler:
         """Whether the gateway has failed in a way that no retry would cure."""
         self.is_parked = False
         """Whether `insist` is putting off its next try because no link is wanted."""
-        self._demand = demand
+        self._pool = pool
         self._keys_rest_until: float | None = None
         self._has_refused_unattended = False
 
@@ -81,12 +73,13 @@ class Dialler:
         `retries` are for a tunnel's first link; with None there is no limit. `on_delay` gets each error that is to
         be followed by another try. If it `follows_demand`, such a try begins only while a link is wanted.
         """
-        self.is_parked = False
         has_failed = False
 
         def may_begin() -> bool:
             is_retry = has_failed or self._keys_rest_until is not None
-            self.is_parked = is_retry and follows_demand and not self._demand.wants_link
+            was_parked, self.is_parked = self.is_parked, is_retry and follows_demand and not self._pool.wants_link
+            if self.is_parked and not was_parked:
+                self._pool.changes.notify()
             return not self.is_parked
 
         if self._keys_rest_until is not None and self.error is not None:
@@ -104,8 +97,7 @@ class Dialler:
             on_delay(self.error)
             has_failed = True
             await anyio.sleep(POLL)
-            while not may_begin():  # A dial that fails in reading ssh_config never gets as far as asking this.
-                await anyio.sleep(POLL)
+            await self._pool.changes.until(may_begin)  # A dial that fails in reading ssh_config never asks this.
 
     async def try_unattended(self, turns: Turns) -> Link:
         """Dial once, asking nobody anything. Raises TunnelError.

@@ -17,7 +17,7 @@ class OutageLog:
         return bool(self._told)
 
     def trouble(self, topic: object, level: int = logging.WARNING, is_grave: bool = False) -> int:
-        """The level for a line about trouble: `level` for the first on its topic, unless enough has been told.
+        """Return the level for a line about trouble: `level` for the first on its topic, unless enough has been told.
 
         A grave line is one that the user must act on, so it is told however many came before it.
         """

@@ -4,7 +4,7 @@ import contextlib
 import copy
 import logging
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 
 import anyio
 
@@ -12,7 +12,7 @@ from tunnelkit.errors import GatewayError, TunnelError
 from tunnelkit.links.dialler import Dialler
 from tunnelkit.links.keeper import LinkChange, LinkKeeper
 from tunnelkit.model.status import LinkStatus, State
-from tunnelkit.runtime.tasks import Changes, TaskScope
+from tunnelkit.runtime.tasks import Changes, TaskScope, alongside
 from tunnelkit.ssh.gateway import Gateway
 from tunnelkit.ssh.link import Link
 
@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 
 class LinkPool:
-    """Hands out a tunnel's links, and holds the clients that ask for one while there is none. It owns the `keeper`.
+    """Hands out a tunnel's links, and holds the clients that ask for one while there is none. Its `keeper` fills it.
 
     Each link is watched by a job of `tasks`. `on_change` is told of each link that comes or goes.
     """
@@ -32,22 +32,22 @@ class LinkPool:
         self._on_demand = on_demand
         self._held = 0
         self._refusal: TunnelError | None = None
-        self._keeping: anyio.CancelScope | None = None
         self._waiting_on: dict[anyio.CancelScope, Link] = {}
+        self.members: dict[Link, Gateway] = {}
+        """Each link, with its gateway. Only the keeper changes this; it takes a link out just after it has died."""
         self.changes = Changes()
-        """Notified when a link comes, goes or falls silent."""
-        self._arrivals = Changes()
-        self.keeper = LinkKeeper(self, tasks, self._changed, links)
+        """This is notified when a link comes, goes or falls silent, and when a first client has to be held."""
+        self.keeper = LinkKeeper(self, tasks, links)
 
     @property
     def links(self) -> list[Link]:
         """The links that are alive and take new clients."""
-        return self.keeper.serving
+        return [link for link in self.all_links if not link.is_retired]
 
     @property
     def all_links(self) -> list[Link]:
         """The links that are alive, including retired ones, which only carry the connections that they had."""
-        return self.keeper.links
+        return [link for link in self.members if not link.is_dead]
 
     @property
     def gateway(self) -> Gateway | None:
@@ -55,12 +55,12 @@ class LinkPool:
         return self.keeper.current.gateway if self.keeper.current else None
 
     def links_to(self, gateway: Gateway) -> list[Link]:
-        """The links to one gateway that are alive, whether or not they take new clients."""
-        return self.keeper.links_to(gateway)
+        """Return the links to one gateway that are alive, whether or not they take new clients."""
+        return [link for link in self.all_links if self.members[link] is gateway]
 
     def statuses(self) -> list[LinkStatus]:
-        """The status of each link that is alive."""
-        return [link.status() for link in self.keeper.links]
+        """Return the status of each link that is alive."""
+        return [link.status() for link in self.all_links]
 
     @property
     def state(self) -> State:
@@ -78,7 +78,7 @@ class LinkPool:
 
     @property
     def wants_link(self) -> bool:
-        """False only for a tunnel that dials on demand, while no client waits."""
+        """Whether to dial if there is no link. A tunnel that dials on demand wants one only while a client waits."""
         return not self._on_demand or bool(self._held)
 
     async def keep(self, gateways: Sequence[Gateway], retries: float = 0) -> None:
@@ -87,44 +87,54 @@ class LinkPool:
         `retries` says how many more tries the first link gets.
         """
         self.keeper.diallers = [Dialler(gateway, self) for gateway in gateways]
-        with anyio.CancelScope() as self._keeping:
-            if self._refusal is None:
+        if self._refusal is None:
+            async with self.as_long_as(lambda: self._refusal is None):
                 await self.keeper.run(None if self._on_demand else retries)
 
     async def acquire(self, deadline: float) -> Link:
-        """The least busy link. Waits for one until `deadline`, on the loop's clock; raises the cause if none comes."""
+        """Return the least busy link. If none comes by `deadline`, on the loop's clock, raise the cause."""
         while self._refusal is None:
-            links = self.links
-            if links:
+            if links := self.links:
                 return min(links, key=_busyness)
             await self._hold(deadline)
         raise copy.copy(self._refusal)
 
     async def wait_for_link(self) -> Link:
-        """As `acquire`, for background work: it waits for ever, and neither causes nor hastens a dial."""
+        """Return a link for background work. Unlike `acquire`, this waits for ever and never causes a dial."""
         await self.changes.until(lambda: self.links)
         return await self.acquire(0)
 
     async def stay_with(self, gateway: Gateway) -> None:
-        """Until cancelled, want a link to this gateway as a held client does, also after a failover to another."""
+        """Until cancelled, want a link to this gateway as a held client does, even after a failover to another."""
 
         async def keep_beside() -> None:
-            try:
-                await self.keeper.keep_beside(gateway)
-            except TunnelError as error:
-                log.error("%s\nThe connections that wait for that gateway cannot be resumed.", error)
+            error = await self.keeper.keep_beside(gateway)
+            log.error("%s\nThe connections that wait for that gateway cannot be resumed.", error)
 
-        async with anyio.create_task_group() as group:
-            group.start_soon(keep_beside)
-            with contextlib.suppress(TunnelError):
+        with contextlib.suppress(TunnelError):
+            async with alongside(keep_beside):
                 while True:
                     await self.acquire(math.inf)
                     await self.changes.wait()
-            group.cancel_scope.cancel()
+
+    @contextlib.asynccontextmanager
+    async def as_long_as(self, condition: Callable[[], object]) -> AsyncIterator[None]:
+        """Cancel the block, without an error, once one of the `changes` has made `condition` false."""
+
+        async def cancel_when_false() -> None:
+            await self.changes.until(lambda: not condition())
+            scope.cancel()
+
+        with anyio.CancelScope() as scope:
+            async with alongside(cancel_when_false):
+                yield
 
     @contextlib.contextmanager
     def unless_overtaken(self, link: Link) -> Iterator[anyio.CancelScope]:
-        """Cancel the block once this link is silent or retired, and another would answer."""
+        """Cancel the block once this link is silent or retired, and another would answer.
+
+        Every new connection passes through here, so unlike `as_long_as` it starts no task.
+        """
         with anyio.CancelScope() as scope:
             self._waiting_on[scope] = link
             try:
@@ -134,24 +144,30 @@ class LinkPool:
             finally:
                 del self._waiting_on[scope]
 
-    async def wait_for_client(self) -> None:
-        """Return once a client is being held for want of a link."""
-        await self._arrivals.until(lambda: self._held)
-
     def stop(self, error: TunnelError) -> None:
-        """Retire the links, and dial no more. All who wait for one, or ask later, get this error."""
+        """Retire the links, and dial no more. All who wait for a link, or ask for one later, get this error."""
         self._refusal = error
-        self.changes.notify()
-        if self._keeping is not None:
-            self._keeping.cancel()
         self.keeper.retire_all()
+
+    def tell(self, change: LinkChange | None = None) -> None:
+        """Wake all who watch the links, and announce the `change` if there is one."""
+        if self._refusal is not None:  # A dial may succeed just as the pool is stopped.
+            self.keeper.retire_all()
+            return
+        self.changes.notify()
+        for scope, link in self._waiting_on.items():
+            if self._is_overtaken(link):
+                scope.cancel()
+        if change is not None:
+            self._on_change(change)
 
     def _is_overtaken(self, link: Link) -> bool:
         return (link.is_silent or link.is_retired) and any(not other.is_silent for other in self.links)
 
     async def _hold(self, deadline: float) -> None:
         self._held += 1
-        self._arrivals.notify()
+        if self._held == 1:  # Only the first client is news, and to tell of each would wake all those before it.
+            self.changes.notify()
         try:
             with anyio.CancelScope(deadline=deadline):
                 await self.changes.until(lambda: self._refusal or self.links)
@@ -159,17 +175,6 @@ class LinkPool:
         finally:
             self._held -= 1
         raise GatewayError(f"The link stayed down for longer than `hold`. {self.error or ''}".strip())
-
-    def _changed(self, change: LinkChange | None) -> None:
-        if self._refusal is not None:  # A dial may succeed as it is being cancelled.
-            self.keeper.retire_all()
-            return self.changes.notify()
-        self.changes.notify()
-        for scope, link in self._waiting_on.items():
-            if self._is_overtaken(link):
-                scope.cancel()
-        if change is not None:
-            self._on_change(change)
 
 
 def _busyness(link: Link) -> tuple[bool, int, float]:

@@ -41,7 +41,7 @@ async def race(diallers: Sequence[Dialler], run: Entrant, on_link: Callable[[Dia
 
 
 def combined_error(diallers: Sequence[Dialler]) -> TunnelError | None:
-    """Each gateway's latest failure as one error, or None if none has failed.
+    """Return each gateway's latest failure as one error, or None if none has failed.
 
     The error has the class, and so the exit code, of the first failure that is more than an outage.
     """

@@ -5,10 +5,12 @@ Silence is counted in ticks and not timed, so that a suspended laptop or a block
 
 import time
 from collections.abc import Callable
+from functools import partial
 from time import time as wall_clock
 
 import anyio
 
+from tunnelkit.runtime.tasks import alongside
 from tunnelkit.ssh.link import Link
 
 TICK = 0.25
@@ -17,11 +19,11 @@ _ROUND_TRIPS = 4
 _SUSPENDED = 2.0
 """A tick that is this late by the wall clock shows that the machine, or the process, has slept."""
 _ACKNOWLEDGED_EVERY = 256 * 1024
-"""sshd says something at least once for so many bytes of an upload. So no more than that delays a sign of life."""
+"""sshd replies at least once for every so many bytes of an upload, so no more than that can delay a sign of life."""
 _WORTH_CONFIRMING = 32 * 1024
-"""So much unconfirmed data gets a probe anyway, or it would add to the patience for the next."""
+"""Once this much has been sent, a probe confirms it. Otherwise it would lengthen the wait for the next probe."""
 _SLOWEST_RATE = 64_000
-"""Bytes a second, for a link that has not shown its speed."""
+"""The bytes a second that are assumed of a link that has not shown its speed."""
 _SLOWDOWN = 2
 """A link may become this many times slower than it has just been."""
 
@@ -38,7 +40,7 @@ class SilenceWatch:
         self._confirmed_at = time.monotonic()
 
     async def run(self) -> None:
-        """Until cancelled."""
+        """Probe the link whenever there is cause for doubt, until it is dead."""
         while not self._link.is_dead:
             await self._until_in_doubt()
             await self._probe()
@@ -58,13 +60,12 @@ class SilenceWatch:
                 return
 
     async def _probe(self) -> None:
+        """Ping the link, and learn from the answer how fast it carries data."""
         position = self._link.wire.sent
         ahead = position - self._confirmed
         asked_at = time.monotonic()
-        async with anyio.create_task_group() as group:
-            group.start_soon(self._count_silence, position, ahead)
+        async with alongside(partial(self._count_silence, position, ahead)):
             await self._link.ping()
-            group.cancel_scope.cancel()
         if self._link.is_dead:
             return
         self._set(is_silent=False)
@@ -76,7 +77,11 @@ class SilenceWatch:
         self._confirmed_at = asked_at
 
     async def _count_silence(self, position: int, ahead: int) -> None:
-        """The probe waits behind what was sent before it. While the kernel gets rid of that, the link is alive."""
+        """Mark the link as silent for as long as nothing has moved, until cancelled.
+
+        The probe was sent at `position` in the stream, behind `ahead` unconfirmed bytes. While the kernel is still
+        getting those acknowledged, the link is alive.
+        """
         link = self._link
         patience = max(LEAST_SILENCE, _ROUND_TRIPS * link.round_trip) + min(ahead, _ACKNOWLEDGED_EVERY) / self._rate
         silence = 0.0

@@ -24,15 +24,15 @@ log = logging.getLogger(__name__)
 DEFAULT_KEEPALIVE_COUNT = 3
 
 _LONGEST_TRIP = 1.0
-"""What seems longer than this was more likely a stall than a distance."""
+"""A round trip that seems longer than this many seconds was more likely a stall than a distance."""
 _CLOSE_PATIENCE = 1.5
 
 NETWORK_ERRORS = (asyncssh.Error, PacketDecodeError, OSError)
-"""What a network or a server can cause. Any other exception, but for our own errors, is a bug of ours."""
+"""The exceptions that a network or a server can cause. Any other, apart from a TunnelError, is a bug of ours."""
 
 
 class Link:
-    """Owns a connection that has logged in, and all beneath it. Once dead it stays dead."""
+    """Owns a connection that has logged in, and the jump hosts or ProxyCommand beneath it. Once dead it stays dead."""
 
     def __init__(
         self,
@@ -46,18 +46,18 @@ class Link:
         self.connection = connection
         self.wire = wire
         self.writes = 0
-        """How often any channel has written. Windows tell from it whether they have the link to themselves."""
+        """How often any channel has written. A channel's window uses this to tell if it has the link to itself."""
         self.channels = 0
-        """How many are open, or opening."""
+        """How many channels are open, or opening."""
         self.last_opened_at = 0.0
         self.count_shared: Callable[[], int] = lambda: 0
-        """What to add to `channels` to count connections, where some channels carry many."""
+        """This gives the number to add to `channels` to count connections, as a channel of `resume` carries many."""
         self.fell_silent = False
-        """Whether it was given up because its keepalives went unanswered."""
+        """Whether the link was given up because its keepalives went unanswered."""
         self.is_silent = False
-        """Whether it has been silent for longer than a live link would be. It may yet answer."""
+        """Whether the link has been silent for longer than a live one would be. It may yet answer."""
         self.is_retired = False
-        """Whether it has been replaced. It then keeps the connections that it has, and gets no new ones."""
+        """Whether the link has been replaced. It then keeps the connections that it has, and gets no new ones."""
         self.answered_at = 0.0
         """When the latest ping that was answered had been sent. All that was sent before then has arrived."""
         self._client = client
@@ -71,6 +71,7 @@ class Link:
 
     @property
     def is_dead(self) -> bool:
+        """Whether the connection has ended, for any reason."""
         return self.wire.closed
 
     @property
@@ -85,7 +86,7 @@ class Link:
 
     @property
     def was_lost(self) -> bool:
-        """Whether it ended without our closing it."""
+        """Whether the link ended without our closing it."""
         return self._client.lost is not None
 
     @property
@@ -106,16 +107,18 @@ class Link:
         return GatewayError(f"The link to {self.hop} was lost: {cause}.")
 
     def status(self) -> LinkStatus:
+        """Return the link's entry in a tunnel's status."""
         state: LinkState = "draining" if self.is_retired else "silent" if self.is_silent else "up"
         milliseconds = round(self._shortest * 1000, 2)
         return LinkStatus(self.hop.label, state, milliseconds, self.channels + self.count_shared())
 
     @property
     def round_trip(self) -> float:
-        """The shortest seen, in seconds: that of the path itself, without the queues that our own traffic builds."""
+        """The shortest round trip seen, in seconds. It measures the path, not the queues that our traffic builds."""
         return min(self._shortest, _LONGEST_TRIP)
 
     def note_round_trip(self, seconds: float) -> None:
+        """Record how long some request took to be answered."""
         self._shortest = min(self._shortest, seconds)
 
     async def ping(self) -> None:
@@ -138,7 +141,7 @@ class Link:
             log.error("A bug in tunnelkit closed the link: please report it.", exc_info=self._bug)
 
     def close(self) -> None:
-        """Hang up, on the jump hosts too. It never waits for the other side."""
+        """Hang up, on the jump hosts too. This never waits for the other side."""
         self.connection.close()
         if isinstance(self._beneath, Link):
             self._beneath.close()
