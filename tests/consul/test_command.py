@@ -53,6 +53,7 @@ def test_put_get_and_delete(run, agent):
     assert flagged == "Dry run: 0 to create, 1 to update, 0 to delete.\n"
     assert "was not changed" in run("kv", "delete", "k", "--dry-run", "--cas", 0, status=15)
     assert "1 to delete" in run("kv", "delete", "k", "--dry-run")
+    assert "one key" in run("kv", "delete", "k", "--recurse", "--cas", 1, "--dry-run", status=2)
     assert "root" in run("kv", "delete", "/", "--recurse", status=2)
     assert agent.snapshot() == before
     run("kv", "delete", "k", "--cas", entry["modify_index"])

@@ -149,6 +149,68 @@ async def test_timeouts_and_cancellation_release_the_channel(tunnel, make_target
         assert tunnel.status().connections == 0
 
 
+@pytest.mark.parametrize("ending", ["body fails", "cancelled", "answered"])
+async def test_the_server_gets_an_eof_only_after_a_request_that_was_not_given_up(sshd, make_target, ending):
+    seen = []
+
+    async def serve(reader, writer):
+        seen.append(await reader.readuntil(b"first"))
+        if ending == "answered":
+            writer.write(reply(b""))
+        try:
+            await reader.read()
+            seen.append("eof")
+        except ConnectionResetError:
+            seen.append("reset")
+
+    async def chunks():
+        yield b"first"
+        await eventually(lambda: seen)
+        if ending == "body fails":
+            raise OSError("The disk has gone.")
+        if ending == "cancelled":
+            posting.cancel()
+            await asyncio.Event().wait()
+
+    async with tunnelkit.open(sshd.address, resume=True, **sshd.settings) as tunnel:
+        async with client_for(tunnel) as client:
+            posting = asyncio.create_task(client.post(f"http://{make_target(serve).address}", content=chunks()))
+            await asyncio.gather(posting, return_exceptions=True)
+        await eventually(lambda: len(seen) == 2)
+    assert seen[1] == ("eof" if ending == "answered" else "reset")
+
+
+async def test_an_upload_that_timed_out_is_no_error_when_the_tunnel_closes(sshd, make_target):
+    async with tunnelkit.open(sshd.address, drain=0.2, **sshd.settings) as tunnel, client_for(tunnel) as client:
+        with pytest.raises(httpx2.WriteTimeout):
+            timeout = httpx2.Timeout(PATIENCE, write=0.3)
+            await client.post(f"http://{make_target(deaf).address}", content=bytes(64 << 20), timeout=timeout)
+    assert tunnel.status().state == "closed"
+
+
+async def test_an_idle_connection_on_a_dead_link_is_no_error_when_the_tunnel_closes(sshd, link, make_target):
+    async with tunnelkit.open(link.address, drain=0.2, **sshd.settings) as tunnel, client_for(tunnel) as client:
+        await client.post(f"http://{make_target(mirror).address}", content=b"x")
+        link.freeze()
+    assert tunnel.status().state == "closed"
+
+
+async def test_the_last_write_after_an_upgrade_is_delivered(sshd, make_target):
+    received = []
+
+    async def serve(reader, writer):
+        await read_request(reader)
+        writer.write(b"HTTP/1.1 101 Switching Protocols\r\nConnection: upgrade\r\nUpgrade: raw\r\n\r\n")
+        received.append(await reader.read())
+
+    async with tunnelkit.open(sshd.address, resume=True, **sshd.settings) as tunnel, client_for(tunnel) as client:
+        headers = {"Connection": "upgrade", "Upgrade": "raw"}
+        async with client.stream("GET", f"http://{make_target(serve).address}", headers=headers) as upgraded:
+            await upgraded.extensions["network_stream"].write(b"goodbye")
+        await eventually(lambda: received)
+    assert received == [b"goodbye"]
+
+
 async def test_a_redirect_is_not_followed(tunnel, make_target, echo):
     async def moved(reader, writer):
         await read_request(reader)

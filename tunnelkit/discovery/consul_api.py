@@ -12,7 +12,7 @@ import webencodings
 from tunnelkit.config import values
 from tunnelkit.config.options import Path
 from tunnelkit.errors import ConsulError, SettingsError
-from tunnelkit.http.backend import Connector
+from tunnelkit.http.backend import StreamSource
 from tunnelkit.http.rest import Params, RestAPI, parse_address, variable
 from tunnelkit.http.transport import Transport
 from tunnelkit.model.addresses import local_path
@@ -53,7 +53,7 @@ class ConsulAPI(RestAPI):
 
     def __init__(
         self,
-        tunnel: Connector,
+        tunnel: StreamSource,
         address: str | None,
         *,
         token: str | None = None,

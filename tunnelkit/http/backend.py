@@ -23,11 +23,14 @@ from tunnelkit.relay.stream import Stream
 HANDSHAKE_TIMEOUT = 30.0
 """Seconds for a TLS handshake where the request has no connect timeout, so that a silent server cannot hang it."""
 
+POOLED_STREAM = "tunnelkit.pooled_stream"
+"""The name under which `get_extra_info` gives the `PooledStream` itself, through any wrapper of httpcore's."""
+
 _WRITE_SIZE = 64 * 1024
 """A body is written in pieces of this size, each with its own timeout, so that a slow upload is not a stalled one."""
 
 
-class Connector(Protocol):
+class StreamSource(Protocol):
     """Anything that opens streams, as a tunnel does."""
 
     async def connect(self, target: str, /) -> Stream:
@@ -40,6 +43,13 @@ class PooledStream(httpcore2.AsyncNetworkStream):
     def __init__(self, stream: Stream) -> None:
         self._plain = stream
         self._tls: TLSStream | None = None
+        self._awaits_reply = False
+        self._is_upgraded = False
+
+    def note_reply(self, is_upgrade: bool) -> None:
+        """Note that the server has begun its reply. After an upgrade, what is written is no request and awaits none."""
+        self._awaits_reply = False
+        self._is_upgraded = is_upgrade
 
     async def read(self, max_bytes: int, timeout: float | None = None) -> bytes:
         async with _operation(timeout, httpcore2.ReadError, httpcore2.ReadTimeout):
@@ -52,11 +62,19 @@ class PooledStream(httpcore2.AsyncNetworkStream):
         """Judge the end of the stream. A subclass raises TunnelError here if that end means a failure."""
 
     async def write(self, buffer: bytes, timeout: float | None = None) -> None:
+        self._awaits_reply = not self._is_upgraded
         for start in range(0, len(buffer), _WRITE_SIZE):
             async with _operation(timeout, httpcore2.WriteError, httpcore2.WriteTimeout):
                 await (self._tls or self._plain).send(buffer[start : start + _WRITE_SIZE])
 
     async def aclose(self) -> None:
+        """Close the stream, or abort it if its request was given up.
+
+        The caller has been told that such a request failed. The rest of it must not be delivered later, and an EOF must
+        not make a part of it look whole.
+        """
+        if self._awaits_reply:
+            self._plain.abort()
         await self._plain.aclose()
 
     async def start_tls(
@@ -69,14 +87,14 @@ class PooledStream(httpcore2.AsyncNetworkStream):
                     self._plain, hostname=server_hostname, ssl_context=ssl_context, standard_compatible=False
                 )
         except BaseException:
-            await self.aclose()
+            self._plain.abort()
             raise
         return self
 
     def get_extra_info(self, info: str) -> object:
         if info == "ssl_object" and self._tls is not None:
             return self._tls.extra(TLSAttribute.ssl_object, None)
-        return self._plain.readable if info == "is_readable" else None
+        return {"is_readable": self._plain.readable, POOLED_STREAM: self}.get(info)
 
 
 Connect = Callable[[str], Awaitable[PooledStream]]

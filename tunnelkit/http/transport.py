@@ -13,7 +13,7 @@ import httpx2
 
 from tunnelkit.config.options import Path
 from tunnelkit.errors import GatewayError, SettingsError
-from tunnelkit.http.backend import Connect, Connector, PooledStream, TunnelBackend, tls_context
+from tunnelkit.http.backend import POOLED_STREAM, Connect, PooledStream, StreamSource, TunnelBackend, tls_context
 from tunnelkit.model.addresses import parse_target
 
 READS = ("GET", "HEAD", "OPTIONS")
@@ -99,6 +99,9 @@ class PooledTransport(httpx2.AsyncBaseTransport):
         )
         with _as_httpx(request):
             reply = await self.pool.handle_async_request(pool_request)
+        # httpcore wraps the connection only when the reply hands it over to another protocol.
+        stream = reply.extensions["network_stream"]
+        stream.get_extra_info(POOLED_STREAM).note_reply(is_upgrade=not isinstance(stream, PooledStream))
         body = _ReplyBody(reply.stream, request)
         return httpx2.Response(reply.status, headers=reply.headers, stream=body, extensions=reply.extensions)
 
@@ -120,7 +123,7 @@ class Transport(PooledTransport):
 
     def __init__(
         self,
-        tunnel: Connector,
+        tunnel: StreamSource,
         target: str | None = None,
         *,
         ca_file: Path | None = None,

@@ -80,6 +80,8 @@ def delete(
     as_json: output.Json = False,
 ) -> None:
     """Delete a key, or all under a prefix. A missing one is no error."""
+    if recurse and cas is not None:
+        raise SettingsError("--cas is for one key, so it cannot go with --recurse.")
     if not dry_run:
         held = with_consul(context, lambda consul: consul.kv.delete(key, cas=cas, recurse=recurse))
         _report_write(held, key, cas, as_json)
