@@ -137,6 +137,13 @@ async def test_a_key_that_the_host_cannot_prove_is_not_recorded(make_quiz, conne
     assert not (home / ".ssh/known_hosts").exists() and not quiz.heard
 
 
+async def test_a_revocation_holds_however_many_hosts_it_lists(sshd, connect, home):
+    hosts = ",".join(f"host{number}.example" for number in range(10_000))
+    (home / "hosts").write_text(f"{entry(sshd)}@revoked {hosts},{entry(sshd)}")
+    with pytest.raises(RevokedHostKeyError, match="hosts:2"):
+        await connect(sshd, known_hosts=home / "hosts")
+
+
 def test_many_processes_record_each_host_once(home, other):
     script = f"""
 import os

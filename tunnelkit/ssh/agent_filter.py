@@ -1,5 +1,6 @@
-"""The agent that the gateway sees: it may list and sign, with the allowed keys only, and say whom it is signing for.
+"""The filter between the gateway and a forwarded agent.
 
+The gateway may list the allowed keys, sign with them, and say which host a signature is for. All else is refused.
 asyncssh sends the gateway's agent channels to a socket path, so the filter listens on a private one.
 """
 
@@ -26,11 +27,15 @@ from tunnelkit.ssh.trust.known_hosts import key_fingerprint
 
 log = logging.getLogger(__name__)
 
-MAX_MESSAGE = 256 * 1024  # ssh-agent's own limit
+MAX_MESSAGE = 256 * 1024
+"""The longest message in either direction, in bytes. It is ssh-agent's own limit."""
+
 MAX_CLIENTS = 256
+"""How many connections the gateway may have to the agent at once."""
+
 _FAILURE, _LIST, _LIST_ANSWER, _SIGN, _SIGN_ANSWER = (bytes([kind]) for kind in (5, 11, 12, 13, 14))
 _BIND = bytes([27]) + String("session-bind@openssh.com")
-"""It can only narrow what a connection may sign. The agent needs it to hold a key to its destinations."""
+"""The start of the request that binds a connection to a host. It is safe, as it only narrows what may be signed."""
 
 
 async def answer(
@@ -39,7 +44,10 @@ async def answer(
     allowed: Collection[str] | None,
     on_sign: Callable[[str], None],
 ) -> bytes:
-    """The reply to one message from the gateway. Only what is allowed is passed to the real `agent`."""
+    """Return the reply to one message from the gateway. Only what is allowed is passed to the real `agent`.
+
+    `allowed` holds fingerprints, and None allows every key. `on_sign` gets the fingerprint of each key that has signed.
+    """
 
     def is_allowed(key: bytes) -> bool:
         return allowed is None or fingerprint(key) in allowed or key_fingerprint(key) in allowed
@@ -65,7 +73,7 @@ async def answer(
 
 
 class AgentFilter:
-    """Owns the private socket, its folder and its clients, from `start` to `close`."""
+    """The filter's server. It owns a private socket, its folder and its clients, from `start` to `close`."""
 
     def __init__(self, gateway: Hop, on_sign: Callable[[str], None]) -> None:
         self._gateway = gateway
@@ -77,7 +85,7 @@ class AgentFilter:
         self._clients = ClientSet(self._serve, MAX_CLIENTS)
 
     async def start(self) -> str | None:
-        """Listen, if the agent is to be forwarded, and return the socket's path."""
+        """Listen and return the socket's path, or None if no agent is to be forwarded. Raises SettingsError."""
         gateway = self._gateway
         settings = gateway.settings
         if not (gateway.config.forward_agent if settings.forward_agent is None else settings.forward_agent):
@@ -104,6 +112,7 @@ class AgentFilter:
         return path
 
     def close(self) -> None:
+        """Stop listening, end every client, and remove the socket."""
         if self._server is not None:
             self._server.close()
         self._clients.close()
@@ -111,7 +120,7 @@ class AgentFilter:
             shutil.rmtree(self._folder, ignore_errors=True)
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        """A client has one connection to the agent for its whole life. A new one would be free of its bindings."""
+        """Answer one client over one connection to the agent. A second connection would escape the first's bindings."""
         try:
             from_agent, to_agent = await asyncio.open_unix_connection(self._agent_path)
         except OSError as error:
@@ -140,6 +149,7 @@ async def _no_agent(request: bytes) -> bytes:
 
 
 def _bound(path: str) -> socket.socket:
+    """Return a unix socket that is bound to `path`, and that a forked child does not keep open."""
     with contextlib.ExitStack() as undo:
         sock = undo.enter_context(socket.socket(socket.AF_UNIX))
         keep_from_forks(sock)
@@ -149,6 +159,7 @@ def _bound(path: str) -> socket.socket:
 
 
 async def _read(reader: asyncio.StreamReader) -> bytes:
+    """Read one message. One that is too long raises EOFError, which ends the client."""
     size = int.from_bytes(await reader.readexactly(4))
     if size > MAX_MESSAGE:
         raise EOFError
@@ -156,6 +167,7 @@ async def _read(reader: asyncio.StreamReader) -> bytes:
 
 
 def _fingerprint_of(key: str) -> str:
+    """Return the fingerprint for one value of `forward_agent_keys`, which is a fingerprint or a key's path. Blocks."""
     if key.startswith("SHA256:"):
         return key
     for path in (key + ".pub", key):

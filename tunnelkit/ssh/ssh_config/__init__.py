@@ -4,7 +4,7 @@ It follows OpenSSH's rules, and tests compare it with real ssh. docs/ssh-config.
 
 `resolve` is the entry point. `syntax` splits text into lines and words. `keywords` is the table that gives each line's
 keyword a parser, from `values`, `forwards` or `match`. `reader` follows Host, Match and Include, and gathers the lines
-that apply in a `host_options.HostOptions`. `canonical` completes the host's name between the two passes over the files.
+that apply in a `host_options.HostOptions`. `canonicalisation` completes the host's name between the two passes.
 `host_config` then expands what was gathered, with `tokens` and `shell`, into the resulting `HostConfig`.
 
 Only `system` opens files or runs commands, and only `network` looks up names or interfaces.
@@ -13,7 +13,7 @@ Only `system` opens files or runs commands, and only `network` looks up names or
 from collections.abc import Sequence
 
 from tunnelkit.errors import GatewayError, SettingsError
-from tunnelkit.ssh.ssh_config import canonical, system
+from tunnelkit.ssh.ssh_config import canonicalisation, system
 from tunnelkit.ssh.ssh_config.forwards import permits_remote_open
 from tunnelkit.ssh.ssh_config.host_config import HostConfig, build
 from tunnelkit.ssh.ssh_config.host_options import HostOptions, check_name
@@ -63,7 +63,7 @@ def resolve(
     files = system.read_main_files(file)
     wants_final_pass = ConfigReader(gathered, command).read(files)
     try:
-        gathered.final_host = canonical.final_host(gathered)
+        gathered.final_host = canonicalisation.final_host(gathered)
     except GatewayError:
         if not may_be_offline:
             raise

@@ -9,6 +9,9 @@ from ipaddress import IPv4Address, IPv6Address, ip_address
 
 from tunnelkit.errors import GatewayError
 
+if sys.platform != "win32":
+    import fcntl
+
 FAMILIES = {"any": socket.AF_UNSPEC, "inet": socket.AF_INET, "inet6": socket.AF_INET6}
 """The socket family for each value of AddressFamily."""
 
@@ -64,8 +67,6 @@ def _is_up(name: str) -> bool:
     """Return whether an interface is up. One that is down can keep its address, and ifaddr lists it all the same."""
     if sys.platform == "win32":
         return True
-    import fcntl  # Windows does not have it.
-
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
         try:
             reply = fcntl.ioctl(probe, _SIOCGIFFLAGS, _IFREQ.pack(os.fsencode(name), 0))

@@ -16,6 +16,10 @@ from tunnelkit.runtime import files
 from tunnelkit.ssh.program import Program
 from tunnelkit.ssh.ssh_config.syntax import MAX_BYTES, Invalid
 
+if sys.platform != "win32":
+    import grp
+    import pwd
+
 SYSTEM_FILE = "/etc/ssh/ssh_config"
 
 EXEC_TIMEOUT = 30.0
@@ -154,9 +158,6 @@ def _members(gid: int) -> set[int]:
 
     Debian's ssh lets a group write if it holds only the file's owner, and with Ubuntu's umask most files are like that.
     """
-    import grp  # Windows has neither module.
-    import pwd
-
     with suppress(KeyError):
         listed = {pwd.getpwnam(name).pw_uid for name in grp.getgrgid(gid).gr_mem}
         return listed | {user.pw_uid for user in pwd.getpwall() if user.pw_gid == gid}

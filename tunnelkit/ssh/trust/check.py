@@ -18,18 +18,22 @@ from tunnelkit.ssh.trust.judge import (
     known_without_certificate,
     revoked,
 )
-from tunnelkit.ssh.trust.known_hosts import Marker, Record
+from tunnelkit.ssh.trust.known_hosts import KnownKey, Marker
 
 log = logging.getLogger(__name__)
 
 _FIRST_TYPE = "ssh-ed25519"
-"""A host is asked for this type first, so there is no need to remember it."""
-_unsaved: dict[tuple[str | None, str], Record] = {}
-"""Keys that were accepted but could not be written, by file and name. No other is accepted in this process."""
+"""The type of key that a host is asked for first. A pin of this type needs no note in `pin_types`."""
+
+_unsaved: dict[tuple[str | None, str], KnownKey] = {}
+"""The keys that were accepted but could not be written, by file and host. This process then accepts no other."""
 
 
 class HostCheck:
-    """Owns what one connection learns about its host's key: what was shown, and why that was accepted."""
+    """The check of one connection's host key: what the host has `shown`, and the `verdict` that accepted it.
+
+    Call `algorithms_to_offer` before the handshake, `see` during it, and `settle` after it.
+    """
 
     def __init__(self, memory: HostMemory, evidence: Evidence) -> None:
         self._memory = memory
@@ -39,7 +43,7 @@ class HostCheck:
         self.verdict: Verdict | None = None
 
     def algorithms_to_offer(self) -> list[str]:
-        """Best first. The types that are on record lead, so that the host shows a key that we know."""
+        """Return the host key algorithms, with the types on record first so that the host shows a key that we know."""
         evidence = self._evidence
         hop = self.lookup.hop
         # A certificate can help only if something is on record: an authority, or the key that it is for.
@@ -58,7 +62,7 @@ class HostCheck:
         return sorted((name for name in offer if certificates or not algorithms.is_certificate(name)), key=rank)
 
     def see(self, shown: Shown) -> None:
-        """Accept what the host shows, or raise HostKeyError. It is called again at every rekey."""
+        """Accept what the host shows, or raise HostKeyError. At a rekey, only the first key is accepted."""
         if self.verdict is None:
             self.shown = shown
             self._memory.expected = shown.key
@@ -74,14 +78,14 @@ class HostCheck:
             )
 
     def knows_plain_key(self) -> bool:
-        """Whether the key in the certificate that was accepted would also have been accepted without it."""
+        """Return whether the key in an accepted certificate is itself on record, and if so make that the verdict."""
         assert self.shown is not None
         verdict = known_without_certificate(self.shown, self._evidence) if self.verdict else None
         self.verdict = verdict or self.verdict
         return verdict is not None
 
     async def check_krl(self) -> None:
-        """Raise if a binary revocation list has what was shown. That takes a program, so `judge` cannot do it."""
+        """Raise HostKeyError if a binary revocation list has what was shown. `judge` cannot, as this runs a program."""
         revocations = self._evidence.revocations
         if self.shown is not None and revocations is not None and revocations.is_krl:
             for what, blob in self.shown.parts().items():
@@ -92,7 +96,7 @@ class HostCheck:
         """Finish the check and record a new key. Call it once the handshake has proved that the host holds the key."""
         assert self.shown is not None and self.verdict is not None
         await self.check_krl()
-        held = Record(self.lookup.name, Marker.NONE, self.shown.key, "this process's memory")
+        held = KnownKey(self.lookup.name, Marker.NONE, self.shown.key, "this process's memory")
         if self.verdict.basis is Basis.NEW:
             self.verdict = await self._record(held)
             self._memory.recorded = held
@@ -101,9 +105,16 @@ class HostCheck:
         if self.lookup.hop.pins and key_type not in (_FIRST_TYPE, *self._evidence.pinned_types):
             await in_thread(pin_types.remember, held.key.get_fingerprint(), key_type)
 
-    async def _record(self, held: Record) -> Verdict:
+    async def _record(self, held: KnownKey) -> Verdict:
+        """Record a new key. Raises ChangedHostKeyError if another was recorded for the host since we looked."""
         lookup = self.lookup
-        present = await self._append(held)
+        try:
+            if lookup.file is None:
+                raise OSError(0, "no known_hosts file is configured")
+            hashed = lookup.hop.config.hash_known_hosts
+            present = await in_thread(known_hosts.append, lookup.file, lookup.name, held.key, hashed)
+        except OSError as error:
+            present = [self._hold_unsaved(held, error)]
         if not present:
             log.info("Recorded the host key of %s, %s, in %s.", lookup.hop, describe(held.key), lookup.file)
             return Verdict(Basis.RECORDED, lookup.file or "")
@@ -111,22 +122,14 @@ class HostCheck:
             raise changed(lookup, held.key, present[0])
         return Verdict(Basis.KNOWN, present[0].where)
 
-    async def _append(self, held: Record) -> list[Record]:
-        """Returns what stands in place of a new line: another process's, or the key that this process holds."""
+    def _hold_unsaved(self, held: KnownKey, error: OSError) -> KnownKey:
+        """Keep a key that could not be written, and return the first one that this process kept for the host."""
         lookup = self.lookup
-        key = held.key
-        try:
-            if lookup.file is None:
-                raise OSError(0, "no known_hosts file is configured")
-            hashed = lookup.hop.config.hash_known_hosts
-            return await in_thread(known_hosts.append, lookup.file, lookup.name, key, hashed)
-        except OSError as error:
-            if files.is_passing(error):
-                raise files.Unavailable(f"Cannot record the host key in {lookup.file}", error) from None
-            problem = f"Cannot record the host key of {lookup.hop} in {lookup.file or 'a file'}: {error.strerror}."
+        if files.is_passing(error):
+            raise files.Unavailable(f"Cannot record the host key in {lookup.file}", error) from None
+        problem = f"Cannot record the host key of {lookup.hop} in {lookup.file or 'a file'}: {error.strerror}."
         if self._evidence.recording:
-            raise HostKeyError(f"{problem} Name a writable file with --known-hosts.")
-        first = _unsaved.setdefault((lookup.file, lookup.name), held)
-        if first is held:
-            log.warning("%s Holding %s for this process only.", problem, describe(key))
-        return [first]
+            raise HostKeyError(f"{problem} Name a writable file with --known-hosts.") from None
+        if _unsaved.setdefault((lookup.file, lookup.name), held) is held:
+            log.warning("%s Holding %s for this process only.", problem, describe(held.key))
+        return _unsaved[lookup.file, lookup.name]

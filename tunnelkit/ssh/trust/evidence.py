@@ -15,18 +15,20 @@ from tunnelkit.runtime import files
 from tunnelkit.ssh.chain import Hop
 from tunnelkit.ssh.program import Program
 from tunnelkit.ssh.trust import known_hosts, pin_types
-from tunnelkit.ssh.trust.known_hosts import Marker, Record
+from tunnelkit.ssh.trust.known_hosts import KnownKey, Marker
 from tunnelkit.ssh.trust.revocation import RevocationList
 
 log = logging.getLogger(__name__)
 
 _MAX_WARNINGS = 10
+"""How many bad lines one hop warns of. The wrong file would otherwise fill the log."""
+
 _SSH_PORT = 22
 _COMMAND_TIMEOUT = 30.0
 
 
 class Lookup:
-    """Under which names, and in which places, a hop's key is looked for."""
+    """The names under which a hop's key is looked for, and the places to look in."""
 
     def __init__(self, hop: Hop) -> None:
         config = hop.config
@@ -34,26 +36,28 @@ class Lookup:
         self.hop = hop
         self.host = (config.host_key_alias or config.hostname).lower()
         self.name = self.host if config.host_key_alias else self.with_port(self.host)
+        """The name that a new key is recorded under. Unlike `host`, it includes any port but 22."""
         self.ssh_files = (*config.user_known_hosts_files, *config.global_known_hosts_files)
         self.sources = self.ssh_files if given is None else given
-        """Each is a path, or the lines themselves."""
+        """The known hosts that are trusted. Each is a path, or the lines themselves."""
         own_files = config.user_known_hosts_files if given is None else given
         self.file = next((source for source in own_files if not is_known_hosts_text(source)), None)
-        """Where a new key is recorded."""
+        """The file in which a new key is recorded, if there is one."""
 
     def with_port(self, host: str) -> str:
+        """Return a host's name or address as known_hosts spells it for this hop's port."""
         port = self.hop.config.port
         return host if port == _SSH_PORT else f"[{host}]:{port}"
 
 
 @dataclass(frozen=True)
 class Evidence:
-    """All that a host key is judged by."""
+    """Everything that `judge` needs to know in order to accept or refuse one hop's key."""
 
     lookup: Lookup
-    records: Sequence[Record]
+    records: Sequence[KnownKey]
     revocations: RevocationList | None = None
-    proved: Record | None = None
+    proved: KnownKey | None = None
     """The key that the host proved to this tunnel last time."""
     approved: asyncssh.SSHKey | None = None
     """An unknown key that a person has just said yes to."""
@@ -64,12 +68,14 @@ class Evidence:
     is_direct: bool = False
     """Whether the host is reached with no jump host and no ProxyCommand."""
     pinned_types: Collection[str] = ()
+    """The types of the pinned keys, as far as they are known."""
 
-    def named(self, name: str, marker: Marker = Marker.NONE) -> list[Record]:
+    def named(self, name: str, marker: Marker = Marker.NONE) -> list[KnownKey]:
+        """Return the records that have exactly this name and marker."""
         return [record for record in self.records if record.name == name and record.marker is marker]
 
-    def for_host(self, marker: Marker = Marker.NONE) -> list[Record]:
-        """The records for `[host]:port` or, as in ssh, those for the bare host if there are none."""
+    def for_host(self, marker: Marker = Marker.NONE) -> list[KnownKey]:
+        """Return the records for `[host]:port` or, as in ssh, those for the bare host if there are none."""
         return self.named(self.lookup.name, marker) or self.named(self.lookup.host, marker)
 
 
@@ -78,28 +84,30 @@ class HostMemory:
 
     def __init__(self, hop: Hop) -> None:
         self.lookup = Lookup(hop)
-        self.proved: Record | None = None
-        self.recorded: Record | None = None
+        self.proved: KnownKey | None = None
+        self.recorded: KnownKey | None = None
         """A key that this tunnel took as new. Its file may be /dev/null, and a reconnect must still know it."""
         self.expected: asyncssh.SSHKey | None = None
         """The key that the host showed last, proved or not. KnownHostsCommand is asked about it."""
         self._warned: set[str] = set()
-        self._scans: dict[str, tuple[object, list[Record]]] = {}
+        self._scans: dict[str, tuple[object, list[KnownKey]]] = {}
 
     def gather(self, addresses: Sequence[str]) -> Evidence:
-        """Read the files. Blocks. `addresses` are those that the host's name resolved to."""
+        """Read the files, and run any KnownHostsCommand. Blocks, and raises TunnelError if either fails.
+
+        `addresses` are those that the host's name resolved to. There are none behind a jump host or a ProxyCommand.
+        """
         lookup = self.lookup
         config = lookup.hop.config
-        names = [lookup.name, lookup.host]
-        if config.check_host_ip and not config.host_key_alias:
-            names += map(lookup.with_port, addresses)
+        checked_addresses = addresses if config.check_host_ip and not config.host_key_alias else ()
+        names = list(dict.fromkeys([lookup.name, lookup.host, *map(lookup.with_port, checked_addresses)]))
         records = [self.recorded] if self.recorded else []
         for source in dict.fromkeys((*lookup.sources, *lookup.ssh_files)):
-            found = self._search(source, list(dict.fromkeys(names)))
+            found = self._search(source, names)
             # Naming other known hosts narrows trust, so ssh's own files still revoke.
             records += (record for record in found if source in lookup.sources or record.marker is Marker.REVOKED)
         expected = self.expected
-        found = self._from_command(list(dict.fromkeys(names)), expected)
+        found = self._from_command(names, expected)
         are_trusted = lookup.hop.settings.known_hosts is None
         records += (record for record in found if are_trusted or record.marker is Marker.REVOKED)
         return Evidence(
@@ -113,18 +121,18 @@ class HostMemory:
         )
 
     def warn(self, message: str) -> None:
-        """Say it once, not at every reconnect."""
+        """Log a warning, unless an earlier dial has logged the same one."""
         if message not in self._warned:
             self._warned.add(message)
             log.warning("%s", message)
 
-    def _from_command(self, names: list[str], key: asyncssh.SSHKey | None) -> list[Record]:
+    def _from_command(self, names: list[str], key: asyncssh.SSHKey | None) -> list[KnownKey]:
         lookup = self.lookup
         command = lookup.hop.config.known_hosts_command
         if command is None:
             return []
         shown = (key.get_algorithm(), base64.b64encode(key.public_data).decode(), key.get_fingerprint()) if key else ()
-        records: list[Record] = []
+        records: list[KnownKey] = []
         for name in names:
             if name != lookup.host or not records:  # As in ssh, the bare host is only a fallback for `[host]:port`.
                 reason = "ORDER" if not key else "HOSTNAME" if name in (lookup.name, lookup.host) else "ADDRESS"
@@ -152,7 +160,8 @@ class HostMemory:
         kind = HostKeyError if self.proved is None else files.Unavailable
         return kind(f"The KnownHostsCommand of {self.lookup.hop}, {program}, {problem}.")
 
-    def _search(self, source: str, names: list[str]) -> list[Record]:
+    def _search(self, source: str, names: list[str]) -> list[KnownKey]:
+        """Return the records for `names` in one file, or in the lines that the `known_hosts` setting holds."""
         if is_known_hosts_text(source):
             label = "the known_hosts setting"
             data = source.strip("\"'").replace("\\n", "\n").encode(errors="replace")
@@ -171,7 +180,7 @@ class HostMemory:
         return found
 
     def _pass_over(self, path: str, error: OSError) -> None:
-        """As in ssh, a file that is closed to us counts as empty. That must not happen to one that may hold the key."""
+        """Warn that an unreadable file counts as empty, as it does in ssh. Raise instead if it may hold the key."""
         if error.errno == errno.EFBIG:  # ssh would read it, and it may revoke the key.
             raise HostKeyError(f"Cannot check host keys in {path}: {error.strerror}. Trim it.") from None
         _, had_records = self._scans.get(path, (None, []))
@@ -179,7 +188,7 @@ class HostMemory:
             raise files.Unavailable(f"Cannot read {path}", error) from None
         self.warn(f"Cannot read {path}: {error.strerror}.")
 
-    def _find(self, data: bytes, label: str, names: list[str]) -> list[Record]:
+    def _find(self, data: bytes, label: str, names: list[str]) -> list[KnownKey]:
         def skipped(line: int, why: str) -> None:
             if len(self._warned) < _MAX_WARNINGS:
                 self.warn(f"Skipping {label}:{line}: {why}.")
@@ -187,7 +196,8 @@ class HostMemory:
         return known_hosts.find(data, label, names, skipped)
 
 
-def _pinned_types(pins: Sequence[str], records: Sequence[Record]) -> set[str]:
+def _pinned_types(pins: Sequence[str], records: Sequence[KnownKey]) -> set[str]:
+    """Return the types of the pinned keys, from the records that have those keys or else from earlier dials."""
     if not pins:
         return set()
     on_record = {record.key.get_algorithm() for record in records if record.key.get_fingerprint() in pins}

@@ -1,4 +1,4 @@
-"""The one decision about what a host shows: known, unknown, changed or revoked. It does no I/O and keeps no state."""
+"""The decision on a host's key: it is known, unknown, changed or revoked. This module does no I/O."""
 
 import contextlib
 import ipaddress
@@ -12,11 +12,11 @@ from tunnelkit.config.values import is_known_hosts_text
 from tunnelkit.errors import ChangedHostKeyError, HostKeyError, RevokedHostKeyError, UnknownHostKeyError
 from tunnelkit.ssh.chain import Hop
 from tunnelkit.ssh.trust.evidence import Evidence, Lookup
-from tunnelkit.ssh.trust.known_hosts import Marker, Record
+from tunnelkit.ssh.trust.known_hosts import KnownKey, Marker
 
 
 class CertificateRejected(HostKeyError):
-    """The host's certificate is no good. As in ssh, the host is then asked for its plain key."""
+    """The host's certificate cannot be accepted. As in ssh, the host is then asked for its plain key."""
 
 
 class PinMismatch(ChangedHostKeyError):
@@ -44,7 +44,7 @@ class Shown:
     certificate: Certificate | None = None
 
     def parts(self) -> dict[str, bytes]:
-        """Each thing that can be revoked, in wire format, by how a message names it."""
+        """Return each thing that can be revoked, in wire format, under the words that a message calls it by."""
         parts = {f"host key ({describe(self.key)})": self.key.public_data}
         if self.certificate is not None:
             authority = self.certificate.authority
@@ -54,7 +54,7 @@ class Shown:
 
 
 class Basis(Enum):
-    """Why a key was accepted."""
+    """Why a key was accepted. Each value is the wording that `doctor` and the log show."""
 
     PINNED = "pinned"
     NOT_CHECKED = "not checked"
@@ -67,7 +67,7 @@ class Basis(Enum):
 
 @dataclass(frozen=True)
 class Verdict:
-    """An acceptance. A refusal is an exception."""
+    """The acceptance of a key, with the file and line that vouch for it. A refusal is raised as a HostKeyError."""
 
     basis: Basis
     where: str = ""
@@ -102,7 +102,7 @@ def judge(shown: Shown, evidence: Evidence) -> Verdict:
 
 
 def known_without_certificate(shown: Shown, evidence: Evidence) -> Verdict | None:
-    """The verdict on the key in a certificate, if that key is itself on record."""
+    """Return the verdict on the key inside a certificate, or None unless that key is itself on record."""
     with contextlib.suppress(HostKeyError):
         if (verdict := _judge_key(shown, evidence)).basis is Basis.KNOWN:
             return verdict
@@ -110,17 +110,20 @@ def known_without_certificate(shown: Shown, evidence: Evidence) -> Verdict | Non
 
 
 def describe(key: asyncssh.SSHKey) -> str:
+    """Return a key's type and fingerprint, as messages show them."""
     return f"{key.get_algorithm()} {key.get_fingerprint()}"
 
 
 def revoked(hop: Hop, what: str, where: str) -> RevokedHostKeyError:
+    """Return the error for a revocation at `where`. `what` is one of the names in `Shown.parts`."""
     return RevokedHostKeyError(
         f"The {what} of {hop} is revoked by {where}.\n"
         "It may be stolen, so do not connect. Ask the host's owner for its new key."
     )
 
 
-def changed(lookup: Lookup, key: asyncssh.SSHKey, old: Record) -> ChangedHostKeyError:
+def changed(lookup: Lookup, key: asyncssh.SSHKey, old: KnownKey) -> ChangedHostKeyError:
+    """Return the error for a host that shows `key` where `old` is on record, with the way to remove `old`."""
     if not old.line:
         remedy = "update known_hosts, and open the tunnel again"
     elif old.source in lookup.sources:

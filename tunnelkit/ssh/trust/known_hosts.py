@@ -1,4 +1,4 @@
-"""Reading and appending known_hosts lines as OpenSSH does. What they mean for a hop is decided in judge.py."""
+"""Reading and appending known_hosts lines as OpenSSH does. `judge` decides what they mean for a hop."""
 
 import base64
 import binascii
@@ -23,8 +23,14 @@ from tunnelkit.config.values import fingerprint
 from tunnelkit.model.patterns import matches
 from tunnelkit.runtime import files
 
+if sys.platform != "win32":
+    import fcntl
+
 MAX_FILE = 128 * 1024 * 1024
+"""The largest known_hosts file, in bytes. It fits several hundred thousand hosts."""
+
 MAX_LINE = 64 * 1024
+"""The longest line whose patterns are matched, in bytes."""
 
 _CERTIFICATE = b"-cert-v01@"
 _BASE64 = re.compile(rb"AAAA[A-Za-z0-9+/]{40,}={0,2}")
@@ -33,7 +39,7 @@ _INNER = bytes(byte ^ 0x36 for byte in range(256))
 _OUTER = bytes(byte ^ 0x5C for byte in range(256))
 _HASH_SIZE = 20
 _LINES_PER_TURN = 256
-"""About a millisecond's work."""
+"""How many lines a search reads before it lets other threads run. They take about a millisecond."""
 
 
 class Marker(Enum):
@@ -45,8 +51,8 @@ class Marker(Enum):
 
 
 @dataclass(frozen=True)
-class Record:
-    """A line that names the host."""
+class KnownKey:
+    """A key that is on record for a host. It is line `line` of `source`, or 0 for a key that is only in memory."""
 
     name: str
     marker: Marker
@@ -56,11 +62,12 @@ class Record:
 
     @property
     def where(self) -> str:
+        """The record's place, as messages show it."""
         return f"{self.source}:{self.line}" if self.line else self.source
 
 
 def read(path: str) -> bytes:
-    """A file's content; a missing one is empty. Raises OSError."""
+    """Return a file's content, which is empty if the file is missing. Blocks, and raises OSError."""
     try:
         data = files.read(path, MAX_FILE)
     except (FileNotFoundError, NotADirectoryError):
@@ -71,7 +78,7 @@ def read(path: str) -> bytes:
 
 
 def lines(data: bytes) -> Iterator[tuple[int, bytes]]:
-    """The numbered lines that are neither blank nor comments."""
+    """Yield each line that is neither blank nor a comment, after its number."""
     data = webencodings.decode(data, "utf-8")[0].encode()
     for number, raw in enumerate((raw for piece in io.BytesIO(data) for raw in piece.splitlines()), 1):
         line = raw.removeprefix(codecs.BOM_UTF8).strip()  # Files that were joined have one in the middle.
@@ -79,14 +86,14 @@ def lines(data: bytes) -> Iterator[tuple[int, bytes]]:
             yield number, line
 
 
-def find(data: bytes, source: str, names: Sequence[str], skipped: Callable[[int, str], None]) -> list[Record]:
-    """The records for any of `names`. Each bad line is reported to `skipped`, with its number and what is wrong."""
-    records: list[Record] = []
+def find(data: bytes, source: str, names: Sequence[str], skipped: Callable[[int, str], None]) -> list[KnownKey]:
+    """Return the records for any of `names`. `skipped` is called with the number and the fault of each bad line."""
+    records: list[KnownKey] = []
     encoded = [name.encode() for name in names]
     for number, line in lines(data):
         if not number % _LINES_PER_TURN:
-            time.sleep(0)  # hand the GIL to the event loop, which would otherwise wait 5 ms for it at every call
-        if usual := _USUAL_HASHED.fullmatch(line):  # a short cut past the bulk of a large file
+            time.sleep(0)  # This hands the GIL to the event loop, which would otherwise wait 5 ms for it each time.
+        if usual := _USUAL_HASHED.fullmatch(line):  # This is only a short cut past the bulk of a large file.
             salt, digest = map(binascii.a2b_base64, usual.groups())
             if digest not in _hashes(salt, encoded):
                 continue
@@ -97,14 +104,14 @@ def find(data: bytes, source: str, names: Sequence[str], skipped: Callable[[int,
                 if marker is not Marker.REVOKED and _CERTIFICATE in key_text:
                     raise ValueError("it holds a certificate, where a key belongs")
                 key = public_key(key_text)
-                records += (Record(name, marker, key, source, number) for name in found)
+                records += (KnownKey(name, marker, key, source, number) for name in found)
         except ValueError as problem:
             skipped(number, str(problem))
     return records
 
 
 def key_line(text: bytes) -> bytes:
-    """The `TYPE BASE64` that `text` starts with, so that asyncssh tries no other format on it. Raises ValueError."""
+    """Return the `TYPE BASE64` that starts `text`, so that asyncssh tries no other format. Raises ValueError."""
     found = re.match(rb"\s*([a-z][\w@.-]*)\s+([A-Za-z0-9+/]+=*)(?!\S)", text)
     if not found:
         raise ValueError("it is not TYPE KEY")
@@ -112,23 +119,23 @@ def key_line(text: bytes) -> bytes:
 
 
 def public_key(text: bytes) -> asyncssh.SSHKey:
-    """The key in `TYPE BASE64 [comment]`, or the one that a certificate there is for. Raises ValueError."""
+    """Return the key in `TYPE BASE64 [comment]`, or the one that a certificate there is for. Raises ValueError."""
     text = key_line(text)
     try:
         if _CERTIFICATE in text:
             return asyncssh.import_certificate(text).key
         return asyncssh.import_public_key(text)
-    except Exception:  # what a damaged key raises depends on its type
+    except Exception:  # What a damaged key raises depends on its type.
         raise ValueError("the key is damaged, or of an unknown type") from None
 
 
 def wire_type(blob: bytes) -> bytes:
-    """The type of a key or certificate in wire format."""
+    """Return the type of a key or certificate in wire format."""
     return blob[4 : 4 + int.from_bytes(blob[:4])]
 
 
 def key_fingerprint(blob: bytes) -> str:
-    """As `ssh-add -l` shows it: for a certificate in wire format, that of its key."""
+    """Return the fingerprint of a key in wire format. As in `ssh-add -l`, a certificate has that of its key."""
     kind = wire_type(blob)
     if _CERTIFICATE in kind:
         with contextlib.suppress(ValueError):
@@ -136,15 +143,16 @@ def key_fingerprint(blob: bytes) -> str:
     return fingerprint(blob)
 
 
-def append(path: str, name: str, key: asyncssh.SSHKey, hashed: bool) -> list[Record]:
-    """Add a host's key, unless another process has recorded the host meanwhile: then return what it recorded."""
+def append(path: str, name: str, key: asyncssh.SSHKey, hashed: bool) -> list[KnownKey]:
+    """Add a host's key to a file, and return no records. Blocks, and raises OSError.
+
+    If another process has recorded the host meanwhile, nothing is added, and its records are returned.
+    """
     os.makedirs(os.path.dirname(path) or ".", mode=0o700, exist_ok=True)
     if Path(path).is_fifo():
         raise OSError(0, "it is a pipe")
     with open(path, "a+b", buffering=0, opener=lambda file, flags: os.open(file, flags, 0o600)) as file:
         if sys.platform != "win32":
-            import fcntl
-
             fcntl.flock(file, fcntl.LOCK_EX)
         data = read(path)
         if webencodings.decode(data, "utf-8")[1] != webencodings.UTF8:
@@ -156,7 +164,7 @@ def append(path: str, name: str, key: asyncssh.SSHKey, hashed: bool) -> list[Rec
                 salt = os.urandom(_HASH_SIZE)
                 hosts = b"|1|%s|%s" % (base64.b64encode(salt), base64.b64encode(_hashes(salt, [hosts])[0]))
             line = b"%s %s %s\n" % (hosts, key.algorithm, base64.b64encode(key.public_data))
-            # One appending write, as ssh takes no lock: replacing the file could lose a line of its own.
+            # We append in one write. ssh takes no lock, so replacing the file could lose a line that it is adding.
             line = line if data.endswith(b"\n") or not data else b"\n" + line
             if file.write(line) != len(line):
                 file.truncate(len(data))
@@ -165,8 +173,7 @@ def append(path: str, name: str, key: asyncssh.SSHKey, hashed: bool) -> list[Rec
 
 
 def _split(line: bytes) -> tuple[Marker, bytes, bytes]:
-    if len(line) > MAX_LINE:
-        raise ValueError(f"it is longer than {MAX_LINE} bytes")
+    """Return a line's marker, its hosts and its `TYPE BASE64`. Raises ValueError."""
     fields = line.split(None, 4)
     try:
         marker = Marker(fields.pop(0)) if line.startswith(b"@") else Marker.NONE
@@ -174,10 +181,17 @@ def _split(line: bytes) -> tuple[Marker, bytes, bytes]:
         raise ValueError("the marker is neither @cert-authority nor @revoked") from None
     if len(fields) < 3 or not _BASE64.fullmatch(fields[2]):
         raise ValueError("it is not HOSTS TYPE KEY")
-    return marker, fields[0], fields[1] + b" " + fields[2]
+    key_text = fields[1] + b" " + fields[2]
+    if len(line) <= MAX_LINE:
+        return marker, fields[0], key_text
+    # Skipping a revocation would accept a key that ssh refuses, so one with too many hosts to match holds for them all.
+    if marker is Marker.REVOKED and len(key_text) <= MAX_LINE:
+        return marker, b"*", key_text
+    raise ValueError(f"it is longer than {MAX_LINE} bytes")
 
 
 def _matching(hosts: bytes, names: Sequence[str]) -> list[str]:
+    """Return the `names` that a line's patterns or its hashed name stand for. Raises ValueError for a damaged hash."""
     if not hosts.startswith(b"|"):
         patterns = hosts.decode("utf-8", "replace").lower().split(",")
         return [name for name in names if matches(name, patterns)]
@@ -194,7 +208,10 @@ def _matching(hosts: bytes, names: Sequence[str]) -> list[str]:
 
 
 def _hashes(salt: bytes, names: list[bytes]) -> list[bytes]:
-    """HMAC-SHA1, spelt out: hmac.digest drops the GIL at every call, and beside busy relays waits to get it back."""
+    """Return the HMAC-SHA1 of each name.
+
+    It is spelt out because `hmac.digest` drops the GIL at every call, and beside busy relays waits long to get it back.
+    """
     key = salt.ljust(64, b"\0")
     inner = key.translate(_INNER)
     outer = key.translate(_OUTER)

@@ -1,8 +1,8 @@
-"""Which type of key a pinned fingerprint is of.
+"""A cache of the type of key that each pinned fingerprint belongs to.
 
-A fingerprint does not say, so a host is asked for one type after another, each on a connection of its own. sshd counts
-those against the address, and bans it. What is learnt is therefore kept, in this process and in the user's cache.
-It only orders the tries: nothing is trusted because of it, and it may be lost at any time.
+A fingerprint does not tell its key's type, so a host is asked for one type after another, each on its own connection.
+sshd bans an address that does this often. What is learnt is therefore kept, in this process and in the user's cache.
+The cache only orders the tries: nothing is trusted because of it, and it may be lost at any time.
 """
 
 import contextlib
@@ -21,13 +21,13 @@ _learnt: dict[str, str] = {}
 
 
 def recall(pins: Iterable[str]) -> set[str]:
-    """The types that are known. Blocks."""
+    """Return the types that are known for any of these fingerprints. Blocks."""
     known = (_stored() or {}) | _learnt
     return {known[pin] for pin in pins if pin in known}
 
 
 def remember(pin: str, key_type: str) -> None:
-    """Blocks."""
+    """Note the type of a pinned key. Blocks. If the cache cannot be written, only this process knows it."""
     _learnt[pin] = key_type
     path = _path()
     stored = _stored()
@@ -39,7 +39,7 @@ def remember(pin: str, key_type: str) -> None:
 
 
 def _stored() -> dict[str, str] | None:
-    """None for the file of a later release, which is left alone."""
+    """Return the cache's types by fingerprint, or None if a later release wrote it, so that it must be left alone."""
     with contextlib.suppress(OSError, ValueError, RecursionError):
         match json.loads(files.read(_path() or os.devnull, _MAX_FILE)):
             case {"version": int(version)} if version > FORMAT_VERSION:

@@ -1,4 +1,4 @@
-"""ssh_config's RevokedHostKeys: a list of public keys, or a binary KRL. A list that cannot be read refuses all."""
+"""ssh_config's RevokedHostKeys: a list of public keys, or a binary KRL. An unreadable list refuses every host."""
 
 import base64
 import contextlib
@@ -17,7 +17,7 @@ _KEYGEN_TIMEOUT = 5.0
 
 
 class RevocationList:
-    """The file as it was when this was constructed, which blocks."""
+    """A RevokedHostKeys file. The constructor reads it, so it blocks, and raises TunnelError if it cannot."""
 
     def __init__(self, path: str) -> None:
         self.path = path
@@ -28,10 +28,10 @@ class RevocationList:
             raise self._unusable(str(error.strerror), error) from None
         self.is_krl = data.startswith(_KRL_MAGIC)
         self.keys = frozenset(() if self.is_krl else (self._key(*line) for line in known_hosts.lines(data)))
-        """Those of a plain list, in wire format."""
+        """The keys of a plain list, in wire format. For a KRL there are none: use `krl_revokes`."""
 
     def krl_revokes(self, blob: bytes) -> bool:
-        """Whether a key or certificate, in wire format, is in the KRL. Blocks: it runs ssh-keygen."""
+        """Return whether a key or certificate, in wire format, is in the KRL. Blocks, because it runs ssh-keygen."""
         line = known_hosts.wire_type(blob) + b" " + base64.b64encode(blob) + b"\n"
         try:
             program = Program(["ssh-keygen", "-Q", "-f", self.path, "/dev/stdin"], stdin=subprocess.PIPE)
@@ -59,7 +59,7 @@ class RevocationList:
 
 
 def _of_unknown_type(line: bytes) -> bytes | None:
-    """A well-formed key of a type that we do not have. No host can show us one, so it harms nothing."""
+    """Return the line's key if it is well-formed but of a type that we lack. No host can show us such a key."""
     with contextlib.suppress(ValueError):
         kind, encoded = known_hosts.key_line(line).split()
         blob = base64.b64decode(encoded)
