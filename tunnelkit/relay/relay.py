@@ -172,14 +172,21 @@ class Relay(asyncio.BufferedProtocol):
                 self._transport.abort()
 
     def wind_down(self) -> None:
-        """Close the upstream if it has sent all that the client wrote. A closing tunnel calls this again and again."""
+        """Close the upstream if it has sent all that the client wrote. A closing tunnel calls this again and again.
+
+        The client is reset as soon as it has its reply, because anything that it wrote later would be lost unnoticed.
+        """
         if not self.is_joined or self._transport.is_closing():
             return
         if not self._is_behind() and not self._upstream.unsent:
             self._is_wound_down = True
             self._upstream.close()
-            if self.eof_passed and self._upstream.closed:
-                self._close()
+            if not (self._unflushed or self._upstream.backlog or sockets.unsent(self.sock)):
+                if not self.eof_passed:
+                    self.counters.failed("closed")
+                self._transport.abort()
+            elif self.eof_passed and self._upstream.closed:
+                self._close()  # The kernel holds the rest of a whole reply, which a reset would destroy.
         self.poll()
 
     # The event loop calls these.
@@ -223,6 +230,8 @@ class Relay(asyncio.BufferedProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._has_lost_data |= self._paused or (self._is_reverse and self._upstream.cut and bool(self.buffered))
+        if self._is_wound_down and sockets.has_hung_up(self.sock):  # The client finished just before its reset.
+            self._has_lost_data |= bool(sockets.peek(self.sock))
         self._upstream.discard(flush=self.client_eof or self._is_wound_down)
         self._end()
 
