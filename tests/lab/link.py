@@ -13,6 +13,8 @@ class FaultyLink(Background):
     def __init__(self, port, delay=0.0, rate=None, queue=128 << 20):
         self.gateway_port, self.delay, self.rate = port, delay, rate
         self.queue = queue
+        self.other_ports = []
+        """Further gateways, which take turns with the first as they would behind a balancer."""
         self.frozen = self.down = False
         self.accepted = 0
         self.ends = {}
@@ -110,8 +112,10 @@ class _End(asyncio.Protocol):
             self.dialling = self.link.loop.create_task(self._dial())
 
     async def _dial(self):
+        ports = [self.link.gateway_port, *self.link.other_ports]
+        port = ports[(self.link.accepted - 1) % len(ports)]
         try:
-            await self.link.loop.create_connection(lambda: _End(self.link, self), "127.0.0.1", self.link.gateway_port)
+            await self.link.loop.create_connection(lambda: _End(self.link, self), "127.0.0.1", port)
         except OSError:
             self.transport.abort()
 

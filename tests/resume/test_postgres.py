@@ -1,10 +1,13 @@
-"""A real dump and an open transaction, through twenty cuts and freezes."""
+"""A real Postgres behind a far end: a dump and an open transaction through faults, and sessions that end well."""
 
 import hashlib
+import os
+import shutil
 import subprocess
 
 import tunnelkit
 from tests.lab.postgres import Postgres
+from tests.lab.tls import Authority
 from tests.lab.waiting import until
 
 FAULTS = 20
@@ -46,3 +49,18 @@ def test_pg_dump_and_a_transaction_come_through_unharmed(sshd, link, stack):
     assert ask("commit; select pg_backend_pid() || ' ' || count(*) from t") == f"{backend} {FAULTS}"
     assert digest_of(lines + dumping.stdout.readlines()) == digest_of(whole) and dumping.wait() == 0
     assert tunnel.status().errors == {} and until(lambda: tunnel.status().resumed >= FAULTS)
+
+
+def test_sessions_over_tls_that_end_normally_are_no_errors(sshd, stack):
+    database = Postgres("-c", "ssl=on")
+    certificate, key = Authority(database.folder / "tls").issue("db")
+    os.chmod(key, 0o600)
+    if database.account:
+        shutil.chown(key, **database.account)
+    database.options += ["-c", f"ssl_cert_file={certificate}", "-c", f"ssl_key_file={key}"]
+    stack.enter_context(database)
+    with tunnelkit.open(sshd.address, f"127.0.0.1:{database.port}", resume=True, **sshd.settings) as tunnel:
+        ask = database.command("psql", tunnel.port, "-qAtc", "select ssl from pg_stat_ssl where pid = pg_backend_pid()")
+        assert [subprocess.check_output(ask) for _ in range(20)] == [b"t\n"] * 20
+        until(lambda: not tunnel.status().connections)
+        assert tunnel.status().errors == {}

@@ -7,6 +7,7 @@ import sys
 import pytest
 
 import tunnelkit
+from tests.lab import command
 from tests.lab.command import TUNNELKIT
 from tests.lab.keys import fingerprint
 from tests.lab.programs import need, need_newest_openssh
@@ -108,3 +109,10 @@ with tunnelkit.open({sshd.address!r}, **{sshd.settings!r}) as tunnel:
     command = [*AS_STRANGER, sys.executable, "-c", code]
     done = subprocess.run(command, env={"PATH": os.environ["PATH"]}, capture_output=True, text=True, timeout=PATIENCE)
     assert done.stdout == "b'in\\n' True\n", done.stderr
+
+
+def test_resume_is_refused_where_the_limits_of_the_server_may_not_hold(stack, home, echo):
+    server = stack.enter_context(Dropbear(home / "server"))
+    flags = ["-i", server.key, "-F", "none", "--host-key-policy", "accept-new"]
+    done = command.tunnelkit("open", server.address, echo.address, "--resume", *flags)
+    assert done.returncode == 14 and "not OpenSSH, but SSH-2.0-dropbear" in " ".join(done.stderr.split())
