@@ -8,6 +8,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import tunnelkit
+from tests.lab import programs
 from tests.lab.agent import Agent
 from tests.lab.link import FaultyLink
 from tests.lab.quiz import Quiz
@@ -23,6 +24,16 @@ settings.load_profile("seeded")
 raise_descriptor_limit()
 
 _FOREIGN = ("TUNNELKIT_", "SSH_", "XDG_", "CONSUL_", "FLEETCTL_", "TF_")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="skip the tests that need sshd or another server")
+
+
+def pytest_configure(config):
+    programs.is_quick = config.option.quick
+    if programs.is_quick:
+        config.option.reportchars = "fE"  # Otherwise every skipped test would be listed.
 
 
 @pytest.fixture(autouse=True)

@@ -8,6 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+from tests.lab.programs import skip_if_quick
 from tests.lab.waiting import PATIENCE, until
 
 TUNNELKIT = str(Path(sys.executable).with_name("tunnelkit"))
@@ -15,6 +16,7 @@ TUNNELKIT = str(Path(sys.executable).with_name("tunnelkit"))
 
 def tunnelkit(*arguments, env=None, input="", **options):
     """Run to the end, with no terminal. `env` is added to the test's own."""
+    skip_if_quick()
     return subprocess.run(
         [TUNNELKIT, *map(str, arguments)],
         env=os.environ | (env or {}),
@@ -31,6 +33,7 @@ class Running(subprocess.Popen):
     """The command in the background, in its own session. Leaving the block kills it."""
 
     def __init__(self, *arguments, env=None, **options):
+        skip_if_quick()
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115  (closed on leaving)
         super().__init__(
             [TUNNELKIT, *map(str, arguments)],
