@@ -181,6 +181,15 @@ async def test_what_a_stream_sent_before_closing_arrives_though_nobody_reads_the
     assert await eventually(lambda: sizes) == [8 * MIB]
 
 
+async def test_a_stream_that_an_exception_leaves_does_not_end_as_if_whole(server, witness):
+    async with tunnelkit.open(server.address, resume=True, **server.settings) as tunnel:
+        with pytest.raises(KeyError):
+            async with await tunnel.connect(witness.address) as stream:
+                await stream.send(b"half")
+                raise KeyError
+        assert await eventually(lambda: witness.endings) == ["reset"]
+
+
 def test_after_resume_timeout_both_sides_are_reset_and_the_far_end_has_gone(resuming, server, link, witness):
     tunnel = resuming(witness.address, resume_timeout=1, keepalive=0)
     folder = folder_of(*server.far_ends)

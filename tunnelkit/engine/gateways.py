@@ -17,7 +17,7 @@ from tunnelkit.ssh.supplies import Supplies
 
 
 class GatewaySet:
-    """Owns the keyring that they share, and the filtered agent of each."""
+    """Makes a tunnel's gateways, and owns the keyring that they share and the filtered agent of each."""
 
     def __init__(self, reporter: Reporter, on_prompt: PromptHandler | None) -> None:
         self._reporter = reporter
@@ -30,7 +30,7 @@ class GatewaySet:
     async def prepare(
         self, plan: Plan, chains: Sequence[Sequence[Hop]], trace: Trace, audience: Audience | None = None
     ) -> list[Gateway]:
-        """Raises SettingsError. An `audience` takes the place of the tunnel's own."""
+        """Return a gateway for each chain of hops. An `audience` replaces the tunnel's own. Raises SettingsError."""
         on_prompt, on_notice = audience or self.audience
         gateways = []
         for chain in chains:
@@ -49,7 +49,7 @@ class GatewaySet:
 
 
 def first_retries(plan: Plan, gateway: Gateway) -> float:
-    """How many more tries the first connection gets."""
+    """Return how many more tries the first dial gets, from `connect_retries` or else from ssh_config."""
     if "connect_retries" not in plan.origins:
         return gateway.hop.config.connection_attempts - 1
     retries = plan.settings.connect_retries

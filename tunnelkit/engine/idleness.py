@@ -1,4 +1,4 @@
-"""Telling when nobody is using a tunnel."""
+"""Noticing that nobody is using a tunnel."""
 
 import contextlib
 import time

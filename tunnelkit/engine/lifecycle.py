@@ -1,4 +1,4 @@
-"""Where a tunnel is in its life. Every change is in one table, and one that is not there is a bug."""
+"""The phases of a tunnel. Every change of phase is in one table, and a change that is not there is a bug."""
 
 from enum import Enum, auto
 
@@ -7,14 +7,14 @@ from tunnelkit.model.status import State
 
 
 class Phase(Enum):
-    """Links come and go within STARTING, RUNNING and CLOSING, so they are no part of this."""
+    """A stage in the life of a tunnel. Links come and go without changing it."""
 
     NEW = auto()
     STARTING = auto()
-    """It has not been ready yet."""
+    """The tunnel has not been ready yet."""
     RUNNING = auto()
     FAILED = auto()
-    """It keeps its ports, but will have no link again."""
+    """The tunnel keeps its ports, but will have no link again."""
     CLOSING = auto()
     CLOSED = auto()
 
@@ -34,7 +34,7 @@ class IllegalTransition(RuntimeError):
 
 
 class Lifecycle:
-    """Owns the phase, and the failure that ended the tunnel's work."""
+    """A tunnel's phase, and why it ended."""
 
     def __init__(self) -> None:
         self.phase = Phase.NEW
@@ -42,7 +42,7 @@ class Lifecycle:
         self.loss: UndeliveredError | None = None
         """What the tunnel's close cut off, if anything."""
         self.why_closed = "It was closed."
-        """For a person who finds later that it has ended without a failure."""
+        """What to tell a person who finds later that the tunnel has ended without a failure."""
 
     @property
     def is_ending(self) -> bool:
@@ -61,7 +61,7 @@ class Lifecycle:
         self.failure = error
 
     def state(self, of_links: State) -> State:
-        """The state that users see."""
+        """Return the state that users see, given that of the tunnel's links."""
         if self.phase is Phase.CLOSED:
             return "closed"
         return of_links if self.failure is None else "failed"

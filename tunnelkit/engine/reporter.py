@@ -13,7 +13,7 @@ from tunnelkit.runtime.tasks import TaskScope
 
 log = logging.getLogger(__name__)
 connections_log = logging.getLogger("tunnelkit.connections")
-"""Connections that failed. A program that gets these as exceptions anyway can silence it."""
+"""The log of connections that failed. A program that gets these as exceptions anyway can silence it."""
 
 _LOG_INTERVAL = 5.0
 """The log gets at most one line in this time for each forward and cause."""
@@ -29,7 +29,7 @@ _EVENT_KINDS: dict[Cause, EventKind] = {
 
 
 class Reporter:
-    """Owns the calls to `on_event`, the rate limit on the log, and the latest failure."""
+    """Writes a tunnel's log, at a limited rate, and calls the program's `on_event`."""
 
     def __init__(self, on_event: EventHandler | None) -> None:
         self._on_event = on_event
@@ -58,6 +58,7 @@ class Reporter:
             self._emit(Event(state, message, gateway=change.gateway))
 
     def connection_failed(self, forward: str | None, cause: Cause, message: str) -> None:
+        """Log a failed connection, unless one like it was logged just now, and send an event if its cause has one."""
         now = time.monotonic()
         key = (forward, cause)
         self._latest_failure = (now, message)
@@ -81,7 +82,10 @@ class Reporter:
             self._emit(Event("notice", notice.text))
 
     def note_for(self, error_text: str) -> str | None:
-        """A note for an exception that leaves the `with` block: a driver can only say that its connection closed."""
+        """Return the tunnel's latest failure, as a note for an exception that leaves the `with` block.
+
+        A database driver can only say that its connection closed, and the note says why.
+        """
         if self._latest_failure is None:
             return None
         when, message = self._latest_failure

@@ -10,14 +10,14 @@ import time
 from typing import Protocol
 
 FLOOR = 256 * 1024
-"""Every channel has this much, whatever is left of the budget."""
+"""Every window has at least this many bytes, whatever is left of the budget."""
 START = 2 * 1024 * 1024
-"""ssh's window. A channel opens with it, so that a medium reply takes one round trip."""
+"""This is the size of ssh's fixed window. A channel opens with it, so that a medium reply takes one round trip."""
 OVERCOMMIT = 4
 """The credit beyond START, over all channels, is at most this many budgets."""
 
 _CREDIT_SHARE = 2 * OVERCOMMIT
-"""A channel gets this fraction of the credit that is left, so the first can have half a budget."""
+"""One window may have this fraction of the credit that is left, so the first can have half a budget."""
 _OPENING_SHARE = 6
 """A channel opens with this fraction of what is free, so that a burst of them tapers off to the floor."""
 _RESERVE_SHARE = 4
@@ -30,26 +30,28 @@ class Holder(Protocol):
 
     size: int
 
-    def is_idle(self, now: float) -> bool: ...
+    def is_idle(self, now: float) -> bool:
+        """Tell whether the window holds no data and has received none lately."""
 
 
 class Budget:
-    """Owns both accounts, and decides how large a window may be."""
+    """The two accounts of one tunnel, which decide how large each of its windows may be."""
 
     def __init__(self, total: int) -> None:
         self.total = total
         self.charged = 0
-        """What the windows of busy channels have beyond the floor."""
+        """How many bytes the windows of busy channels have beyond FLOOR."""
         self.extra_credit = 0
-        """What all windows have beyond START."""
+        """How many bytes all windows, busy or idle, have beyond START."""
         self.busy: set[Holder] = set()
         self._swept_at = 0.0
 
     def opening_size(self) -> int:
+        """Return the size for a new window."""
         return min(START, FLOOR + self._free() // _OPENING_SHARE)
 
     def growth(self, holder: Holder, wanted: int) -> int:
-        """How much of `wanted` a busy window may grow by. None gets more than it leaves for the others."""
+        """Return how much of `wanted` a busy window may grow by. No window gets more than it leaves for the others."""
         free = self._free()
         ordinary = min(wanted, max(START - holder.size, 0), free // 2)
         if holder.size + ordinary < START:
@@ -60,21 +62,24 @@ class Budget:
         return ordinary + max(min(wanted - ordinary, credit, memory), 0)
 
     def charge(self, holder: Holder) -> None:
-        """A window that was new or idle is busy. This may overdraw the budget, as its credit was granted before."""
+        """Count a new or idle window as busy. This may overdraw the budget, as its credit is already granted."""
         self.busy.add(holder)
         self.charged += holder.size - FLOOR
 
     def resize(self, holder: Holder, size: int) -> None:
+        """Set a window's size, and keep both accounts in step."""
         self.extra_credit += max(size - START, 0) - max(holder.size - START, 0)
         if holder in self.busy:
             self.charged += size - holder.size
         holder.size = size
 
     def release(self, holder: Holder) -> None:
+        """Take back what a window had, because its channel has closed."""
         self.resize(holder, FLOOR)
         self.busy.discard(holder)
 
     def _free(self) -> int:
+        """Return the uncharged bytes, having first stopped charging for windows that have gone idle."""
         now = time.monotonic()
         if now - self._swept_at > _SWEEP_INTERVAL:
             self._swept_at = now

@@ -1,4 +1,4 @@
-"""What has gone through one forward, or through a whole tunnel."""
+"""The counts of connections, bytes and failures, for one forward or for a whole tunnel."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -8,7 +8,7 @@ from typing import TypedDict
 from tunnelkit.model.status import Cause
 
 Report = Callable[[str | None, Cause, str], None]
-"""Told of a connection that failed: the forward's name, the cause, and a message for a person."""
+"""A function that is told of a failed connection: the forward's name, the cause, and a message for a person."""
 
 
 class Totals(TypedDict):
@@ -38,7 +38,7 @@ class Counters:
         self.connections_total += 1
 
     def failed(self, cause: Cause, message: str | None = None) -> None:
-        """Count a connection that failed. It is reported too, unless something else tells of it: a lost link, say."""
+        """Count a connection that failed, and report any `message`. Callers give none if the cause is logged anyway."""
         self.errors[cause] += 1
         if message is not None and self.report is not None:
             self.report(self.name, cause, message)
@@ -62,6 +62,7 @@ class Counters:
 
 
 def totals(parts: Iterable[Counters]) -> Totals:
+    """Return the sum of several sets of counters."""
     total = Counters()
     for part in parts:
         total.add(part)

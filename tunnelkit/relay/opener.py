@@ -1,4 +1,4 @@
-"""The way to an upstream: waiting for a link, asking the gateway for a channel, and asking again on the next link."""
+"""Opening an upstream: waiting for a link, asking the gateway for a channel, and asking again on the next link."""
 
 import asyncio
 import copy
@@ -38,8 +38,9 @@ _CROWD = 256
 _LEAST_PROMPT = 1.0
 """A keepalive that is answered within this time, or half of `target_timeout`, was answered promptly."""
 _LAST_CHANCE = 0.1
+"""After a prompt answer to a keepalive, a target's answer gets this many more seconds to arrive."""
 _USUAL_ANSWER = 0.1
-"""Most answers come within this time, and are spared the cost of watching for a better link."""
+"""Most of the gateway's answers come within this time. Only a slower one pays for watching for a better link."""
 
 
 class Sizes(TypedDict):
@@ -54,23 +55,23 @@ class LinkDied(GatewayError):
 
 
 class LinkOvertaken(LinkDied):
-    """The link had fallen silent, or been replaced, and another was answering."""
+    """The request was given up because its link had fallen silent or been replaced, and another link was answering."""
 
 
 class Detour(Protocol):
-    """Another way to targets than a channel for each."""
+    """A way to reach targets other than by one SSH channel each. `resume` provides one."""
 
     async def open(
         self, target: Endpoint, counters: Counters, has_left: Callable[[], bool] | None, eager: bool
     ) -> Upstream:
-        """As `Opener.reach`."""
+        """Open an upstream, with the contract of `Opener.reach`."""
 
 
 @dataclass
 class _Suspicion:
-    """A target whose opens were unanswered when a link fell silent. They may be why it did.
+    """A target whose opens were unanswered when a link fell silent, and which may have caused the silence.
 
-    sshd does nothing else while it looks up a name, so a burst of opens to one that hangs would stall the next link
+    sshd does nothing else while it looks up a name, so a burst of opens to a name that hangs would stall the next link
     too. Instead one open is sent, and the others go by its outcome.
     """
 
@@ -80,16 +81,16 @@ class _Suspicion:
 
 @dataclass(slots=True)
 class _Order:
-    """One client's wish for a channel, which may outlast several links."""
+    """One client's request for a channel, which may be tried on several links in turn."""
 
     target: Endpoint
     counters: Counters
     has_left: Callable[[], bool] | None
     deadline: float | None = None
-    """Set once it first has to wait for a link."""
+    """When `hold` runs out. This is set when the order first has to wait for a link."""
     suspicion: _Suspicion | None = None
     may_move: bool = True
-    """Whether to give up a silent link for another. A slow name silences any link, so its order moves only once."""
+    """Whether the order may leave a silent link for another. It moves only once, as a slow name silences any link."""
 
 
 class _Answer:
@@ -105,7 +106,7 @@ class _Answer:
     async def wait_for(self, request: Callable[[], Awaitable[object]]) -> None:
         try:
             await request()
-        except Exception as error:  # It is raised again for whoever waits.
+        except Exception as error:  # `see_through` raises the error again.
             self.error = error
         self.has_come = True
         self._changed.set()
@@ -122,29 +123,30 @@ class _Answer:
 
 
 class Opener:
-    """Owns the rules for opening a channel (`hold`, `target_timeout` and the window budget) and the open `channels`."""
+    """Opens a tunnel's upstreams, keeping to `hold`, `target_timeout` and the window budget."""
 
     def __init__(self, settings: TunnelSettings, pool: LinkPool) -> None:
         self.budget = Budget(settings.window_budget)
         self.channels: set[Upstream] = set()
+        """Every upstream that is open."""
         self.detour: Detour | None = None
-        """If set, it opens every client's upstream in place of a plain channel."""
+        """If this is set, it opens every client's upstream in place of a plain channel."""
         self._settings = settings
         self._pool = pool
         self._suspicions: weakref.WeakValueDictionary[Endpoint, _Suspicion] = weakref.WeakValueDictionary()
         self._replay_turn = asyncio.Lock()
 
     def hold_deadline(self) -> float:
-        """When, on the loop's clock, a wait for a link that begins now is given up."""
+        """Return the time, on the loop's clock, at which a wait for a link that begins now is given up."""
         return asyncio.get_running_loop().time() + self._settings.hold
 
     async def open(
         self, target: Endpoint, counters: Counters, has_left: Callable[[], bool] | None = None, eager: bool = False
     ) -> Upstream:
-        """An upstream to `target`, on this link or a later one. A failure is counted, and raised as TunnelError.
+        """Return an upstream to `target`, on this link or a later one. A failure is counted, and raised as TunnelError.
 
-        After any wait, `has_left` is asked whether the client is still there. If not, this raises ConnectionResetError.
-        If `eager`, it may be given before the target has been reached. A failure then resets it, and is counted then.
+        After any wait, `has_left` is asked whether the client has gone. If it has, this raises ConnectionResetError. An
+        `eager` upstream may be returned before its target is reached; a failure then resets it, and is counted then.
         """
         try:
             return await self.reach(target, counters, has_left, eager)
@@ -155,13 +157,13 @@ class Opener:
     async def reach(
         self, target: Endpoint, counters: Counters, has_left: Callable[[], bool] | None, eager: bool = False
     ) -> Upstream:
-        """As `open`, but a failure that is raised is not counted."""
+        """Do as `open` does, but leave it to the caller to count a failure that is raised."""
         if self.detour is not None:
             return await self.detour.open(target, counters, has_left, eager)
         return await self._open(_Order(target, counters, has_left))
 
     async def open_on(self, link: Link, target: Endpoint, counters: Counters, may_move: bool = True) -> Channel:
-        """A channel on this very link. Raises TargetError or LinkDied, and counts neither."""
+        """Return a channel to `target` on this very link. Raises TargetError or LinkDied, and counts neither."""
         channel = Channel(link, self.budget, counters, self.channels)
         try:
             request = partial(request_channel, channel, target, self.sizes(channel.first_window))
@@ -173,10 +175,10 @@ class Opener:
         return channel
 
     def sizes(self, window: int) -> Sizes:
-        """Large packets are cheaper, but only a few channels may have them.
+        """Return the sizes for a new channel. Large packets are cheaper, but only a few channels may have them.
 
-        sshd queues one from every busy channel in a buffer that it copies whole as it grows. With a thousand large
-        ones, it is silent until the keepalives give up.
+        sshd queues a packet from every busy channel in a buffer that it copies whole as it grows. With a thousand large
+        packets there, sshd is silent until the keepalives give up.
         """
         if window > 2 * FLOOR:
             return Sizes(window=window, max_pktsize=_LARGE_PACKET)
@@ -188,8 +190,8 @@ class Opener:
     ) -> None:
         """Make asyncssh's `request` for a channel. Raises LinkDied, TimeoutError or ChannelOpenError.
 
-        Cancelling the request would leak the channel and the connection at the target. So it is a task of the
-        connection's, and ends with that at the latest. A channel that is given up is closed when its answer comes.
+        Cancelling the request would leak the channel and the connection at the target. So the request runs as a task of
+        the SSH connection, and a channel that is given up is closed when the gateway's answer comes.
         """
         link = channel.link
         started = time.monotonic()
@@ -229,7 +231,7 @@ class Opener:
             if order.suspicion is not None and (channel := await self._replay(order, order.suspicion)):
                 return channel
             link = await self._link_for(order)
-            if self._suspicions and order.target in self._suspicions:  # It arose while we were waiting.
+            if self._suspicions and order.target in self._suspicions:  # A suspicion arose during the wait.
                 continue
             try:
                 return await self.open_on(link, order.target, order.counters, order.may_move)
@@ -242,7 +244,7 @@ class Opener:
                     order.suspicion = self._suspicions.setdefault(order.target, _Suspicion())
 
     async def _replay(self, order: _Order, suspicion: _Suspicion) -> Channel | None:
-        """Open to a suspect target, alone. Returns None if another order has cleared it meanwhile."""
+        """Open a channel to a suspect target, one order at a time. Returns None if another order has cleared it."""
         await self._link_for(order)  # This wait is outside the turn, so that `hold` runs for each order at once.
         async with self._replay_turn:
             while not suspicion.is_settled:
@@ -277,6 +279,7 @@ class Opener:
 
 
 def count_failure(counters: Counters, target: Target, error: TunnelError) -> None:
+    """Count and report a connection to `target` that could not be opened."""
     if isinstance(error, TargetError):
         counters.failed(TARGET_CAUSES[error.reason], str(error))
     else:
@@ -284,6 +287,7 @@ def count_failure(counters: Counters, target: Target, error: TunnelError) -> Non
 
 
 async def request_channel(channel: Channel, target: Endpoint, sizes: Sizes) -> None:
+    """Ask the gateway to connect `channel` to a port or a socket. Raises asyncssh's ChannelOpenError."""
     connection = channel.link.connection
     if target.path:
         socket_session = cast(asyncssh.SSHUNIXSession[bytes], channel)

@@ -1,4 +1,4 @@
-"""A channel whose reader takes every byte at once, as the flow on it is controlled from above."""
+"""A channel with no flow control of its own, for a protocol that controls the flow itself, as `resume` does."""
 
 from collections.abc import Callable
 from functools import partial
@@ -14,11 +14,14 @@ from tunnelkit.ssh import asyncssh_compat
 from tunnelkit.ssh.link import Link
 
 _WINDOW = 64 * 1024 * 1024
-"""Nothing is buffered against it, so it must only never be the limit."""
+"""No data is buffered against this window, so it only has to be too large ever to be the limit."""
 
 
 class Pipe(Channel):
-    """It is charged to no budget and shows in no counter. `on_data` gets what arrives; `on_change` is told after."""
+    """A channel that hands each chunk to `on_data` as it arrives, and calls `on_change` after each batch of them.
+
+    A pipe is charged to no budget and shows in no counter.
+    """
 
     def __init__(self, link: Link, on_data: Callable[[bytes], None]) -> None:
         super().__init__(link, Budget(0), Counters(), set())
@@ -26,7 +29,7 @@ class Pipe(Channel):
         self.on_data = on_data
 
     async def open(self, opener: Opener, path: str) -> bool:
-        """Connect it to a socket on the gateway. False if that is refused. Raises LinkDied or TimeoutError."""
+        """Connect to a socket on the gateway. Returns False if that is refused. Raises LinkDied or TimeoutError."""
         request = partial(request_channel, self, Endpoint(path=path), opener.sizes(_WINDOW))
         try:
             await opener.see_through(self, request)
@@ -35,12 +38,12 @@ class Pipe(Channel):
         return True
 
     def send(self, data: bytes) -> None:
-        """What is sent after it has closed is dropped."""
+        """Queue `data` for the gateway, or drop it if the pipe has closed."""
         if self.accepts_data:
             self.ssh.write(data)
 
     def take_over_window(self, chan: asyncssh.SSHClientChannel[bytes]) -> None:
-        """asyncssh may go on refilling it."""
+        """Leave the refills to asyncssh."""
         asyncssh_compat.silence_packets(chan)
 
     def data_received(self, data: bytes, datatype: object) -> None:

@@ -11,7 +11,7 @@ _MAX_REASON = 200
 
 
 def refusal(error: asyncssh.ChannelOpenError, target: Endpoint, gateway: Hop) -> TargetError:
-    """SSH has one code for every failure to connect, so the cause has to be read from the server's words."""
+    """Return the error for a refusal. SSH has one code for every failure to connect, so the server's words decide."""
     said = printable(error.reason, _MAX_REASON) or "no reason given"
     if error.code in (asyncssh.OPEN_ADMINISTRATIVELY_PROHIBITED, asyncssh.OPEN_UNKNOWN_CHANNEL_TYPE):
         option = "AllowStreamLocalForwarding" if target.path else "AllowTcpForwarding and PermitOpen"
@@ -31,6 +31,7 @@ def refusal(error: asyncssh.ChannelOpenError, target: Endpoint, gateway: Hop) ->
 
 
 def not_reached(target: Endpoint, gateway: Hop, said: str) -> TargetError:
+    """Return the error for a target that the gateway failed to connect to, for the reason that it `said`."""
     if "refused" in said.lower():
         return TargetError(
             f"The target {target} refused the connection from {gateway}. Check that it is running, on that port.",
@@ -43,6 +44,7 @@ def not_reached(target: Endpoint, gateway: Hop, said: str) -> TargetError:
 
 
 def timed_out(target: Endpoint, gateway: Hop, seconds: float) -> TargetError:
+    """Return the error for a target that did not answer while the link did."""
     return TargetError(
         f"Connecting to target {target} from {gateway} timed out after {seconds:g} s. "
         "The link is fine: check the target's address, and any firewall between the two.",
@@ -51,6 +53,7 @@ def timed_out(target: Endpoint, gateway: Hop, seconds: float) -> TargetError:
 
 
 def stalls_gateway(target: Endpoint, gateway: Hop) -> TargetError:
+    """Return the error for a target whose name makes sshd hang."""
     return TargetError(
         f"The {gateway} fell silent twice while connecting to target {target}. sshd does nothing else while it "
         "looks up a name, so check that this one resolves quickly there, or give an IP address.",

@@ -20,19 +20,20 @@ _SIGNALLED = 128
 
 
 class Session(Upstream):
-    """A command's upstream. What the command wrote to stderr is in the backlog as Stderr."""
+    """The upstream of a remote command. What the command wrote to stderr is in the backlog as `Stderr` chunks."""
 
     @property
     @abstractmethod
     def returncode(self) -> int | None:
-        """Once it is closed: its status, -N if signal N killed it, or None if the server did not say."""
+        """The command's exit status, or -N if signal N killed it. It is None until the server has said."""
 
     @abstractmethod
-    def send_signal(self, name: str) -> None: ...
+    def send_signal(self, name: str) -> None:
+        """Send the command the signal of this name, such as "TERM"."""
 
 
 class RemoteStream(Stream):
-    """A command's stdin and stdout, as a Stream."""
+    """A command that runs on the gateway, as a `Stream`: `send` writes to its stdin and `receive` reads its stdout."""
 
     def __init__(self, channel: Session, streams: StreamSet) -> None:
         super().__init__(channel, streams)
@@ -41,7 +42,10 @@ class RemoteStream(Stream):
         """The last 64 KiB of stderr that came before the stdout received so far."""
 
     async def wait(self) -> int:
-        """The exit status, as in RemoteResult. Receive to the end first: a command with unread output may not exit."""
+        """Wait for the command to exit, and return its status: 128 + N after signal N, or 255 if the server gave none.
+
+        Receive to the end first, because a command whose output is not read may never exit.
+        """
         while not self._channel.closed:
             self._check_open()
             await self._changes.wait()
@@ -58,32 +62,32 @@ class RemoteStream(Stream):
 
 
 class RemoteCommand(RemoteStream):
-    """A RemoteStream with what only tunnelkit itself uses: all of its stderr, and signals."""
+    """A RemoteStream that also gives all of the command's stderr, and can signal it. It is not public."""
 
     async def output(self) -> AsyncIterator[tuple[int, bytes]]:
-        """Both outputs in the order that they came, each chunk after its descriptor: STDOUT or STDERR."""
+        """Yield the chunks of both outputs in the order that they came, each with its descriptor: STDOUT or STDERR."""
         with contextlib.suppress(anyio.EndOfStream):
             while True:
                 yield await self.next_output()
 
     async def next_output(self) -> tuple[int, bytes]:
-        """One item of `output`. Raises anyio.EndOfStream after the last."""
+        """Return the next item of `output`. Raises anyio.EndOfStream after the last."""
         chunk = await self._next_chunk()
         return (STDERR if isinstance(chunk, Stderr) else STDOUT), chunk
 
     def signal(self, name: str) -> None:
-        """`name` is without SIG."""
+        """Send the command the signal of this name, such as "TERM"."""
         self._channel.send_signal(name)
 
     async def run_to_end(self, stdin: bytes, max_output: int) -> RemoteResult:
-        """Feed it, collect its output and close it. If that is given up, the command is sent SIGTERM."""
+        """Feed the command, collect its output, and close the stream. A command that is given up is sent SIGTERM."""
         outcome: RemoteResult | TunnelError | None = None
         try:
             async with anyio.create_task_group() as feeding:
                 feeding.start_soon(self._feed, stdin)
                 try:
                     outcome = await self._collect(max_output)
-                except TunnelError as error:  # Raised in here, it would reach the caller inside an ExceptionGroup.
+                except TunnelError as error:  # The task group would wrap the error in an ExceptionGroup.
                     outcome = error
                 feeding.cancel_scope.cancel()
         finally:
@@ -96,7 +100,7 @@ class RemoteCommand(RemoteStream):
         return outcome
 
     async def _feed(self, stdin: bytes) -> None:
-        with contextlib.suppress(anyio.BrokenResourceError, anyio.ClosedResourceError):  # It need not read it all.
+        with contextlib.suppress(anyio.BrokenResourceError, anyio.ClosedResourceError):  # Input may go unread.
             await self.send(stdin)
             await self.send_eof()
 

@@ -1,4 +1,4 @@
-"""Starting commands on the gateway. None is started twice: once its session is open, a lost link is an error."""
+"""Starting commands on the gateway. No command is started twice: once its session is open, a lost link is an error."""
 
 import asyncio
 import contextlib
@@ -24,7 +24,7 @@ from tunnelkit.ssh import asyncssh_compat
 from tunnelkit.ssh.link import Link
 
 MAX_COMMAND = 128 * 1024
-"""Linux's limit on one argument, which is what the remote shell gets."""
+"""The remote shell gets a command as one argument, and this is Linux's limit on the size of one."""
 
 _TRIES_ALONE = 5
 _RETRY = 0.05
@@ -33,7 +33,7 @@ _RECHECK = 1.0
 
 
 class _CommandChannel(Channel, Session):
-    """A command's channel."""
+    """The SSH channel of a remote command."""
 
     with_agent = True
     closes_when_drained = False
@@ -52,7 +52,7 @@ class _CommandChannel(Channel, Session):
 
 
 class Sessions:
-    """Owns the queue of commands that wait while the server has no more sessions to give (MaxSessions)."""
+    """Starts a tunnel's remote commands, and queues them while the server has no session to give (MaxSessions)."""
 
     def __init__(self, opener: Opener, pool: LinkPool, streams: StreamSet) -> None:
         self._opener = opener
@@ -61,7 +61,10 @@ class Sessions:
         self._queue = asyncio.Lock()
 
     async def open(self, command: str | Sequence[str], with_agent: bool) -> Session:
-        """A string is read by the remote shell; the items of a list reach the command as they are."""
+        """Start a command, and return its upstream. Raises TunnelError.
+
+        The remote shell reads a string, while the items of a list reach the command as they are.
+        """
         line = _command_line(command)
         if not self._queue.locked():
             with contextlib.suppress(asyncssh.ChannelOpenError):
@@ -70,7 +73,7 @@ class Sessions:
             return await self._keep_trying(line, with_agent)
 
     async def open_on(self, link: Link, command: str) -> Channel:
-        """A command of tunnelkit's own, on this very link. No counter shows it. Raises TargetError or LinkDied."""
+        """Start a command of tunnelkit's own on this very link, uncounted. Raises TargetError or LinkDied."""
         session = _CommandChannel(link, self._opener.budget, Counters(), set())
         session.with_agent = False
         try:
@@ -113,7 +116,7 @@ class Sessions:
                     raise GatewayError(f"{error} The command may or may not have run.") from None
 
     async def _start(self, session: _CommandChannel, line: bytes) -> None:
-        """Raises TargetError or LinkDied; or ChannelOpenError, if the server has no session to give."""
+        """Start a command. Raises TargetError, LinkDied, or ChannelOpenError if the server has no session to give."""
         hop = session.link.hop
         try:
             sizes = self._opener.sizes(session.first_window)
@@ -144,7 +147,7 @@ def _command_line(command: str | Sequence[str]) -> bytes:
         text = _text(command)
     else:
         text = shlex.join(map(_text, [command] if isinstance(command, os.PathLike) else command))
-        if re.match(r"\w+=|-", text):  # Unquoted, the shell would take it for an assignment or an option of its own.
+        if re.match(r"\w+=|-", text):  # The shell would take this word for an assignment or an option.
             text = "''" + text
     try:
         line = text.encode("utf-8", "surrogateescape")

@@ -59,7 +59,7 @@ class Stream(anyio.abc.ByteStream):
     arrived and then raises GatewayError, as does `send`. Sending to a target that has closed raises TargetError.
     With `resume`, a lost link is only a pause, and a target's reset raises TargetError from `receive` too.
     Both errors are also anyio.BrokenResourceError. After `aclose`, or once the tunnel has closed, calls raise
-    anyio.ClosedResourceError.
+    anyio.ClosedResourceError. If an exception leaves `async with`, the stream is closed without an EOF.
     """
 
     def __init__(self, upstream: Upstream, streams: StreamSet) -> None:
@@ -127,6 +127,11 @@ class Stream(anyio.abc.ByteStream):
             self._upstream.write_eof()
         self._close()
         await anyio.lowlevel.checkpoint()
+
+    async def __aexit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        if kind is not None:  # An upload that an exception cut short must not end as if it were whole.
+            self._close()
+        await self.aclose()
 
     def abort(self) -> None:
         """Close at once, and give up what is not yet delivered. With `resume` the target is reset."""

@@ -24,24 +24,26 @@ STREAM_GROWTH = 4
 """With `resume`, sshd holds no more than a lane's window, whatever a stream's is."""
 
 _QUIET = 0.25
-"""A channel that holds nothing is idle once nothing has come for this long, and two round trips."""
+"""A channel that holds no data is idle once none has come for this many seconds and two round trips."""
 _SHORTEST_TRIP = 0.012
-"""Below this, scheduling delays the refills more than the path does."""
+"""A round trip counts as at least this long. On a shorter path, scheduling delays refills more than the path does."""
 _MIN_STEP = 32 * 1024
 _MAX_STEP = 512 * 1024
 _STEPS_ALONE = 4
 _STEPS_IN_COMPANY = 32
-"""Refills in each window. Each comes back as a burst, which is a queue of its own, so in company they are small."""
+"""How many refills a window is divided into while other channels are sending. Each refill comes back as a burst, which
+is a queue of its own, so refills are then small.
+"""
 _SHARED_FOR = 0.25
 """How long after another channel's last write the link still counts as shared."""
 _SHARED_RATE = 25e6
 """A queue may be of others' making, so a window keeps enough for this many bytes a second."""
 _NO_QUEUE = 1.04
 _WANTED_QUEUE = 1.06
-"""In company, a window grows while a sample takes under _NO_QUEUE round trips, and else aims at _WANTED_QUEUE."""
+"""On a shared link, a window grows while a sample takes under _NO_QUEUE round trips, and otherwise aims at this."""
 _CAUTIOUS_GROWTH = 1.125
 _SLACK = 0.0005
-"""What a sample may be late by for the loop's own sake, in seconds."""
+"""How many seconds a sample may be late by for the event loop's own sake."""
 
 
 class Path(Protocol):
@@ -54,18 +56,18 @@ class Path(Protocol):
 
 
 class Window:
-    """Owns one channel's share of the budget, and decides when to grant the gateway more."""
+    """One channel's receive window. It holds a share of the budget, and decides when to let the gateway send more."""
 
     def __init__(self, budget: Budget, path: Path, growth: int = CHANNEL_GROWTH) -> None:
         self._budget = budget
         self._path = path
         self.size = budget.opening_size()
-        """Granted and not yet refilled: what may be in flight or buffered."""
+        """How many bytes may be in flight or buffered at once."""
         self.buffered = 0
         self.writes = 0
         """How many of the link's writes were this channel's."""
         self.grant: Callable[[int], None] | None = None
-        """Lets the gateway send so many more bytes. Until it is set, and after `release`, nothing is refilled."""
+        """A function that lets the gateway send so many more bytes. While it is None, nothing is refilled."""
         self._wanted = self.size
         self._step = self.size // _STEPS_ALONE
         self._growth = growth
@@ -83,12 +85,13 @@ class Window:
         return not self.buffered and now - self._active_at > _QUIET + 2 * self._path.round_trip
 
     def received(self, size: int) -> None:
+        """Note that `size` bytes have arrived."""
         self.buffered += size
         if self not in self._budget.busy and self.grant is not None:
             self._budget.charge(self)
 
     def drained(self, size: int) -> None:
-        """The reader has taken `size` bytes."""
+        """Note that the reader has taken `size` bytes, and refill the window if that is due."""
         self.buffered -= size
         self._drained += size
         self._active_at = time.monotonic()
@@ -96,6 +99,7 @@ class Window:
             self.grant(self._refill())
 
     def release(self) -> None:
+        """Give the window's share back to the budget, and stop refilling."""
         self._budget.release(self)
         self.grant = None
 
@@ -131,7 +135,7 @@ class Window:
         return now < self._shared_until
 
     def _wanted_alone(self, elapsed: float) -> int | None:
-        """The size that the sample calls for, or None if it is too soon to tell."""
+        """Return the size that the sample calls for on a link with no other traffic, or None if it is too soon."""
         trip = max(self._path.round_trip, _SHORTEST_TRIP)
         if elapsed > trip:  # Twice what the path holds keeps it full. Bursts make one sample a poor guide downwards.
             return max(int(2 * self._moved * trip / elapsed), self._wanted * 7 // 8, RESTING)
@@ -141,6 +145,7 @@ class Window:
 
     def _wanted_in_company(self, elapsed: float) -> int | None:
         # Past the mark come the first bytes that the sample's first grant let through: they took a trip and the queue.
+        """Return the size that keeps the queue short on a shared link, or None if it is too soon to tell."""
         if self._moved <= self._mark:
             return None
         trip = self._path.round_trip

@@ -1,1 +1,7 @@
-"""Tasks, threads, loops, sockets and forks: what any asyncio program needs, with nothing about SSH."""
+"""What any asyncio program needs from the system, with nothing about SSH.
+
+`tasks` owns background work, `threads` runs blocking calls, and `loops` makes the event loops that are tunnelkit's own.
+`network` looks up names and connects, `sockets` and `peers` ask the kernel about a connection, and `limits` about
+descriptors. `files` and `hosts` read and write small files. `fork` keeps a forked child from disturbing a tunnel that
+is its parent's.
+"""

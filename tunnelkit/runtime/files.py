@@ -1,4 +1,4 @@
-"""Files that are read again and again while a tunnel runs, and files that it leaves behind."""
+"""Reading the files that every dial needs again, and writing and removing the files that a tunnel makes."""
 
 import contextlib
 import errno
@@ -20,7 +20,7 @@ _pipes: dict[tuple[int, int], bytes] = {}
 
 
 class Unavailable(GatewayError):
-    """Something local that a dial needs cannot be had just now. Like a dead network, that is worth trying again."""
+    """A local file or resource that a dial needs cannot be had just now. The dial is retried, as for a dead network."""
 
     def __init__(self, message: str, error: OSError | None = None) -> None:
         if error is not None:
@@ -30,14 +30,14 @@ class Unavailable(GatewayError):
 
 
 def is_passing(error: OSError) -> bool:
-    """Whether an error tells of the state of this machine, and says nothing about the file itself."""
+    """Tell whether an error comes from the state of this machine, and so may pass, rather than from the file itself."""
     return error.errno in _PASSING
 
 
 def read(path: str, limit: int) -> bytes:
-    """At most `limit` + 1 bytes. Blocks, and raises OSError.
+    """Return a file's content, up to `limit` + 1 bytes so that the caller can tell an excess. Blocks; raises OSError.
 
-    A pipe, as from `-i <(…)`, gives its content only once, so that is kept.
+    A pipe, as from `-i <(…)`, gives its content only once, so its content is kept for later calls.
     """
     status = os.stat(path)
     identity = (status.st_dev, status.st_ino)
@@ -47,7 +47,7 @@ def read(path: str, limit: int) -> bytes:
     with open(path, "rb") as file:
         data = file.read(limit + 1)
         if is_pipe and len(_pipes) < _MAX_PIPES:
-            os.dup(file.fileno())  # It is held for good, so that no other pipe is given the same number.
+            os.dup(file.fileno())  # The pipe stays open, so that no other pipe gets its inode number.
             _pipes[identity] = data
     return data
 
@@ -67,7 +67,7 @@ def replace_file(path: str, text: str) -> None:
 
 
 class OwnFile:
-    """A path that this process has just made, such as a socket. Raises OSError if it is not there."""
+    """A file that this process has just made, such as a socket. The constructor raises OSError if it is not there."""
 
     def __init__(self, path: str) -> None:
         self.path = path
@@ -76,14 +76,14 @@ class OwnFile:
 
     @property
     def is_still_ours(self) -> bool:
-        """Ask while the file is still open: after that, a successor's may be given the same inode."""
+        """Whether the path still names our file. Ask before closing it, as another file may then get the same inode."""
         try:
             return not self._owner.was_forked and os.path.samestat(os.lstat(self.path), self._status)
         except OSError:
             return False
 
     def remove(self) -> None:
-        """Remove it, unless another file has taken its place."""
+        """Remove the file, unless another has taken its place."""
         if self.is_still_ours:
             with contextlib.suppress(OSError):
                 os.unlink(self.path)

@@ -17,18 +17,18 @@ _sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 _loops: weakref.WeakSet[asyncio.AbstractEventLoop] = weakref.WeakSet()
 _callbacks: set[weakref.WeakMethod[Callable[[], None]]] = set()
 _replaced: list[object] = []
-"""Parts of a loop that a child has set aside. Collecting them would print a warning for each socket."""
+"""The parts of a loop that a child has set aside. Collecting them would print a warning for each socket."""
 
 
 class Owner:
-    """Remembers which process made something."""
+    """The process that made some object, so that the object can tell when it is in a forked child."""
 
     def __init__(self) -> None:
         self.pid = os.getpid()
 
     @property
     def was_forked(self) -> bool:
-        """Whether this process is a copy of the one that made it."""
+        """Whether the current process is a forked child of the owner."""
         return os.getpid() != self.pid
 
 
@@ -63,7 +63,7 @@ def _in_child() -> None:
 
 
 def _let_go_of_sockets() -> None:
-    """Each is replaced, not closed: the object that holds its number may still close that later."""
+    """Point each socket's descriptor at /dev/null. Closing it would free a number that its object may close later."""
     if _sockets:
         with open(os.devnull, "r+b", buffering=0) as nothing:
             for sock in _sockets:
@@ -72,9 +72,10 @@ def _let_go_of_sockets() -> None:
 
 
 def _give_own_selector(loop: asyncio.AbstractEventLoop) -> None:
-    """Parent and child share one epoll set, so a child that closes the loop takes the parent's wake-up out of it.
+    """Give a forked child's copy of a loop an epoll set of its own, for which asyncio has no public way.
 
-    The parent would then never hear from a thread again. asyncio has no public way to part them.
+    With a shared set, a child that closes the loop removes the parent's wake-up socket from it, and the parent never
+    hears from a thread again.
     """
     make_self_pipe = getattr(loop, "_make_self_pipe", None)
     if loop.is_running() and make_self_pipe and "_selector" in vars(loop):

@@ -1,4 +1,4 @@
-"""This process's limit on open descriptors."""
+"""This process's limit on open descriptors. The far end of `resume` runs this module too, on Python 3.8."""
 
 import contextlib
 import sys
@@ -7,11 +7,12 @@ if sys.platform != "win32":
     import resource
 
 _WANTED = 1 << 20
-_MACOS_LIMIT = 10240  # its hard limit reads as unlimited, but more than this is refused
+_MACOS_LIMIT = 10240
+"""macOS reports its hard limit as unlimited, but refuses more than this."""
 
 
 def descriptor_limit() -> int:
-    """The limit as it is now: the program, or another with prlimit, may change it at any time."""
+    """Return the present limit. It is not cached, because the program or `prlimit` may change it at any time."""
     if sys.platform != "win32":
         soft, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
         if soft != resource.RLIM_INFINITY:
@@ -20,7 +21,10 @@ def descriptor_limit() -> int:
 
 
 def raise_descriptor_limit() -> None:
-    """The usual soft limit of 1024 is far below `max_connections`. Only a process that is our own may call this."""
+    """Raise the soft limit as far as is allowed, because the usual 1024 is far below `max_connections`.
+
+    Only tunnelkit's own processes call this. The library leaves the limit of the program that uses it alone.
+    """
     if sys.platform != "win32":
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         wanted = _MACOS_LIMIT if hard == resource.RLIM_INFINITY else min(hard, _WANTED)

@@ -3,10 +3,9 @@
 import asyncio
 import concurrent.futures
 import os
-import signal
 import sys
 import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import TypeVar
 
 from tunnelkit.runtime.fork import Owner, when_forked
@@ -22,13 +21,13 @@ class LoopStopped(Exception):
 
 
 class LoopThread:
-    """Owns a daemon thread and the loop that runs in it, from construction until `stop`. Any thread may use it."""
+    """A daemon thread with an event loop that runs until `stop`. Any thread may use it."""
 
     def __init__(self) -> None:
         self.loop = new_loop()
         self.stopped = False
         self._owner = Owner()
-        self._lock = threading.RLock()  # It is re-entrant because a signal handler may call us while we hold it.
+        self._lock = threading.RLock()  # The lock is re-entrant because a signal handler may call `stop` under it.
         self._stop = asyncio.Event()
         self._orphans: set[asyncio.Task[object]] = set()
         self._thread = threading.Thread(target=self._serve, name="tunnelkit", daemon=True)
@@ -55,7 +54,7 @@ class LoopThread:
             future.cancel()
 
     def stop(self) -> None:
-        """Cancel what is left on the loop, and wait for the thread. It may be called again."""
+        """Cancel what is left on the loop, and wait for the thread to end. Further calls do nothing."""
         if self._owner.was_forked:
             return
         with self._lock:
@@ -76,7 +75,7 @@ class LoopThread:
 
 
 def new_loop() -> asyncio.AbstractEventLoop:
-    """A loop of our own. It is never installed as the default."""
+    """Return a new loop, which is uvloop's where that exists. It is never installed as the default loop."""
     if sys.platform == "win32":
         loop = asyncio.SelectorEventLoop()
     else:
@@ -91,11 +90,14 @@ def new_loop() -> asyncio.AbstractEventLoop:
     return loop
 
 
-def run(main: Awaitable[T], loop: asyncio.AbstractEventLoop | None = None) -> T:
-    """Like `asyncio.run`, but with no thread to join. Closes the loop."""
+def run(main: Coroutine[object, object, T], loop: asyncio.AbstractEventLoop | None = None) -> T:
+    """Run `main` and close the loop, as `asyncio.run` does. Ctrl-C cancels `main`.
+
+    The clean-up is our own, because asyncio's starts a thread, which is refused once the interpreter is exiting.
+    """
     loop = loop or new_loop()
     try:
-        return _until_done_or_ctrl_c(asyncio.ensure_future(main, loop=loop))
+        return asyncio.Runner(loop_factory=lambda: loop).run(main)
     finally:
         try:
             while tasks := asyncio.all_tasks(loop):  # A task that is cancelled may start another as it cleans up.
@@ -105,27 +107,3 @@ def run(main: Awaitable[T], loop: asyncio.AbstractEventLoop | None = None) -> T:
             loop.run_until_complete(loop.shutdown_asyncgens())
         finally:
             loop.close()
-
-
-def _until_done_or_ctrl_c(task: asyncio.Future[T]) -> T:
-    """Ctrl-C cancels the task. Left to Python, it would be raised inside whichever task happened to be running."""
-    loop = task.get_loop()
-    if threading.current_thread() is not threading.main_thread():  # The library's loops set no signal handler.
-        return loop.run_until_complete(task)
-    interrupted = False
-
-    def interrupt(*_: object) -> None:
-        nonlocal interrupted
-        interrupted = True
-        signal.signal(signal.SIGINT, signal.default_int_handler)  # A second Ctrl-C does not wait for the task.
-        loop.call_soon_threadsafe(task.cancel)
-
-    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
-        signal.signal(signal.SIGINT, interrupt)
-    try:
-        return loop.run_until_complete(task)
-    finally:
-        if signal.getsignal(signal.SIGINT) is interrupt:
-            signal.signal(signal.SIGINT, signal.default_int_handler)
-        if interrupted:
-            raise KeyboardInterrupt from None

@@ -1,12 +1,11 @@
 """Looking up names and connecting sockets, in the same way on every event loop.
 
-The loop's own `getaddrinfo` and `sock_connect` are not used. uvloop's start libuv's thread pool, which crashes a
-forked child as it exits, and lose the zone of a link-local address.
+The loop's own `getaddrinfo` and `sock_connect` are not used. In uvloop they start libuv's thread pool, which crashes a
+forked child as it exits, and they lose the zone of a link-local address.
 """
 
 import asyncio
 import errno
-import ipaddress
 import os
 import socket
 import sys
@@ -19,7 +18,7 @@ from tunnelkit.runtime.fork import keep_from_forks
 from tunnelkit.runtime.threads import in_thread
 
 STAGGER = 0.25
-"""The head start that each address gets over the next, as RFC 8305 advises."""
+"""The head start in seconds that each address gets over the next, as RFC 8305 advises."""
 
 
 class Address(NamedTuple):
@@ -34,11 +33,11 @@ class Address(NamedTuple):
 
 
 async def look_up(host: str, port: int, family: int = socket.AF_UNSPEC) -> list[Address]:
-    """The addresses of a host, in the system's order of preference. Raises OSError."""
+    """Return the addresses of a host, in the system's order of preference. Raises OSError."""
     try:
-        if _is_numeric(host):
+        try:  # A numeric address needs no thread.
             found = socket.getaddrinfo(host, port, family, socket.SOCK_STREAM, flags=socket.AI_NUMERICHOST)
-        else:
+        except socket.gaierror:
             found = await in_thread(socket.getaddrinfo, host, port, family, socket.SOCK_STREAM)
     except UnicodeError:
         raise socket.gaierror(socket.EAI_NONAME, "not a valid name") from None
@@ -46,10 +45,10 @@ async def look_up(host: str, port: int, family: int = socket.AF_UNSPEC) -> list[
 
 
 async def connect(addresses: Sequence[Address], sources: Sequence[str] = ()) -> socket.socket:
-    """A non-blocking socket, connected to whichever address answers first. Raises OSError, and has no timeout.
+    """Return a non-blocking socket, connected to whichever address answers first. Raises OSError; has no timeout.
 
-    Each address is tried as soon as the one before has failed, or has had STAGGER to itself. With `sources`, the
-    socket is bound to the first of those local addresses that is of the right family.
+    Each address is tried as soon as the one before has failed, or has had STAGGER to itself. With `sources`, the socket
+    is bound to the first of those local addresses that is of the right family.
     """
     connected: list[socket.socket] = []
     failures: list[OSError] = []
@@ -78,16 +77,8 @@ async def connect(addresses: Sequence[Address], sources: Sequence[str] = ()) -> 
     raise next((failure for failure in failures if isinstance(failure, ConnectionRefusedError)), failures[-1])
 
 
-def _is_numeric(host: str) -> bool:
-    try:
-        ipaddress.ip_address(host)
-    except ValueError:
-        return False
-    return True
-
-
 def _alternating(addresses: Sequence[Address]) -> list[Address]:
-    """The families take turns, so that many dead IPv6 addresses do not hold up the first IPv4 one."""
+    """Order addresses so that their families take turns, and dead IPv6 ones do not hold up the first IPv4 one."""
 
     def rank_in_family(index: int) -> int:
         return sum(earlier.family == addresses[index].family for earlier in addresses[:index])
@@ -121,7 +112,7 @@ async def _bind(sock: socket.socket, sources: Sequence[str]) -> None:
 
 
 async def _finish_connecting(sock: socket.socket, address: Address) -> None:
-    if sys.platform == "win32":  # Its default loop cannot watch a socket, and it has neither uvloop nor fork.
+    if sys.platform == "win32":  # Windows' default loop cannot watch a socket, and there is no fork there.
         await asyncio.get_running_loop().sock_connect(sock, address.place)
         return
     problem = sock.connect_ex(address.place)

@@ -16,7 +16,10 @@ T = TypeVar("T")
 
 
 class DaemonThreads(ThreadPoolExecutor):
-    """Gives each call a thread. A pool would be joined at exit, and refuse work once the main thread has ended."""
+    """An executor that gives each call a daemon thread of its own.
+
+    A real pool would be joined at exit, and would refuse work once the main thread has ended.
+    """
 
     def submit(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
         outcome: Future[T] = Future()
@@ -39,7 +42,10 @@ _threads = DaemonThreads()
 
 
 async def in_thread(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-    """Like `asyncio.to_thread`, but a call that hangs (DNS, a prompt) is abandoned when cancelled, never joined."""
+    """Run a blocking call in a thread, and return its result.
+
+    Unlike with `asyncio.to_thread`, a call that hangs, such as a look-up or a prompt, never holds up the exit.
+    """
     return await asyncio.get_running_loop().run_in_executor(_threads, partial(function, *args, **kwargs))
 
 
