@@ -11,6 +11,7 @@ from tests.lab.command import Running
 from tests.lab.engine import started
 from tests.lab.target import dial, exchange, reset
 from tests.lab.waiting import eventually, free_port
+from tunnelkit.control.local import LocalHandle
 
 
 def descriptors():
@@ -45,6 +46,7 @@ async def test_a_tunnel_works_as_a_fixture_and_reports_its_status(tunnel, link, 
         "failovers": 0,
         "resumed": 0,
         "down_since": None,
+        "file": None,
         "ready": True,
         "reason": None,
         "reconnects": 0,
@@ -67,7 +69,7 @@ async def test_1000_sessions_with_a_third_reset_leave_nothing_behind(sshd, link,
 
     target = make_target(long_reply)
     async with started(link.address, target.address, **sshd.settings) as engine:
-        tunnel, (ssh,), opener = tunnelkit.Tunnel(engine), engine.pool.links, engine.opener
+        tunnel, (ssh,), opener = tunnelkit.Tunnel(LocalHandle(engine)), engine.pool.links, engine.opener
         await ssh.ping()
         before = descriptors(), len(asyncio.all_tasks())
         await asyncio.gather(*(asyncio.to_thread(session, number) for number in range(1000)))

@@ -28,12 +28,11 @@ from tunnelkit.errors import (
     UnknownHostKeyError,
 )
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 if TYPE_CHECKING:
-    from tunnelkit.api.attaching import attach
     from tunnelkit.api.blocking import BlockingForward, BlockingTunnel
-    from tunnelkit.api.opening import open, start
+    from tunnelkit.api.entrance import attach, open, start
     from tunnelkit.api.tunnel import Forward, Tunnel
     from tunnelkit.config.settings import TunnelSettings
     from tunnelkit.model.events import Event, Prompt
@@ -42,9 +41,8 @@ if TYPE_CHECKING:
     from tunnelkit.relay.stream import Stream
 else:
     _HOMES = {
-        "api.attaching": ("attach",),
         "api.blocking": ("BlockingForward", "BlockingTunnel"),
-        "api.opening": ("open", "start"),
+        "api.entrance": ("attach", "open", "start"),
         "api.tunnel": ("Forward", "Tunnel"),
         "config.settings": ("TunnelSettings",),
         "model.events": ("Event", "Prompt"),

@@ -1,1 +1,14 @@
-"""The `tunnelkit` command. Each module parses, calls and prints; none is a Python API."""
+"""The `tunnelkit` command. It is not a Python API.
+
+Each command has a module of its own name, which parses its arguments, calls the library and prints. main.py loads only
+the module of the command in use. The other modules are shared:
+
+arguments.py   the arguments that name a tunnel, which completion.py completes
+options.py     the flags of the settings, and the `Request` that they add up to
+output.py      printing and the log; help.py lays out `--help`, and hints.py adds to errors
+terminal.py    questions for the person at the terminal
+adapters.py    what `consul` and `fleet` share, and inputs.py the files that they read
+
+A command imports at the top, with one exception: whatever loads asyncssh is imported where it is used. That takes a
+quarter of a second, which `--help`, completion, `--detach` and every command that borrows a tunnel are spared.
+"""

@@ -2,17 +2,18 @@
 
 import contextlib
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import typer
 
+from tunnelkit.api.tunnel import Tunnel
 from tunnelkit.errors import SettingsError
+from tunnelkit.named.acquire import acquire
+from tunnelkit.named.request import Need, Request
+from tunnelkit.runtime import loops
 from tunnelkit_cli import output
 from tunnelkit_cli.help import Group
-
-if TYPE_CHECKING:
-    from tunnelkit import Tunnel
-    from tunnelkit.service.wanted import TunnelChoice
+from tunnelkit_cli.terminal import prompter
 
 T = TypeVar("T")
 Client = TypeVar("Client")
@@ -23,7 +24,8 @@ Timeout = Annotated[str, typer.Option(metavar="TIME", help="How long the server 
 
 
 class OptionsAnywhere(Group):
-    """A group whose own options may also follow its subcommand, whose --json and --dry-run may also come first."""
+    """A group whose own options may also follow its subcommand, and whose subcommand's --json and --dry-run may
+    also come before it."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         takes_value = {
@@ -53,18 +55,14 @@ class OptionsAnywhere(Group):
 
 
 def through_tunnel(
-    choice: "TunnelChoice",
-    make_client: Callable[["Tunnel"], contextlib.AbstractAsyncContextManager[Client]],
+    request: Request,
+    make_client: Callable[[Tunnel], contextlib.AbstractAsyncContextManager[Client]],
     work: Callable[[Client], Awaitable[T]],
 ) -> T:
     """Borrow a running tunnel or open one with no listener, and do `work` with a client on it."""
-    from tunnelkit.api.tunnel import Tunnel
-    from tunnelkit.runtime import loops
-    from tunnelkit.service.link import linked
-    from tunnelkit_cli.terminal import prompter
 
     async def main() -> T:
-        async with linked(choice, prompter()) as found, make_client(Tunnel(found)) as client:
+        async with acquire(request, Need.LINK, prompter()) as handle, make_client(Tunnel(handle)) as client:
             return await work(client)
 
     with output.failed_connections_unlogged():

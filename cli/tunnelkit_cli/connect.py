@@ -5,9 +5,12 @@ from typing import Annotated
 import typer
 
 from tunnelkit.model.addresses import is_ip_address, parse_target
+from tunnelkit.run.stdio import run_connect
+from tunnelkit.runtime import loops
 from tunnelkit_cli import output
 from tunnelkit_cli.help import App
 from tunnelkit_cli.options import LISTENER_SETTINGS, Flags, Gateway, with_flags
+from tunnelkit_cli.terminal import prompter
 
 app = App()
 
@@ -28,12 +31,8 @@ def connect(
       tunnelkit connect jumpbox redis:6379
       ssh -o ProxyCommand='tunnelkit connect @staging %h:%p' app.internal
     """
-    from tunnelkit.runtime import loops
-    from tunnelkit.service.connect import run_connect
-    from tunnelkit_cli.terminal import prompter
-
     host, _, port = target.rpartition(":")
     if is_ip_address(host):  # ssh's %h gives an IPv6 address without brackets.
         target = f"[{host}]:{port}"
     with output.failed_connections_unlogged():
-        return loops.run(run_connect(flags.choice(gateway), parse_target(target), prompter()))
+        return loops.run(run_connect(flags.request(gateway), parse_target(target), prompter()))

@@ -3,24 +3,21 @@
 import shutil
 import sys
 import textwrap
-from collections.abc import Callable, Sequence
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from tunnelkit.config.environment import variable
-from tunnelkit.config.finding import find_file
-from tunnelkit.config.plan import Plan
-from tunnelkit.errors import SettingsError, TunnelError
-from tunnelkit.model.addresses import parse_forward
-from tunnelkit.service.steps import Step
-from tunnelkit_cli import output
+from tunnelkit.config.project import find_file
+from tunnelkit.doctor.steps import Step
+from tunnelkit.errors import SettingsError
+from tunnelkit.runtime import loops
+from tunnelkit_cli import completion, output
 from tunnelkit_cli.help import App
 from tunnelkit_cli.options import Flags, Targets, with_flags
-
-if TYPE_CHECKING:
-    from tunnelkit.service.wanted import TunnelChoice
+from tunnelkit_cli.terminal import prompter
+from tunnelkit_cli.up import requests_of
 
 app = App()
 
@@ -32,7 +29,10 @@ _INDENT = " " * 8
 def doctor(
     flags: Flags,
     gateway: Annotated[
-        str | None, typer.Argument(metavar="GATEWAY", help="As for `open`. Default: what `up` runs.")
+        str | None,
+        typer.Argument(
+            metavar="GATEWAY", autocompletion=completion.gateways, help="As for `open`. Default: what `up` runs."
+        ),
     ] = None,
     targets: Targets = None,
     as_json: output.Json = False,
@@ -46,7 +46,7 @@ def doctor(
       tunnelkit doctor jumpbox consul:8500
       tunnelkit doctor @staging
     """
-    from tunnelkit.runtime import loops
+    from tunnelkit.doctor.examination import examine
 
     steps: list[Step] = []
 
@@ -55,8 +55,10 @@ def doctor(
             _print_step(step, heading=not steps or steps[-1].hop != step.hop)
         steps.append(step)
 
-    choices = _choices(flags, gateway, targets or ())
-    failures = [loops.run(_examine(choice, targets or (), on_step)) for choice in choices]
+    if gateway is None and not variable("gateway") and find_file(flags.file) is None:
+        raise SettingsError("Which gateway? Name one, set TUNNELKIT_GATEWAY, or run this where a tunnelkit.toml is.")
+    requests = requests_of(flags, [], None) if gateway is None else [flags.request(gateway, targets or ())]
+    failures = [loops.run(examine(request, on_step, prompter())) for request in requests]
     failure = next(filter(None, failures), None)
     if as_json:
         output.print_json({"ok": failure is None, "steps": [asdict(step) for step in steps]})
@@ -64,44 +66,6 @@ def doctor(
         checked = any(step.step == "listen" for step in steps)
         print("All is well." + ("" if checked else " Give a target to check forwarding too."))
     return failure.exit_code if failure else 0
-
-
-def _choices(flags: Flags, gateway: str | None, targets: Sequence[str]) -> "list[TunnelChoice]":
-    from tunnelkit.service.wanted import AnyTunnel, TunnelChoice
-    from tunnelkit_cli.up import plans_of
-
-    def of_plan(plan: Plan) -> TunnelChoice:
-        if plan.name is None:
-            return TunnelChoice(None, AnyTunnel(), lambda: plan)
-        return flags.choice(f"@{plan.name}", uses_forwards=True)
-
-    if gateway is not None:
-        choice = flags.choice(gateway, uses_forwards=True)
-        return [TunnelChoice(choice.name, choice.wanted, lambda: flags.plan(gateway, targets))]
-    if not variable("gateway") and find_file(flags.file) is None:
-        raise SettingsError("Which gateway? Name one, set TUNNELKIT_GATEWAY, or run this where a tunnelkit.toml is.")
-    return [of_plan(plan) for plan in plans_of(flags, [], None)]
-
-
-async def _examine(
-    choice: "TunnelChoice", targets: Sequence[str], on_step: Callable[[Step], None]
-) -> TunnelError | None:
-    from tunnelkit.service.borrowing import borrow_link_or_plan, own_plan
-    from tunnelkit.service.doctor import Doctor
-    from tunnelkit.service.forward_checks import examine_running
-    from tunnelkit_cli.terminal import prompter
-
-    found = await borrow_link_or_plan(choice)
-    if not isinstance(found, Plan):
-        status = found.status()
-        try:
-            if status.state in ("up", "idle"):
-                return await examine_running(found, [*map(parse_forward, targets)], on_step)
-        finally:
-            await found.close()
-        # Only a dial of our own can show at which step its dials fail.
-        found = own_plan(choice, TunnelError(f"{status.name} is running, but has no link. {status.reason}"))
-    return await Doctor(found, on_step, prompter()).examine()
 
 
 def _print_step(step: Step, heading: bool) -> None:

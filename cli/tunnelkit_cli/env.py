@@ -3,10 +3,14 @@
 import shlex
 import sys
 
+from tunnelkit.errors import TunnelError
+from tunnelkit.named.acquire import acquire
+from tunnelkit.named.request import Need, Request
+from tunnelkit.run.variables import shared, variables
+from tunnelkit.runtime import loops
 from tunnelkit_cli import output
+from tunnelkit_cli.arguments import File, Name
 from tunnelkit_cli.help import App
-from tunnelkit_cli.manage import Name
-from tunnelkit_cli.options import File, Flags
 
 app = App()
 
@@ -21,8 +25,6 @@ def env(name: Name, file: File = None, as_json: output.Json = False) -> None:
     Example:
       eval "$(tunnelkit env staging)"
     """
-    from tunnelkit.runtime import loops
-
     values = loops.run(_variables(name.removeprefix("@"), file))
     if as_json:
         return output.print_json(values)
@@ -31,17 +33,8 @@ def env(name: Name, file: File = None, as_json: output.Json = False) -> None:
 
 
 async def _variables(name: str, file: str | None) -> dict[str, str]:
-    from tunnelkit.control import commands
-    from tunnelkit.service import running, variables
-    from tunnelkit.service.borrowing import borrow
-
-    running.check_known(name)
-    # The addresses hold through an outage, so there is nothing to wait for.
-    tunnel = await borrow(name, Flags({}, file).choice(f"@{name}", uses_forwards=True).wanted, waits=False)
-    try:
-        if tunnel.state == "connecting" and not tunnel.status().ready:  # Its ports may not all be chosen yet.
-            await tunnel.call(commands.borrow, None, ())
-        status = variables.without_own_proxies(await tunnel.refresh())
-        return variables.tunnel_variables(status, variables.entry_table(name, file, tunnel.description))
-    finally:
-        await tunnel.close()
+    async with acquire(Request(f"@{name}", file=file), Need.RUNNING) as tunnel:
+        # Addresses hold through an outage, so only a tunnel that is still choosing its ports is waited for.
+        if (await tunnel.status()).state == "connecting" and not await tunnel.wait_ready():
+            raise TunnelError(f"The tunnel {name} has just ended.")
+        return variables(tunnel.plan, shared((await tunnel.status()).forwards))

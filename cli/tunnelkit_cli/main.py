@@ -12,37 +12,26 @@ import typer
 
 import tunnelkit
 from tunnelkit.model.secrets import is_key_text
-from tunnelkit_cli import hints, output
+from tunnelkit_cli import completion, hints, output
 from tunnelkit_cli.help import App
 
 log = logging.getLogger("tunnelkit.cli")
 
 OWN_FAILURE = 125
-"""Of `run` and `remote`, whose other exit codes are their command's."""
+"""The exit code for every failure of `run` and `remote` themselves. Their other codes are their command's."""
 
 _YOUNG_OBJECTS = 100_000
 """Starting makes a great many objects that all live on. By default the collector would go over them again and again."""
 
 # Only the module of the command in use is loaded: building the others' options would slow every start.
-_MODULES = {
-    "open": "opening",
-    "ssh": "ssh",
-    "run": "running",
-    "remote": "remote",
-    "connect": "connect",
-    "up": "up",
-    **dict.fromkeys(("add", "remove", "reload"), "changing"),
-    "env": "env",
-    "ls": "listing",
-    **dict.fromkeys(("status", "logs", "close"), "manage"),
-    "wait": "wait",
-    "trust": "trust",
-    "doctor": "doctor",
-    "demo": "demo",
-    "consul": "consul.group",
-    "fleet": "fleet.group",
-    "terraform": "terraform",
-}
+_COMMANDS = (
+    *("open", "ssh", "run", "remote", "connect"),
+    *("up", "down", "restart", "add", "remove", "reload", "env"),
+    *("ls", "status", "logs", "close", "wait"),
+    *("trust", "doctor", "demo", "consul", "fleet", "terraform"),
+)
+_GROUPS = ("consul", "fleet")
+"""The commands that have subcommands, and so a folder with a module `group`."""
 
 _DIALLING = ("open", "ssh", "up", "remote", "trust", "doctor", "consul", "fleet")
 """The commands that always load asyncssh, unless they detach."""
@@ -69,6 +58,7 @@ def _root(
 
 
 def build(command: str | None = None) -> typer.Typer:
+    """Return the application with only this command, or with all of them if it is none of ours."""
     app = App(
         help=_HELP,
         callback=_root,
@@ -76,13 +66,14 @@ def build(command: str | None = None) -> typer.Typer:
         pretty_exceptions_enable=False,
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
     )
-    for module in [_MODULES[command]] if command in _MODULES else dict.fromkeys(_MODULES.values()):
+    for name in [command] if command in _COMMANDS else _COMMANDS:
+        module = f"{name}.group" if name in _GROUPS else name
         app.add_typer(importlib.import_module(f"tunnelkit_cli.{module}").app)
     return app
 
 
 def _load(command: str | None, arguments: list[str]) -> typer.Typer:
-    if command not in _DIALLING or "--detach" in arguments:
+    if command not in _DIALLING or {"-d", "--detach"}.intersection(arguments):
         return build(command)
     from tunnelkit.runtime.threads import loading_meanwhile
 
@@ -95,32 +86,34 @@ def _load(command: str | None, arguments: list[str]) -> typer.Typer:
 
 
 def main() -> NoReturn:
+    """Run the command in `sys.argv`, and exit with its code."""
     gc.set_threshold(_YOUNG_OBJECTS, *gc.get_threshold()[1:])
+    completion.mend_bash_words()
     arguments = sys.argv[1:] or ["--help"]
     words = None
     command = next((argument for argument in arguments if not argument.startswith("-")), None)
     passes_status = command in ("run", "remote")
-    if passes_status and "--" in arguments:  # what follows is not ours to parse
+    if passes_status and "--" in arguments:  # What follows is the user's command, and is not parsed.
         split = arguments.index("--")
         words = arguments[split + 1 :]
         arguments = arguments[:split]
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
-        sys.stdout.reconfigure(errors="backslashreplace")  # the locale may lack a character of a name or a diff
+        sys.stdout.reconfigure(errors="backslashreplace")  # The locale may lack a character of a name or a diff.
     output.configure()
     try:
         code = _load(command, arguments)(arguments, prog_name="tunnelkit", standalone_mode=False, obj=words)
         if code == tunnelkit.GatewayError.exit_code and not passes_status:
             hints.entry_for_gateway(arguments)
-        if sys.stdout is not None:  # it is None if the process started with it closed
+        if sys.stdout is not None:  # It is None if the process started with it closed.
             sys.stdout.flush()
     except typer.TyperException as error:
         message = error.format_message()
-        if any(is_key_text(argument) for argument in arguments):  # the message may quote it
+        if any(is_key_text(argument) for argument in arguments):  # The message may quote that argument.
             message = "Bad usage. Key text does not belong among the arguments: put it in TUNNELKIT_KEY."
         if passes_status and words is None:
             message += "\nWrite the command after --, so that its options are not taken for ours."
         place = getattr(getattr(error, "ctx", None), "command_path", None)
-        place = place or (f"tunnelkit {command}" if command in _MODULES else "tunnelkit")
+        place = place or (f"tunnelkit {command}" if command in _COMMANDS else "tunnelkit")
         log.error("%s\nSee `%s --help`.", message, place)
         code = OWN_FAILURE if passes_status else 2
     except tunnelkit.TunnelError as error:
@@ -131,7 +124,7 @@ def main() -> NoReturn:
     except (KeyboardInterrupt, typer.Abort):
         code = 130
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python would complain again at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Otherwise Python would complain again at exit.
         code = 141
     except Exception as error:
         output.report(error, f"Unexpected {type(error).__name__}. This is a bug: run again with -vv, and report it.")

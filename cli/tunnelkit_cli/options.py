@@ -5,70 +5,58 @@ import inspect
 import logging
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
 from tunnelkit.config import values
 from tunnelkit.config.environment import misspelt_variables, variable
 from tunnelkit.config.plan import Plan
-from tunnelkit.config.settings import CHAIN_SETTINGS, LOGIN_SETTINGS, SETTINGS, TRUST_SETTINGS
+from tunnelkit.config.setting import Topic
+from tunnelkit.config.settings import SETTINGS
 from tunnelkit.config.sources import make_plan
 from tunnelkit.errors import SettingsError
-from tunnelkit.model.names import check_tunnel_name
-from tunnelkit_cli import output
+from tunnelkit.named.request import Request
+from tunnelkit_cli import completion, output
+from tunnelkit_cli.arguments import File
 from tunnelkit_cli.help import FILE_AND_LOG
-
-if TYPE_CHECKING:
-    from tunnelkit.service.wanted import TunnelChoice
 
 log = logging.getLogger("tunnelkit.cli")
 
 Gateway = Annotated[
     str,
     typer.Argument(
-        metavar="GATEWAY", help="[user@]host[:port], an ssh_config alias, several with commas, or @NAME from the file."
+        metavar="GATEWAY",
+        autocompletion=completion.gateways,
+        help="[user@]host[:port], an ssh_config alias, several with commas, or @NAME from the file.",
     ),
 ]
 Targets = Annotated[
     list[str] | None,
     typer.Argument(
-        metavar="TARGET", help="[NAME=][[ADDR:]PORT:]HOST:PORT; a socket's path on either side; consul://SERVICE."
+        metavar="TARGET",
+        autocompletion=completion.rest_of_gateway,
+        help="[NAME=][[ADDR:]PORT:]HOST:PORT; a socket's path on either side; consul://SERVICE.",
     ),
 ]
 Local = Annotated[list[str] | None, typer.Option("-L", metavar="[ADDR:]PORT:HOST:PORT", help="A target, as in ssh.")]
-Name = Annotated[str | None, typer.Option("--name", metavar="NAME", help="Name the tunnel; it remembers its ports.")]
-File = Annotated[
-    str | None, typer.Option("-f", "--file", metavar="FILE", help="The tunnelkit.toml.", rich_help_panel=FILE_AND_LOG)
+NewName = Annotated[
+    str | None,
+    typer.Option(
+        "--name", metavar="NAME", autocompletion=completion.names, help="Name the tunnel; it remembers its ports."
+    ),
 ]
-Detach = Annotated[bool, typer.Option("--detach", help="Return once ready, and leave it running in the background.")]
+Detach = Annotated[
+    bool, typer.Option("-d", "--detach", help="Return once ready, and leave it running in the background.")
+]
 Health = Annotated[
     str | None, typer.Option("--health", metavar="[ADDR:]PORT", help="Serve /healthz, /readyz, /status and /metrics.")
 ]
 _Quiet = Annotated[bool, typer.Option("-q", "--quiet", help="Log only errors.", rich_help_panel=FILE_AND_LOG)]
 _LogFormat = Annotated[str | None, typer.Option(metavar="FORMAT", help="text or json.", rich_help_panel=FILE_AND_LOG)]
 
-LISTENER_SETTINGS = (
-    "bind",
-    "allow",
-    "reverse",
-    "socks",
-    "max_connections",
-    "check",
-    "drain",
-    "idle_timeout",
-    "on_demand",
-    "consul_addr",
-)
-"""Those that mean nothing to a command that opens no port."""
-
-_HELP_GROUPS = {
-    "Gateway": CHAIN_SETTINGS,
-    "Login": LOGIN_SETTINGS,
-    "Host keys": TRUST_SETTINGS,
-    "Listeners": LISTENER_SETTINGS,
-}
-"""Every other setting is shown under "The link"."""
+LISTENER_SETTINGS = [name for name, setting in SETTINGS.items() if setting.topic is Topic.LISTENERS]
+"""The settings that mean nothing to a command that opens no port."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -78,19 +66,17 @@ class Flags:
     settings: dict[str, object]
     file: str | None
 
-    def plan(self, gateway: str, targets: Sequence[str] = ()) -> Plan:
-        return make_plan(gateway, targets, self.settings, file=self.file, origin=flag_of)
+    def plan(self, gateway: str) -> Plan:
+        """Return the plan of a gateway or `@NAME` with these options, whatever is running. Raises SettingsError."""
+        return make_plan(gateway, (), self.settings, file=self.file, origin=flag_of)
 
-    def choice(self, gateway: str, uses_forwards: bool = False) -> "TunnelChoice":
-        """For `@NAME`, the running tunnel if it will do. Otherwise, and for any other gateway, a login."""
-        from tunnelkit.service.wanted import FromEntry, TunnelChoice
-
-        name = check_tunnel_name(gateway[1:]) if gateway.startswith("@") else None
-        plan = functools.partial(self.plan, gateway)
-        return TunnelChoice(name, FromEntry(plan, self.file, self.settings, flag_of, uses_forwards), plan)
+    def request(self, gateway: str | None, targets: Sequence[str] = (), name: str | None = None) -> Request:
+        """Return the request for a gateway or `@NAME` with these options."""
+        return Request(gateway, targets, self.settings, self.file, name, flag_of)
 
 
 def flag_of(name: str) -> str:
+    """Return the long flag of a setting."""
     return "--" + name.replace("_", "-")
 
 
@@ -142,7 +128,7 @@ def _option(name: str, short: bool) -> Any:
     setting = SETTINGS[name]
     flag = flag_of(name)
     letter = [setting.short] if short and setting.short else []
-    group = next((title for title, names in _HELP_GROUPS.items() if name in names), "The link")
+    group = setting.topic.value
     if not setting.metavar:
         return Annotated[
             bool | None, typer.Option(*letter, f"{flag}/--no-{flag[2:]}", help=setting.help, rich_help_panel=group)

@@ -16,7 +16,7 @@ import tunnelkit
 from tunnelkit.model.names import NOTICE_LOGGER
 from tunnelkit.model.secrets import printable
 from tunnelkit.model.status import Status
-from tunnelkit.service import logs
+from tunnelkit.named import logs
 from tunnelkit_cli.help import FILE_AND_LOG
 
 log = logging.getLogger("tunnelkit.cli")

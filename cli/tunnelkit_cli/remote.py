@@ -3,8 +3,11 @@
 import typer
 
 from tunnelkit.errors import SettingsError
+from tunnelkit.run.stdio import run_remote
+from tunnelkit.runtime import loops
 from tunnelkit_cli.help import App, TakesCommand
 from tunnelkit_cli.options import LISTENER_SETTINGS, Flags, Gateway, with_flags
+from tunnelkit_cli.terminal import prompter
 
 app = App()
 
@@ -23,11 +26,7 @@ def remote(flags: Flags, context: typer.Context, gateway: Gateway) -> int:
       tunnelkit remote jumpbox -- 'df -h | sort'
       tunnelkit remote jumpbox -A -- git -C app pull
     """
-    from tunnelkit.runtime import loops
-    from tunnelkit.service.remote import run_remote
-    from tunnelkit_cli.terminal import prompter
-
     words = context.obj
     if not words or context.args:
         raise SettingsError("Write the command after --, as in: tunnelkit remote jumpbox -- uptime")
-    return loops.run(run_remote(flags.choice(gateway), words[0] if len(words) == 1 else words, prompter()))
+    return loops.run(run_remote(flags.request(gateway), words[0] if len(words) == 1 else words, prompter()))

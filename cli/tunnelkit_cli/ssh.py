@@ -10,12 +10,13 @@ import typer
 from tunnelkit.config.plan import AsSsh, Plan
 from tunnelkit.config.sources import make_plan
 from tunnelkit.errors import SettingsError
-from tunnelkit.model.names import check_tunnel_name
+from tunnelkit.named.request import Request
+from tunnelkit.ssh.chain import plan_chain
 from tunnelkit.ssh.ssh_config import HostConfig
 from tunnelkit_cli import output
 from tunnelkit_cli.help import App, Command
-from tunnelkit_cli.opening import keep_open
-from tunnelkit_cli.options import Detach, Flags, Health, Name, flag_of, with_flags
+from tunnelkit_cli.open import keep_open
+from tunnelkit_cli.options import Detach, Flags, Health, NewName, flag_of, with_flags
 from tunnelkit_cli.ssh_arguments import SshArguments, read_arguments
 
 log = logging.getLogger("tunnelkit.cli")
@@ -37,7 +38,7 @@ def ssh(
     flags: Flags,
     context: typer.Context,
     detach: Detach = False,
-    name: Name = None,
+    name: NewName = None,
     health: Health = None,
     as_json: output.Json = False,
     version: Annotated[bool, typer.Option("--version", callback=output.print_version, hidden=True)] = False,
@@ -52,18 +53,17 @@ def ssh(
       tunnelkit ssh -D 1080 -C -N box --name proxy
       tunnelkit ssh -M 0 -f -N -R 2222:localhost:22 box
     """
-    from tunnelkit.ssh.chain import plan_chain
-
     arguments: SshArguments = context.obj
     for warning in arguments.warnings:
         log.warning("%s", warning)
     plan = _plan(arguments, flags)
     config = plan_chain(plan, plan.gateway)[-1].config
-    plan = replace(plan, as_ssh=AsSsh(_command(arguments, config)), name=name and check_tunnel_name(name))
+    plan = replace(plan, as_ssh=AsSsh(_command(arguments, config)))
     if config.stdin_null:
         with open(os.devnull) as nothing:
             os.dup2(nothing.fileno(), 0)
-    return keep_open(plan, detach or config.fork_after_authentication, health, as_json)
+    request = Request(plan.gateways, name=name, prepared=plan)
+    return keep_open(request, detach or config.fork_after_authentication, health, as_json)
 
 
 def _plan(arguments: SshArguments, flags: Flags) -> Plan:

@@ -3,13 +3,14 @@
 import sys
 from dataclasses import replace
 
-from tunnelkit.config.plan import Plan
 from tunnelkit.config.settings import SETTINGS
-from tunnelkit.config.sources import make_plan
 from tunnelkit.config.values import is_inline_key
 from tunnelkit.errors import SettingsError
-from tunnelkit.model.names import check_tunnel_name, suggestion
+from tunnelkit.model.names import suggestion
 from tunnelkit.model.secrets import is_key_text, shown
+from tunnelkit.named.detach import detach
+from tunnelkit.named.request import Request
+from tunnelkit.runtime import loops
 from tunnelkit_cli import output
 from tunnelkit_cli.help import App
 from tunnelkit_cli.inputs import parse_json, read_text
@@ -36,19 +37,16 @@ def terraform() -> None:
         query   = { gateway = "jumpbox", target = "consul:8500" }
       }
     """
-    from tunnelkit.runtime import loops
-    from tunnelkit.service.detach import detach
-
     if sys.stdin.isatty():
         raise SettingsError(f"This reads a query from stdin, as in: echo '{_EXAMPLE}' | tunnelkit terraform")
-    plan = plan_for(_read_query())
-    name = next(spec.name for spec in reversed(plan.forwards) if spec.kind == "local")
-    forward = next(forward for forward in loops.run(detach(plan, None)).forwards if forward.name == name)
+    request = request_for(_read_query())
+    (name,) = request.plan().typed
+    forward = next(forward for forward in loops.run(detach(request, None)).forwards if forward.name == name)
     output.print_json({"host": forward.host or "", "port": str(forward.port or ""), "address": forward.address})
 
 
 def _read_query() -> dict[str, object]:
-    """Empty values are left out: that is what an unset Terraform variable gives."""
+    """Return the query on stdin. Empty values are left out: that is what an unset Terraform variable gives."""
     try:
         query = parse_json(read_text("-"))
     except SettingsError as error:
@@ -85,17 +83,15 @@ def _refuse_secret(key: str, value: str) -> None:
     )
 
 
-def plan_for(query: dict[str, object]) -> Plan:
+def request_for(query: dict[str, object]) -> Request:
+    """Return the request of a query, with an idle timeout unless it has one. Raises SettingsError."""
     gateway, target, name, file = (str(query.pop(key, "")) for key in _OWN_KEYS)
     if not gateway or not target:
         raise SettingsError(f"The query has no {'target' if gateway else 'gateway'}. Write it as in {_EXAMPLE}.")
 
-    def make(settings: dict[str, object]) -> Plan:
-        return make_plan(gateway, [target], settings, file=file or None, origin="{} in the query".format)
-
-    plan = make(query)
+    request = Request(gateway, [target], query, file or None, name or None, "{} in the query".format)
+    plan = request.plan()
     if plan.settings.on_demand:
         raise SettingsError("on_demand is not for Terraform: the tunnel would never end. Set it to false in the query.")
-    if "idle_timeout" not in plan.origins:  # no call comes at the end of a run
-        plan = make(query | {"idle_timeout": IDLE_TIMEOUT})
-    return replace(plan, name=check_tunnel_name(name)) if name else plan
+    # Terraform makes no call at the end of a run, so the tunnel has to end itself.
+    return request if "idle_timeout" in plan.origins else replace(request, flags=query | {"idle_timeout": IDLE_TIMEOUT})

@@ -2,15 +2,14 @@
 
 import logging
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from tunnelkit.errors import TunnelError
+from tunnelkit.runtime import loops
+from tunnelkit.ssh.chain import Hop, plan_chains
 from tunnelkit_cli import output
 from tunnelkit_cli.help import App
 from tunnelkit_cli.options import LISTENER_SETTINGS, Flags, Gateway, with_flags
-
-if TYPE_CHECKING:
-    from tunnelkit.ssh.chain import Hop
+from tunnelkit_cli.terminal import prompter
 
 log = logging.getLogger("tunnelkit.cli")
 app = App()
@@ -29,8 +28,6 @@ def trust(flags: Flags, gateway: Gateway, as_json: output.Json = False) -> int:
       tunnelkit trust jumpbox
       tunnelkit trust jumpbox --host-key SHA256:…
     """
-    from tunnelkit.ssh.chain import plan_chains
-
     plan = flags.plan(gateway)
     code = 0
     for chain in plan_chains(plan):
@@ -42,12 +39,10 @@ def trust(flags: Flags, gateway: Gateway, as_json: output.Json = False) -> int:
     return code
 
 
-def _trust(chain: "list[Hop]", as_json: bool) -> None:
-    from tunnelkit.runtime import loops
+def _trust(chain: list[Hop], as_json: bool) -> None:
     from tunnelkit.ssh.dial import DialContext
     from tunnelkit.ssh.gateway import Gateway as SshGateway
     from tunnelkit.ssh.trust.judge import Basis
-    from tunnelkit_cli.terminal import prompter
 
     on_prompt = prompter()
     *jumps, hop = chain

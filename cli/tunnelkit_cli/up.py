@@ -8,17 +8,24 @@ import typer
 
 from tunnelkit.config.environment import health_address, variable
 from tunnelkit.config.file import read_file
-from tunnelkit.config.finding import DEFAULT_FILE, find_file
 from tunnelkit.config.plan import Plan
+from tunnelkit.config.project import DEFAULT_FILE, find_file, real_path
 from tunnelkit.config.sidecar import sidecar_plan
 from tunnelkit.errors import SettingsError, TunnelError
 from tunnelkit.model.addresses import Endpoint
 from tunnelkit.model.status import Status
-from tunnelkit.service import logs
-from tunnelkit_cli import output
+from tunnelkit.named import logs
+from tunnelkit.named.holders import with_holder
+from tunnelkit.named.records import note_failure
+from tunnelkit.named.request import Request
+from tunnelkit.named.state import Identity
+from tunnelkit.runtime import loops
+from tunnelkit.runtime.signals import leave_pid_1_to_an_init
+from tunnelkit_cli import completion, output
 from tunnelkit_cli.help import App
-from tunnelkit_cli.opening import detach_one
+from tunnelkit_cli.open import detach_one
 from tunnelkit_cli.options import Detach, Flags, Health, flag_of, with_flags
+from tunnelkit_cli.terminal import prompter
 
 log = logging.getLogger("tunnelkit.cli")
 app = App()
@@ -28,7 +35,10 @@ app = App()
 @with_flags(level=logging.INFO)
 def up(
     flags: Flags,
-    names: Annotated[list[str] | None, typer.Argument(metavar="NAME", help="Which tunnels; default all.")] = None,
+    names: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="NAME", autocompletion=completion.entries, help="Default: all but `autostart = false`."),
+    ] = None,
     detach: Detach = False,
     health: Health = None,
     as_json: output.Json = False,
@@ -39,22 +49,20 @@ def up(
 
     \b
     Examples:
-      tunnelkit up
-      tunnelkit up staging -f ops/tunnelkit.toml --detach
+      tunnelkit up -d
+      tunnelkit up staging -f ops/tunnelkit.toml
       TUNNELKIT_GATEWAY=jumpbox TUNNELKIT_TARGETS=db:5432 tunnelkit up
     """
-    from tunnelkit.runtime import loops
-    from tunnelkit.service.signals import leave_pid_1_to_an_init
-
-    leave_pid_1_to_an_init()  # early: the kernel drops a signal that PID 1 does not handle
+    leave_pid_1_to_an_init()  # This comes first, because the kernel drops a signal that PID 1 does not handle.
     address = health_address(health)
-    plans = plans_of(flags, names or [], address)
+    requests = requests_of(flags, names or [], address)
+    plans = [_plan(request) for request in requests]  # A mistake in any of them starts nothing.
     several = len(plans) > 1
     output.name_tunnels(several)
     if detach:
         if health is not None:
             raise SettingsError("--health is for tunnels in the foreground. Use `tunnelkit status` with --detach.")
-        return loops.run(_detach_all(plans, as_json))
+        return loops.run(_detach_all(requests, as_json))
 
     def on_ready(status: Status) -> None:
         output.print_ready(status, as_json or _logs_json(), f"{status.name}." if several else "")
@@ -63,41 +71,52 @@ def up(
         else:
             log.info("Ready.")
 
-    from tunnelkit.service.foreground import serve
-    from tunnelkit_cli.terminal import prompter
+    from tunnelkit.named.foreground import serve
 
     return loops.run(serve(plans, on_ready, prompter(), address, is_service=True))
 
 
-def plans_of(flags: Flags, names: list[str], health: Endpoint | None) -> list[Plan]:
-    """A file in this folder comes first, then the environment, and then a file in a parent folder."""
+def requests_of(flags: Flags, names: list[str], health: Endpoint | None) -> list[Request]:
+    """Return what `up` runs. A file in this folder comes first, then the environment, then a parent folder's file."""
     if not (names or flags.file or os.path.exists(DEFAULT_FILE)) and (variable("gateway") or find_file() is None):
-        return [sidecar_plan(flags.settings, flag_of, health)]
+        plan = sidecar_plan(flags.settings, flag_of, health)
+        return [Request(plan.gateways, prepared=plan)]
     if not names and not flags.file and variable("gateway") and variable("targets"):
         log.warning("Using %s. TUNNELKIT_GATEWAY and TUNNELKIT_TARGETS count only with no file.", DEFAULT_FILE)
-    wanted = list(dict.fromkeys(name.removeprefix("@") for name in names))
-    return [flags.plan(f"@{name}") for name in wanted or read_file(flags.file)]
+    entries = read_file(flags.file)
+    wanted = [name.removeprefix("@") for name in names] or [name for name, each in entries.items() if each.autostart]
+    if not wanted:
+        raise SettingsError(f"Every entry has `autostart = false`. Name those to start: {', '.join(entries)}.")
+    read_file(flags.file, [name for name in wanted if name not in entries])  # This refuses a name that is no entry's.
+    return [flags.request(f"@{name}") for name in dict.fromkeys(wanted)]
+
+
+def _plan(request: Request) -> Plan:
+    try:
+        return request.plan()
+    except SettingsError as error:
+        if request.reference is not None:  # `wait` would not find out by itself that a variable was unset here.
+            note_failure(Identity.of(request.reference, real_path(request.file)), error)
+        raise
 
 
 def _logs_json() -> bool:
-    """A container's log is stdout and stderr together, so then the ready line is JSON too."""
+    """Return whether the log is JSON. The ready line then is too, as a container's log mixes the two."""
     return any(isinstance(handler.formatter, logs.JsonFormat) for handler in logging.getLogger("tunnelkit").handlers)
 
 
 def _is_kept_to_loopback(plan: Plan) -> bool:
-    """Whether `bind` is all that keeps other containers out."""
+    """Return whether `bind` is all that keeps other containers out."""
     follows_bind = any(s.kind != "reverse" and not s.listen.host and not s.listen.path for s in plan.forwards)
     return follows_bind and plan.settings.bind in ("127.0.0.1", "::1", "localhost")
 
 
-async def _detach_all(plans: list[Plan], as_json: bool) -> int:
-    from tunnelkit.service.holders import with_holder
-
+async def _detach_all(requests: list[Request], as_json: bool) -> int:
     code = 0
-    for plan in plans:
-        logs.current_tunnel.set(plan.name)
+    for request in requests:
+        logs.current_tunnel.set(request.reference)
         try:
-            await detach_one(plan, as_json, f"{plan.name}." if len(plans) > 1 else "")
+            await detach_one(request, as_json, f"{request.reference}." if len(requests) > 1 else "")
         except TunnelError as error:
             output.report(await with_holder(error))
             code = code or error.exit_code

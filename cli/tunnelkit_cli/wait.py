@@ -1,8 +1,11 @@
 """`tunnelkit wait`. A container's health check runs it again and again, so it loads nothing to do with SSH."""
 
+import http.client
+import logging
 import threading
 import time
 from typing import Annotated
+from urllib.parse import urlsplit
 
 import typer
 
@@ -10,8 +13,11 @@ from tunnelkit.config import values
 from tunnelkit.config.environment import health_address
 from tunnelkit.errors import SettingsError, TunnelError
 from tunnelkit.model.secrets import printable, shown
+from tunnelkit_cli import completion
+from tunnelkit_cli.arguments import File
 from tunnelkit_cli.help import App
 
+log = logging.getLogger("tunnelkit.cli")
 app = App()
 
 _POLL = 0.1
@@ -26,14 +32,17 @@ def wait(
     what: Annotated[
         str | None,
         typer.Argument(
-            metavar="NAME|URL", help="A tunnel, or a health server. Default: TUNNELKIT_HEALTH, or every tunnel."
+            metavar="NAME|URL",
+            autocompletion=completion.names,
+            help="A tunnel, or a health server. Default: TUNNELKIT_HEALTH, or this project's tunnels and your own.",
         ),
     ] = None,
     timeout: Annotated[str, typer.Option(metavar="TIME", help="Give up after this long; 0 looks once.")] = "60s",
-) -> None:
+    file: File = None,
+) -> int:
     """Wait until a tunnel is ready.
 
-    It exits 1, with the reason, if it is not in time.
+    It exits with 1 and the reason if that is not in time. If the tunnel fails, it ends with that failure.
 
     \b
     Examples:
@@ -44,33 +53,44 @@ def wait(
         seconds = values.duration(timeout)
     except ValueError as problem:
         raise SettingsError(f"Bad value {shown(timeout)} for --timeout: {problem}.") from None
-    if what is None and (health := health_address()):
-        what = str(health.diallable)
     if what is not None and not what.strip():
         raise SettingsError("The name or URL to wait for is empty. Is a variable unset?")
-    if what is not None and what.isdigit():  # as in `--health 9090`
+    if what is not None and what.isdigit():  # It is a port, as in `--health 9090`.
         what = f"127.0.0.1:{what}"
+    if what is None:
+        url = str(health.diallable) if (health := health_address()) else None
+    else:
+        url = what if ":" in what else None
+    # A server that was named may be anywhere. That of TUNNELKIT_HEALTH is this machine's, with its tunnels' records.
+    is_local = not (what and url)
+    tunnels = None
     deadline = time.monotonic() + seconds
     while True:
         patience = min(max(deadline - time.monotonic(), _LEAST_PATIENCE), _MOST_PATIENCE)
-        reason = _ask_server(what, patience) if what and ":" in what else _ask_tunnels(what)
+        reason = _ask_server(url, patience) if url else None
+        if is_local and (reason or not url):
+            from tunnelkit_cli.awaited import Awaited
+
+            tunnels = tunnels or Awaited(what, file)
+            own_reason = tunnels.why_not_ready()
+            if failure := tunnels.failure():
+                log.error("The tunnel %s has failed. %s", failure.name, failure.reason)
+                return failure.exit_code
+            reason = reason or own_reason
         if reason is None:
-            return
+            return 0
         if time.monotonic() >= deadline:
             raise TunnelError(f"Not ready after {seconds:g} s. {reason}" if seconds else f"Not ready. {reason}")
         time.sleep(_POLL)
 
 
 def _ask_server(url: str, patience: float) -> str | None:
-    """Why the server is not ready, or None. No proxy is used and no redirect followed."""
-    import http.client
-    from urllib.parse import urlsplit
-
+    """Return why the server is not ready, or None. No proxy is used and no redirect followed."""
     try:
         parts = urlsplit(url if "://" in url else f"http://{url}")
         kinds = {"http": (http.client.HTTPConnection, 80), "https": (http.client.HTTPSConnection, 443)}
         kind, usual_port = kinds[parts.scheme]
-        host = parts.hostname or ("" if "://" in url else "127.0.0.1")  # `:9090` is as in --health
+        host = parts.hostname or ("" if "://" in url else "127.0.0.1")  # `:9090` is as in --health.
         if not host or parts.port == 0:
             raise ValueError
         connection = kind(host, parts.port or usual_port, timeout=patience)
@@ -103,18 +123,3 @@ def _ask_server(url: str, patience: float) -> str | None:
     asking.start()
     asking.join(patience)
     return answers[0] if answers else silent("timed out")
-
-
-def _ask_tunnels(name: str | None) -> str | None:
-    from tunnelkit.runtime import loops
-    from tunnelkit.service import running
-
-    try:
-        tunnels = [loops.run(running.status(name.removeprefix("@")))] if name else loops.run(running.statuses())
-    except SettingsError:
-        raise
-    except TunnelError as error:  # it may be about to start
-        return str(error)
-    if not tunnels:
-        return "No named tunnel is running, and TUNNELKIT_HEALTH is not set."
-    return next((f"{tunnel.name}: {tunnel.reason}" for tunnel in tunnels if not tunnel.ready), None)

@@ -12,7 +12,7 @@ from tests.lab.programs import ROOT
 from tests.lab.sshd import make_key, public
 from tests.lab.waiting import free_port
 from tunnelkit.config.sources import make_plan
-from tunnelkit.service.doctor import Doctor
+from tunnelkit.doctor.hops import Doctor
 
 
 def test_the_command_in_the_error_trusts_each_hop_in_turn(sshd, make_sshd, home):

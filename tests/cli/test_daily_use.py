@@ -26,7 +26,7 @@ def steps(done):
     return [(step["step"], step["ok"]) for step in json.loads(done.stdout)["steps"]]
 
 
-def test_a_port_that_a_tunnel_of_ours_holds_is_said_to_be_ours(sshd, echo, write_file, cli):
+def test_a_port_that_a_tunnel_of_ours_holds_is_said_to_be_ours(sshd, echo, write_file, cli, home):
     port, closed = free_port(), f"127.0.0.1:{free_port()}"
     write_file(staging={"targets": [f"db={port}:{echo.address}", closed]}, other={"targets": [f"{port}:a:1"]})
     cli("up", "staging", "--detach")
@@ -45,7 +45,7 @@ def test_a_port_that_a_tunnel_of_ours_holds_is_said_to_be_ours(sshd, echo, write
         ["run", "@other", "--", "true"],
         ["add", "staging", f"{port}:a:1"],
     ):
-        assert "in use by your tunnel staging, for db" in cli(*arguments).stderr
+        assert f"in use by your tunnel staging of {home}/tunnelkit.toml, for db" in cli(*arguments).stderr
 
 
 def test_doctor_goes_on_after_a_bad_target_and_reads_the_sidecars_environment(sshd, echo, cli, monkeypatch):

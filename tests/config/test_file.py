@@ -82,9 +82,9 @@ def test_an_empty_variable_does_not_switch_a_pin_off(read, monkeypatch):
 
 def test_only_the_tunnels_in_use_need_their_variables(write):
     path = write(DB + "[tunnels.other]\ngateway = '${UNSET}'\ntargets = ['${UNSET}:1']")
-    assert list(read_file(path, ["db"])) == ["db"]
+    assert read_file(path, ["db"])["db"].gateways
     with pytest.raises(SettingsError, match=r"gateway in \[tunnels.other\].*UNSET"):
-        read_file(path)
+        read_file(path, ["db", "other"])
 
 
 @pytest.mark.parametrize(

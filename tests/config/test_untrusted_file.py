@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.lab.command import tunnelkit
-from tunnelkit.config import file
+from tunnelkit.config import document, file
 from tunnelkit.errors import SettingsError
 
 STRANGER = 54321
@@ -38,7 +38,7 @@ def test_no_stranger_has_a_say_in_a_file_that_was_found(project, monkeypatch, pa
     os.lchown(project / part, STRANGER, -1)
     with pytest.raises(SettingsError, match=r"not known to be your own file or root's.* -f "):
         file.read_file(None)
-    assert file.entry_names() == []
+    assert document.entry_names() == []
     monkeypatch.setattr(os, "geteuid", lambda: STRANGER)  # To that user, every part is their own or root's.
     assert list(file.read_file(None)) == ["db"]
 
@@ -57,7 +57,7 @@ def test_the_command_runs_a_strangers_file_only_if_it_is_named(project):
 @needs_root
 def test_a_file_that_appears_after_the_search_is_checked_too(project, monkeypatch):
     os.chown(project / "real/file", STRANGER, -1)
-    monkeypatch.setattr(file, "find_file", lambda given: None)
+    monkeypatch.setattr(document, "find_file", lambda given: None)
     with pytest.raises(SettingsError, match="not known to be your own"):
         file.read_file(None)
 
@@ -104,6 +104,6 @@ def test_only_dots_outside_strings_and_comments_count(quote, content):
         tomllib.loads(text)
     except tomllib.TOMLDecodeError:
         return
-    file.check_cost(text, "f")
+    document.check_cost(text, "f")
     with pytest.raises(SettingsError, match="dotted parts"):
-        file.check_cost(text + "b." * 16 + "b = 1", "f")
+        document.check_cost(text + "b." * 16 + "b = 1", "f")

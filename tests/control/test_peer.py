@@ -20,9 +20,9 @@ async def pair():
             hanging.add(task := asyncio.current_task())
             task.add_done_callback(hanging.discard)
             await asyncio.Event().wait()
-        return {"echo": lambda: args, "large": lambda: bytes(2000)}[name]()
+        return {"echo": lambda: args, "large": lambda: " " * 2000}[name]()
 
-    peers = [await Peer.over(sock, answer) for sock in socket.socketpair()]
+    peers = [Peer(sock, answer) for sock in socket.socketpair()]
     yield *peers, hanging
     for each in peers:
         each.close()
@@ -30,7 +30,7 @@ async def pair():
 
 
 async def test_values_travel_both_ways(pair):
-    values = [b"\0\xff", "\udc80é", Event("up", "text"), {"refused": 1}, None]
+    values = ["\udc80é", Event("up", "text"), {"refused": 1}, None]
     assert await pair[0].ask("echo", *values) == await pair[1].ask("echo", *values) == values
 
 

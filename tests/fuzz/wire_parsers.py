@@ -15,7 +15,7 @@ from pathlib import Path
 
 def check_health(data):
     """No answer only while there is room for more; else one well-formed response, which later bytes do not change."""
-    from tunnelkit.service import health
+    from tunnelkit.health import server as health
 
     response = health.respond(data, list)
     if response is None:

@@ -8,15 +8,30 @@ import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 
 import pytest
 
 from tests.lab.processes import started_with
-from tunnelkit.config.sources import make_plan
-from tunnelkit.service import signals
-from tunnelkit.service.detach import detach
+from tunnelkit.named import registry
+from tunnelkit.named.detach import detach
+from tunnelkit.named.identity import identify
+from tunnelkit.named.request import Request
+from tunnelkit.named.state import StateFiles
+from tunnelkit.runtime import signals
 from tunnelkit_cli.main import main
+
+
+def files_of(name):
+    """The state files of the tunnel that a name means in the current folder."""
+    return StateFiles(identify(name, None))
+
+
+async def status_of(name):
+    return await registry.status(identify(name, None))
+
+
+async def close_tunnel(name):
+    await registry.close(identify(name, None))
 
 
 @pytest.fixture(autouse=True)
@@ -24,7 +39,7 @@ def own_folder(home, monkeypatch):
     """Work in the scratch HOME, and leave no tunnel running."""
     monkeypatch.chdir(home)
     yield
-    for pid in started_with(home, "tunnelkit.service.background"):
+    for pid in started_with(home, "tunnelkit.named.background"):
         with contextlib.suppress(ProcessLookupError):
             os.kill(pid, signal.SIGKILL)
 
@@ -58,8 +73,10 @@ def background(sshd, echo):
     """What `open --detach --name NAME` does, without the cost of starting the command. Await it."""
 
     def start(name="db", *targets, gateway=None, **settings):
-        request = make_plan(gateway or sshd.address, targets or [f"db={echo.address}"], sshd.settings | settings)
-        return detach(replace(request, name=name), None)
+        request = Request(
+            gateway or sshd.address, targets or [f"db={echo.address}"], sshd.settings | settings, name=name
+        )
+        return detach(request, None)
 
     return start
 

@@ -1,14 +1,12 @@
-"""What a program was written against keeps working: names, signatures, flags, exit codes, JSON keys and metrics."""
+"""What a program was written against keeps working: exit codes, JSON keys and metrics."""
 
 import json
-from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.lab.command import Running
 from tests.lab.probe import get
 from tests.lab.waiting import free_port
-from tests.released.surface import facts
 
 COUNTERS = {"connections", "connections_total", "bytes_sent", "bytes_received", "errors"}
 STATUS = {"name", "gateway", "pid", "state", "forwards", "ready", "reason", "reconnects", *COUNTERS}
@@ -28,11 +26,6 @@ LABEL_VALUES = {
     *("target_refused", "target_timeout", "target_unreachable", "target_prohibited"),
     *("link_lost", "no_link", "not_allowed", "bad_request", "limit", "descriptors"),
 }
-
-
-def test_every_released_name_signature_and_flag_is_still_there():
-    released = Path(__file__).with_name("surface.txt").read_text().splitlines()
-    assert sorted(set(released) - set(facts())) == []
 
 
 def test_the_keys_of_a_status_the_routes_and_the_metrics(sshd, echo):

@@ -94,7 +94,7 @@ def test_it_is_not_root_and_turns_on_health_alone(image, container):
 
 def test_all_that_it_loads_is_compiled(container):
     script = (
-        "import os, sys, tunnelkit.service.foreground, tunnelkit.service.health, tunnelkit_cli.up, http.client;"
+        "import os, sys, tunnelkit.named.foreground, tunnelkit.health.server, tunnelkit_cli.up, http.client;"
         "specs = [getattr(module, '__spec__', None) for module in list(sys.modules.values())];"
         "print([spec.name for spec in specs if spec and spec.cached and not os.path.exists(spec.cached)])"
     )

@@ -15,7 +15,7 @@ from tests.lab.programs import ROOT, need
 from tests.lab.target import web
 from tests.lab.waiting import PATIENCE, free_port, until
 from tests.sidecar.compose import config, image, read_yaml
-from tunnelkit.service import metrics
+from tunnelkit.health import metrics
 
 SIDECAR, CI = ((ROOT / "docs" / name).read_text() for name in ("sidecar.md", "ci.md"))
 

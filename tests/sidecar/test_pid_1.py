@@ -13,7 +13,7 @@ from tests.lab.waiting import PATIENCE, free_port, until
 from tests.sidecar.namespaces import Pid1, need_namespaces
 from tests.sidecar.story import variables
 
-INIT = "from tunnelkit.service.signals import leave_pid_1_to_an_init as init; import os, signal, sys; "
+INIT = "from tunnelkit.runtime.signals import leave_pid_1_to_an_init as init; import os, signal, sys; "
 
 
 @pytest.fixture(autouse=True)

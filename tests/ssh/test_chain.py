@@ -15,6 +15,7 @@ from tests.lab.sshd import make_key, public
 from tests.lab.target import deaf, exchange
 from tests.lab.waiting import free_port, until
 from tunnelkit import AuthError, GatewayError, SettingsError, Tunnel, UnknownHostKeyError
+from tunnelkit.control.local import LocalHandle
 
 NAMES = ("first", "second", "gateway")
 RELAY = """
@@ -123,7 +124,7 @@ def test_local_forward_is_used_only_without_a_target(sshd, echo):
 async def test_algorithms_and_compression_are_honoured(sshd):
     options = ["Ciphers=unheard-of,aes256-ctr", "MACs=hmac-sha2-512", "Compression=yes"]
     async with started(sshd.address, ssh_option=options, **sshd.settings) as engine:
-        assert (await Tunnel(engine).remote("cat", input="text")).stdout == b"text"
+        assert (await Tunnel(LocalHandle(engine)).remote("cat", input="text")).stdout == b"text"
         chosen = map(engine.pool.links[0].connection.get_extra_info, ("send_cipher", "send_mac", "send_compression"))
         assert list(chosen) == ["aes256-ctr", "hmac-sha2-512", "zlib@openssh.com"]
 

@@ -26,7 +26,7 @@ resource "terraform_data" "fetch" {
 
 
 def background(home):
-    return started_with(home, "tunnelkit.service.background")
+    return started_with(home, "tunnelkit.named.background")
 
 
 @pytest.fixture(autouse=True)
@@ -152,9 +152,9 @@ def test_a_named_tunnel_takes_settings_as_strings_and_ends_itself(echo, home):
 
 def test_the_idle_hour_is_only_a_default(monkeypatch):
     query = {"gateway": "jumpbox", "target": "consul:8500"}
-    assert terraform.plan_for(dict(query)).settings.idle_timeout == 3600
+    assert terraform.request_for(dict(query)).plan().settings.idle_timeout == 3600
     monkeypatch.setenv("TUNNELKIT_IDLE_TIMEOUT", "5m")
-    assert terraform.plan_for(dict(query)).settings.idle_timeout == 300
+    assert terraform.request_for(dict(query)).plan().settings.idle_timeout == 300
 
 
 def test_bad_queries_are_refused_and_secrets_are_not_repeated(sshd, echo, home):

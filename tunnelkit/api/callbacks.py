@@ -12,7 +12,7 @@ log = logging.getLogger(__name__)
 
 MAX_QUEUED_EVENTS = 10_000
 _PATIENCE = 0.3
-"""How long opening and closing wait for the handler. It may itself be waiting for them."""
+"""How long opening and closing wait for the handler. It is short, as the handler may itself be waiting for them."""
 
 
 class EventThread:
@@ -25,6 +25,7 @@ class EventThread:
         self._thread.start()
 
     def put(self, event: Event) -> None:
+        """Queue an event. It is dropped if the handler is MAX_QUEUED_EVENTS behind."""
         if self._queue.qsize() < MAX_QUEUED_EVENTS:
             self._queue.put(event)
 
@@ -35,6 +36,7 @@ class EventThread:
         reached.wait(_PATIENCE)
 
     def stop(self) -> None:
+        """End the thread after the events so far, and give it a moment for them."""
         self._queue.put(None)
         if threading.current_thread() is not self._thread:
             self._thread.join(_PATIENCE)

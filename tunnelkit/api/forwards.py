@@ -1,12 +1,22 @@
 """How a program finds its way to a forward: the members that async and blocking tunnels share."""
 
+import contextlib
 from collections.abc import Mapping
 from types import MappingProxyType
-from typing import Generic, TypeVar
+from typing import Generic, TypeVar, get_args
 
+from tunnelkit.config.plan import Plan
 from tunnelkit.errors import SettingsError
-from tunnelkit.model.addresses import Endpoint
+from tunnelkit.model.addresses import Endpoint, ForwardKind, ForwardSpec, parse_forward, parse_target
 from tunnelkit.model.status import ForwardStatus, listener_of, url_of
+from tunnelkit.run.variables import shared, variables
+
+
+def spec_of(target: str, kind: ForwardKind) -> ForwardSpec:
+    """Parse the arguments of a tunnel's `forward`. Raises SettingsError."""
+    if kind not in get_args(ForwardKind):
+        raise SettingsError("The kind of a forward is 'local', 'reverse' or 'socks'.")
+    return parse_forward(target, kind)
 
 
 class Addressed:
@@ -14,8 +24,12 @@ class Addressed:
 
     def __init__(self, status: ForwardStatus) -> None:
         self.name = status.name
+        """The name that was given as `NAME=`, or made from the target."""
         self.kind = status.kind
+        """`local`, `reverse` or `socks`."""
         self.target = status.target
+        """Where the forward leads, or None for a proxy, whose clients choose."""
+        self._status = status
         self._listen = listener_of(status)
 
     def __repr__(self) -> str:
@@ -33,6 +47,7 @@ class Addressed:
 
     @property
     def port(self) -> int:
+        """The port. For a unix socket this raises SettingsError, as do `host` and `url`."""
         return self._tcp().port
 
     @property
@@ -50,7 +65,7 @@ F = TypeVar("F", bound=Addressed)
 
 
 class NoSuchForward(SettingsError, KeyError):
-    """A tunnel has no forward of that name."""
+    """A tunnel has no forward of that name, nor exactly one that leads to that target."""
 
     __str__ = SettingsError.__str__  # KeyError would put the message in quotes.
 
@@ -58,6 +73,7 @@ class NoSuchForward(SettingsError, KeyError):
 class HasForwards(Generic[F]):
     """A tunnel's forwards by name, and the address of the only one."""
 
+    _plan: Plan
     _forwards: dict[str, F]
 
     @property
@@ -65,30 +81,53 @@ class HasForwards(Generic[F]):
         """The forwards by name, in the order that they were added."""
         return MappingProxyType(self._forwards)
 
-    def __getitem__(self, name: str) -> F:
-        if name not in self._forwards:
-            raise NoSuchForward(f"No forward is named {name!r}. There are: {', '.join(self._forwards) or 'none'}.")
-        return self._forwards[name]
+    @property
+    def environ(self) -> dict[str, str]:
+        """The variables that `tunnelkit env` prints: TUNNEL_<NAME>_PORT and its kin, and the entry's `env` table.
 
-    def __contains__(self, name: object) -> bool:
-        return name in self._forwards
+        The table is read from the file each time. Raises SettingsError if that fails.
+        """
+        return variables(self._plan, shared(each._status for each in self._forwards.values()))  # noqa: SLF001
+
+    def __getitem__(self, key: str) -> F:
+        """Return the forward of this name, or the only one with this target. The error is also a KeyError."""
+        found = self._find(key)
+        if len(found) > 1:
+            raise NoSuchForward(f"Several forwards lead to {key}: {', '.join(each.name for each in found)}. Name one.")
+        if not found:
+            raise NoSuchForward(f"No forward is named {key!r}. There are: {', '.join(self._forwards) or 'none'}.")
+        return found[0]
+
+    def __contains__(self, key: object) -> bool:
+        return isinstance(key, str) and len(self._find(key)) == 1
 
     @property
     def address(self) -> str:
-        """That of the only forward. With none or several, this and `host`, `port` and `url` raise SettingsError."""
+        """The address of the only forward. With none or several it raises SettingsError, as `port` and the rest do."""
         return self._only().address
 
     @property
     def host(self) -> str:
+        """The `host` of the only forward."""
         return self._only().host
 
     @property
     def port(self) -> int:
+        """The `port` of the only forward."""
         return self._only().port
 
     @property
     def url(self) -> str:
+        """The `url` of the only forward."""
         return self._only().url
+
+    def _find(self, key: str) -> list[F]:
+        if key in self._forwards:
+            return [self._forwards[key]]
+        with contextlib.suppress(SettingsError):
+            target = str(parse_target(key))
+            return [each for each in self._forwards.values() if each.kind == "local" and each.target == target]
+        return []
 
     def _only(self) -> F:
         forwards = list(self._forwards.values())

@@ -10,13 +10,17 @@ from tunnelkit.config.settings import TunnelSettings
 
 
 class Source(StrEnum):
-    """Where a setting can be written. `sources.py` gives their order."""
+    """Where a setting can be written, from the source that wins to the one that loses."""
 
     ARGUMENT = "argument"
     MODEL = "model"
     ENTRY = "entry"
     ENVIRONMENT = "environment"
     DEFAULTS = "defaults"
+
+    def beats(self, other: "Source") -> bool:
+        """Return whether a value from this source wins over one from the `other`."""
+        return list(Source).index(self) < list(Source).index(other)
 
 
 class Origin(NamedTuple):
@@ -39,7 +43,10 @@ Layer = dict[str, Choice]
 
 
 def parse_layer(given: Mapping[str, object], source: Source, describe: Callable[[str], str], folder: str = "") -> Layer:
-    """Check one source's values. `describe` says where a name was written. Raises SettingsError."""
+    """Check one source's values, and return those that are set. Raises SettingsError.
+
+    `describe` says where the setting of a name was written, and `folder` is what paths are relative to.
+    """
     checked = TunnelSettings.model_validate(given, context=Place(describe, folder))
     return {
         name: Choice(value, Origin(source, describe(name)), folder)

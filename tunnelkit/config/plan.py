@@ -1,12 +1,12 @@
 """The plan of a tunnel: everything that says which tunnel is wanted, gathered from all sources and checked."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any, NotRequired, Self, TypedDict
+from typing import Any, NamedTuple, Self, get_args
 
 from tunnelkit.config.layers import Origin, Source
 from tunnelkit.config.setting import revealed
-from tunnelkit.config.settings import SETTINGS, TunnelSettings
+from tunnelkit.config.settings import TunnelSettings
 from tunnelkit.model.addresses import (
     SERVICE_SCHEME,
     Endpoint,
@@ -15,6 +15,7 @@ from tunnelkit.model.addresses import (
     PrivateProxy,
     Service,
     Target,
+    named,
     parse_gateway,
     parse_target,
 )
@@ -22,46 +23,13 @@ from tunnelkit.model.secrets import masked_address
 
 NO_FORWARDS = "ClearAllForwardings=yes"
 ONE_ATTEMPT = "ConnectionAttempts=1"
+CONSUL_PREFIX = "CONSUL_"
 
-_IN_THE_FILE = (Source.ENTRY, Source.DEFAULTS)
+_CONSUL_SCOPE = ("CONSUL_DATACENTER", "CONSUL_NAMESPACE", "CONSUL_PARTITION")
 _BELOW_AN_ADDRESS = (Source.ENVIRONMENT, Source.DEFAULTS)
-# Secrets only open a login, which has already happened; `reverse` and `socks` are compared as forwards.
-_NOT_COMPARED = ("password", "key_passphrase", "reverse", "socks")
 
-
-class EndpointJson(TypedDict):
-    """An Endpoint within a PlanJson. A Service is its URL in `host`, which no older release takes for a host."""
-
-    host: str
-    port: int
-    path: str
-
-
-class ForwardJson(TypedDict):
-    """A ForwardSpec within a PlanJson."""
-
-    kind: ForwardKind
-    listen: EndpointJson
-    target: EndpointJson | None
-    name: str
-    listen_given: bool
-    private: NotRequired[dict[str, Any]]
-
-
-class PlanJson(TypedDict):
-    """A plan as other releases read it, and as derived names are made from it. Only optional keys may be added."""
-
-    gateway: str
-    forwards: list[ForwardJson]
-    settings: dict[str, object]
-    name: str | None
-    gateways: NotRequired[list[str]]
-    file: NotRequired[str | None]
-    entry: NotRequired[str | None]
-    typed: NotRequired[list[str]]
-    has_env: NotRequired[bool]
-    origins: NotRequired[dict[str, tuple[str, str]]]
-    as_ssh: NotRequired[dict[str, str | None]]
+PlanJson = dict[str, Any]
+"""A plan on its way to another tunnelkit process of the same release. It holds the secrets."""
 
 
 @dataclass(frozen=True)
@@ -69,7 +37,14 @@ class AsSsh:
     """Marks the plan of an ssh command line, whose forwards mean what they do to ssh."""
 
     command: str | None = None
-    """It is run on the gateway, and the tunnel ends with it."""
+    """A command that is run on the gateway. The tunnel ends with it."""
+
+
+class Resolved(NamedTuple):
+    """Digests of what ssh_config has made of a plan: of the hops to its gateways, and of its forwards."""
+
+    hops: str
+    forwards: str
 
 
 @dataclass(frozen=True)
@@ -83,17 +58,20 @@ class Plan:
     """Where each setting that was given came from."""
     name: str | None = None
     file: str | None = None
-    """The real path of the tunnelkit.toml that it is an entry of."""
+    """The real path of the tunnelkit.toml that the plan is an entry of."""
     as_ssh: AsSsh | None = None
     entry: str | None = None
-    """Its name in that file. The tunnel may have been given another."""
+    """The name of that entry. The tunnel may have been given another."""
     typed: tuple[str, ...] = ()
-    """The names of the forwards that were typed after `@NAME`, and so are not the entry's."""
-    has_env: bool = False
-    """Whether the entry has an `env` table. Its values are read by whoever uses them."""
+    """The names of the forwards that were typed after the gateway or `@NAME`, and so are not the entry's."""
+    variables: Mapping[str, str] = field(default_factory=dict, repr=False)
+    """The variables that the entry used, and Consul's, as they were when the plan was made. They may hold secrets."""
+    resolved: Resolved | None = None
+    """None until ssh_config has been read for the plan."""
 
     @property
     def gateway(self) -> str:
+        """The gateways as they were typed, joined by commas."""
         return ",".join(self.gateways)
 
     @property
@@ -102,12 +80,27 @@ class Plan:
         return ",".join(map(masked_address, self.gateways))
 
     @property
-    def overridden(self) -> list[str]:
-        """The settings that came from how the tunnel was started, and not from its file."""
-        return [name for name, origin in self.origins.items() if origin.source not in _IN_THE_FILE]
+    def project(self) -> str | None:
+        """The path of the project that the tunnel belongs to. An entry that runs under another name has none."""
+        return self.file if self.name == self.entry else None
+
+    @property
+    def follows_consul(self) -> bool:
+        """Whether any forward has a `consul://` target."""
+        return any(isinstance(spec.target, Service) for spec in self.forwards)
+
+    @property
+    def consul_place(self) -> dict[str, str]:
+        """Those of Consul's variables that are set, and that decide which instances a `consul://` target leads to."""
+        names = _CONSUL_SCOPE if self.settings.consul_addr else ("CONSUL_HTTP_ADDR", *_CONSUL_SCOPE)
+        return {name: value for name in names if (value := self.variables.get(name, "").strip())}
+
+    def other_consul_place(self, other: "Plan") -> list[str]:
+        """Return the names of the variables in which the two plans' `consul_place` differs."""
+        return sorted({name for name, _ in self.consul_place.items() ^ other.consul_place.items()})
 
     def through(self, gateway: str) -> Self:
-        """The plan with only this gateway. A user or port in its address beats the environment and `[defaults]`."""
+        """Return the plan with only this gateway, whose own user or port beats the environment and `[defaults]`."""
         address = parse_gateway(gateway)
         typed = {
             name: value
@@ -118,81 +111,72 @@ class Plan:
         return replace(self.with_settings(**typed), gateways=(gateway,), origins=origins)
 
     def with_settings(self, **changes: object) -> Self:
-        """The values are not checked, so they must be as a parser would give them."""
+        """Return the plan with these settings. They are not checked, so they must be as a parser would give them."""
         return replace(self, settings=self.settings.model_copy(update=changes))
 
     def without_forwards(self) -> Self:
-        """The same link, dialled at once, with no listener at all: not even those of ssh_config."""
+        """Return the plan of the same link, dialled at once, with no listener at all: not even those of ssh_config."""
         options = (NO_FORWARDS, *self.settings.ssh_option)
         return replace(self.with_settings(ssh_option=options, on_demand=False), forwards=())
 
-    def differences(self, other: "Plan") -> list[str]:
-        """What would make `other` a different tunnel."""
-        parts = [name for name in ("gateway", "forwards", "as_ssh") if getattr(self, name) != getattr(other, name)]
-        settings = [name for name, value in self.settings if value != getattr(other.settings, name)]
-        return parts + [name for name in settings if name not in _NOT_COMPARED]
+    def taking(self, names: Collection[str], other: "Plan") -> Self:
+        """Return the plan with the settings of these `names`, and their origins, as the `other` plan has them."""
+        origins = {name: origin for name, origin in self.origins.items() if name not in names}
+        origins |= {name: origin for name, origin in other.origins.items() if name in names}
+        # The settings `reverse` and `socks` are named after the kind of forward that they give.
+        forwards = [spec for spec in self.forwards if spec.kind not in names]
+        forwards += [spec for spec in other.forwards if spec.kind in names]
+        forwards.sort(key=lambda spec: get_args(ForwardKind).index(spec.kind))
+        plan = self.with_settings(**{name: getattr(other.settings, name) for name in names})
+        return replace(plan, origins=origins, forwards=tuple(named(forwards)))
 
     def to_json(self) -> PlanJson:
-        """For another tunnelkit process. It holds the secrets."""
-        data: PlanJson = {
-            "gateway": self.gateway,
+        """Return the plan for another tunnelkit process."""
+        return vars(self) | {
             "forwards": [forward_to_json(spec) for spec in self.forwards],
             "settings": {name: revealed(value) for name, value in self.settings},
-            "name": self.name,
-            "file": self.file,
-            "entry": self.entry,
-            "typed": list(self.typed),
-            "has_env": self.has_env,
-            "origins": {name: (origin.source, origin.text) for name, origin in self.origins.items()},
+            "as_ssh": self.as_ssh and asdict(self.as_ssh),
         }
-        if len(self.gateways) > 1:
-            data["gateways"] = list(self.gateways)
-        if self.as_ssh is not None:
-            data["as_ssh"] = asdict(self.as_ssh)
-        return data
 
     @classmethod
     def from_json(cls, data: PlanJson) -> Self:
-        """Settings that only a later release knows are left out."""
-        known = {name: value for name, value in data["settings"].items() if name in SETTINGS}
-        return cls(
-            gateways=tuple(data.get("gateways") or [data["gateway"]]),
-            forwards=tuple(map(forward_from_json, data["forwards"])),
-            settings=TunnelSettings.model_validate(known),
-            origins={name: Origin(Source(source), text) for name, (source, text) in data.get("origins", {}).items()},
-            name=data["name"],
-            file=data.get("file"),
-            entry=data.get("entry"),
-            typed=tuple(data.get("typed", ())),
-            has_env=data.get("has_env", False),
-            as_ssh=AsSsh(data["as_ssh"]["command"]) if "as_ssh" in data else None,
-        )
+        """The inverse of `to_json`."""
+        parsed: PlanJson = {
+            "gateways": tuple(data["gateways"]),
+            "forwards": tuple(map(forward_from_json, data["forwards"])),
+            "settings": TunnelSettings.model_validate(data["settings"]),
+            "origins": {name: Origin(Source(source), text) for name, (source, text) in data["origins"].items()},
+            "as_ssh": data["as_ssh"] and AsSsh(**data["as_ssh"]),
+            "typed": tuple(data["typed"]),
+            "resolved": data["resolved"] and Resolved(*data["resolved"]),
+        }
+        return cls(**data | parsed)
 
 
-def forward_to_json(spec: ForwardSpec) -> ForwardJson:
-    data: ForwardJson = {
+def forward_to_json(spec: ForwardSpec) -> dict[str, Any]:
+    """Return a forward as JSON. Derived names are made from this, so the keys of a typed forward never change."""
+    return {
         "kind": spec.kind,
         "listen": _endpoint_json(spec.listen),
         "target": None if spec.target is None else _endpoint_json(spec.target),
         "name": spec.name,
         "listen_given": spec.listen_given,
+        **({} if spec.private is None else {"private": asdict(spec.private)}),
     }
-    if spec.private is not None:
-        data["private"] = asdict(spec.private)
-    return data
 
 
-def _endpoint_json(endpoint: Target) -> EndpointJson:
-    if isinstance(endpoint, Service):
-        endpoint = Endpoint(str(endpoint))
-    return {"host": endpoint.host, "port": endpoint.port, "path": endpoint.path}
-
-
-def forward_from_json(data: ForwardJson) -> ForwardSpec:
+def forward_from_json(data: dict[str, Any]) -> ForwardSpec:
+    """The inverse of `forward_to_json`."""
     target = None if data["target"] is None else _target_from(data["target"])
     private = PrivateProxy(**data["private"]) if "private" in data else None
     return ForwardSpec(data["kind"], Endpoint(**data["listen"]), target, data["name"], data["listen_given"], private)
 
 
-def _target_from(data: EndpointJson) -> Target:
+def _endpoint_json(target: Target) -> dict[str, Any]:
+    """A service travels as an endpoint whose host is its URL."""
+    endpoint = Endpoint(str(target)) if isinstance(target, Service) else target
+    return {"host": endpoint.host, "port": endpoint.port, "path": endpoint.path}
+
+
+def _target_from(data: dict[str, Any]) -> Target:
     return parse_target(data["host"]) if data["host"].startswith(SERVICE_SCHEME) else Endpoint(**data)

@@ -1,7 +1,8 @@
-"""How one field of TunnelSettings is read and shown."""
+"""What one field of TunnelSettings declares: how it is read and shown, what it decides, and whether it can change."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
+from enum import Enum, StrEnum, auto
 
 from pydantic import GetCoreSchemaHandler, SecretBytes, SecretStr, ValidationInfo
 from pydantic_core import CoreSchema, core_schema
@@ -11,29 +12,66 @@ from tunnelkit.model.addresses import local_path
 from tunnelkit.model.secrets import shown
 
 
+class Decides(Enum):
+    """What a setting decides. That says what happens if a command asks for another value than a running tunnel has."""
+
+    DESTINATION = auto()
+    """Where bytes go. The tunnel is not used."""
+    ACCESS = auto()
+    """Who can use the tunnel's ports. Those ports are not used."""
+    LOGIN = auto()
+    """How the link is made and trusted. The command logs in by itself."""
+    TUNING = auto()
+    """Nothing that is worth a login. The running tunnel's value applies."""
+
+
+class Reload(Enum):
+    """Whether `reload` can give a running tunnel a new value of a setting."""
+
+    AT_ONCE = auto()
+    WITH_NEW_LINK = auto()
+    NEVER = auto()
+    """The value is built into the engine as it starts, so a new one takes a restart."""
+
+
+class Topic(StrEnum):
+    """The heading under which `--help` lists a setting."""
+
+    GATEWAY = "Gateway"
+    LOGIN = "Login"
+    HOST_KEYS = "Host keys"
+    LISTENERS = "Listeners"
+    """These mean nothing to a command that opens no port."""
+    LINK = "The link"
+
+
 @dataclass(frozen=True)
 class Place:
-    """Where some values were written. It is the context of their validation."""
+    """Where some values were written. It is the context in which pydantic validates them."""
 
     describe: Callable[[str], str] = "the setting {}".format
-    """Names one setting there, for a message."""
+    """Names one setting of that place, for a message."""
     folder: str = ""
-    """What their paths are relative to, if not the current folder."""
+    """The folder that their paths are relative to, if not the current one."""
 
 
 @dataclass(frozen=True)
 class Setting:
-    """The annotation that gives a field its parser and its flag."""
+    """The annotation that defines a setting. Its keyword, flag, variable and file key all follow from this."""
 
     parse: Callable[[object], object]
     help: str
     metavar: str = ""
-    """What the flag's value is called. With none, the flag is a switch."""
+    """What `--help` calls the flag's value. With none, the flag is a switch."""
     short: str = ""
+    _: KW_ONLY
+    decides: Decides
+    reload: Reload
+    topic: Topic
     many: bool = False
     secret: bool = False
     is_path: Callable[[str], bool] | None = None
-    """Tells which of its values are paths."""
+    """Tells which of the setting's values are paths, and so are made absolute."""
 
     def __get_pydantic_core_schema__(self, source: object, handler: GetCoreSchemaHandler) -> CoreSchema:
         return core_schema.with_info_before_validator_function(self._validate, handler(source))
@@ -49,7 +87,7 @@ class Setting:
             message = f"Bad value{value} for {where}: {problem}."
         except SettingsError as problem:  # There is a bad address within the value.
             message = f"In {where}: {problem}"
-        # It is raised out here, so that no exception that holds the value is chained to it.
+        # The error is raised out here, so that no exception that holds the value is chained to it.
         raise SettingsError(message)
 
     def _anchored(self, value: object, folder: str) -> object:
@@ -61,7 +99,7 @@ class Setting:
 
 
 def revealed(value: object) -> object:
-    """A value, or a list of them, with each secret as plain text."""
+    """Return a value, or a list of them, with each secret as plain text."""
     if isinstance(value, list | tuple):
         return tuple(map(_revealed_item, value))
     return _revealed_item(value)

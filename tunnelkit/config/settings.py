@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, SecretStr, model_validator
 from pydantic_settings import NoDecode
 
 from tunnelkit.config import values
-from tunnelkit.config.setting import Setting
+from tunnelkit.config.setting import Decides, Reload, Setting, Topic
 from tunnelkit.errors import SettingsError
 from tunnelkit.model.names import suggestion
 from tunnelkit.model.secrets import shown
@@ -29,9 +29,42 @@ class TunnelSettings(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", hide_input_in_errors=True)
 
     # Lists are NoDecode because a variable gives them with commas, where pydantic-settings would expect JSON.
-    user: Annotated[str | None, Setting(values.word, "Login name on the gateway.", "NAME", "-l")] = None
-    port: Annotated[int | None, Setting(values.integer(1, 65535), "The gateway's SSH port.", "PORT", "-p")] = None
-    jump: Annotated[str | None, Setting(values.jump, "Jump hosts on the way, with commas.", "HOSTS", "-J")] = None
+    user: Annotated[
+        str | None,
+        Setting(
+            values.word,
+            "Login name on the gateway.",
+            "NAME",
+            "-l",
+            decides=Decides.DESTINATION,
+            reload=Reload.WITH_NEW_LINK,
+            topic=Topic.GATEWAY,
+        ),
+    ] = None
+    port: Annotated[
+        int | None,
+        Setting(
+            values.integer(1, 65535),
+            "The gateway's SSH port.",
+            "PORT",
+            "-p",
+            decides=Decides.DESTINATION,
+            reload=Reload.WITH_NEW_LINK,
+            topic=Topic.GATEWAY,
+        ),
+    ] = None
+    jump: Annotated[
+        str | None,
+        Setting(
+            values.jump,
+            "Jump hosts on the way, with commas.",
+            "HOSTS",
+            "-J",
+            decides=Decides.DESTINATION,
+            reload=Reload.WITH_NEW_LINK,
+            topic=Topic.GATEWAY,
+        ),
+    ] = None
     ssh_config: Annotated[
         str | None,
         Setting(
@@ -40,12 +73,24 @@ class TunnelSettings(BaseModel):
             "FILE",
             "-F",
             is_path=lambda value: value != "none",
+            decides=Decides.DESTINATION,
+            reload=Reload.WITH_NEW_LINK,
+            topic=Topic.GATEWAY,
         ),
     ] = None
     ssh_option: Annotated[
         tuple[str, ...],
         NoDecode,
-        Setting(values.several(values.word, r"\n"), "An ssh_config line.", "KEY=VALUE", "-o", many=True),
+        Setting(
+            values.several(values.word, r"\n"),
+            "An ssh_config line.",
+            "KEY=VALUE",
+            "-o",
+            many=True,
+            decides=Decides.DESTINATION,
+            reload=Reload.WITH_NEW_LINK,
+            topic=Topic.GATEWAY,
+        ),
     ] = ()
     key: Annotated[
         tuple[SecretStr, ...] | None,
@@ -58,10 +103,34 @@ class TunnelSettings(BaseModel):
             many=True,
             secret=True,
             is_path=lambda value: not values.is_inline_key(value),
+            decides=Decides.LOGIN,
+            reload=Reload.WITH_NEW_LINK,
+            topic=Topic.LOGIN,
         ),
     ] = None
-    key_passphrase: Annotated[SecretStr | None, Setting(values.text, "Decrypts the keys.", secret=True)] = None
-    password: Annotated[SecretStr | None, Setting(values.text, "The password on the gateway.", secret=True)] = None
+    # A passphrase or a password only opens a login, and a running tunnel has had its own. So neither is compared.
+    key_passphrase: Annotated[
+        SecretStr | None,
+        Setting(
+            values.text,
+            "Decrypts the keys.",
+            secret=True,
+            decides=Decides.TUNING,
+            reload=Reload.WITH_NEW_LINK,
+            topic=Topic.LOGIN,
+        ),
+    ] = None
+    password: Annotated[
+        SecretStr | None,
+        Setting(
+            values.text,
+            "The password on the gateway.",
+            secret=True,
+            decides=Decides.TUNING,
+            reload=Reload.WITH_NEW_LINK,
+            topic=Topic.LOGIN,
+        ),
+    ] = None
     known_hosts: Annotated[
         tuple[str, ...] | None,
         NoDecode,
@@ -71,6 +140,9 @@ class TunnelSettings(BaseModel):
             "FILE",
             many=True,
             is_path=lambda value: not values.is_known_hosts_text(value),
+            decides=Decides.LOGIN,
+            reload=Reload.WITH_NEW_LINK,
+            topic=Topic.HOST_KEYS,
         ),
     ] = None
     host_key_policy: Annotated[
@@ -79,6 +151,9 @@ class TunnelSettings(BaseModel):
             values.choice(*get_args(HostKeyPolicy)),
             "For unknown hosts: ask (default), strict, accept-new or insecure.",
             "POLICY",
+            decides=Decides.LOGIN,
+            reload=Reload.WITH_NEW_LINK,
+            topic=Topic.HOST_KEYS,
         ),
     ] = None
     host_key: Annotated[
@@ -89,10 +164,21 @@ class TunnelSettings(BaseModel):
             "Accept only this key: SHA256:… or a public key; HOST=… for a jump host.",
             "PIN",
             many=True,
+            decides=Decides.LOGIN,
+            reload=Reload.WITH_NEW_LINK,
+            topic=Topic.HOST_KEYS,
         ),
     ] = ()
     forward_agent: Annotated[
-        bool | None, Setting(values.boolean, "Let remote commands sign with your ssh-agent.", short="-A")
+        bool | None,
+        Setting(
+            values.boolean,
+            "Let remote commands sign with your ssh-agent.",
+            short="-A",
+            decides=Decides.LOGIN,
+            reload=Reload.WITH_NEW_LINK,
+            topic=Topic.LOGIN,
+        ),
     ] = None
     forward_agent_keys: Annotated[
         tuple[str, ...] | None,
@@ -103,43 +189,175 @@ class TunnelSettings(BaseModel):
             "KEY",
             many=True,
             is_path=lambda value: not value.startswith("SHA256:"),
+            decides=Decides.LOGIN,
+            reload=Reload.WITH_NEW_LINK,
+            topic=Topic.LOGIN,
         ),
     ] = None
-    connect_timeout: Annotated[float | None, Setting(values.timeout, "For each hop to answer (10s).", "TIME")] = None
+    connect_timeout: Annotated[
+        float | None,
+        Setting(
+            values.timeout,
+            "For each hop to answer (10s).",
+            "TIME",
+            decides=Decides.TUNING,
+            reload=Reload.WITH_NEW_LINK,
+            topic=Topic.LINK,
+        ),
+    ] = None
     login_timeout: Annotated[
-        float, Setting(values.timeout, "For a login to be approved, or a ProxyCommand to start (2m).", "TIME")
+        float,
+        Setting(
+            values.timeout,
+            "For a login to be approved, or a ProxyCommand to start (2m).",
+            "TIME",
+            decides=Decides.TUNING,
+            reload=Reload.WITH_NEW_LINK,
+            topic=Topic.LINK,
+        ),
     ] = 120.0
     connect_retries: Annotated[
-        int | Literal["forever"], Setting(values.retries, "More tries at the first connection, or 'forever' (0).", "N")
+        int | Literal["forever"],
+        Setting(
+            values.retries,
+            "More tries at the first connection, or 'forever' (0).",
+            "N",
+            decides=Decides.TUNING,
+            reload=Reload.AT_ONCE,
+            topic=Topic.LINK,
+        ),
     ] = 0
     on_demand: Annotated[
-        bool, Setting(values.boolean, "Listen at once, dial for the first client, and hang up when idle.")
+        bool,
+        Setting(
+            values.boolean,
+            "Listen at once, dial for the first client, and hang up when idle.",
+            decides=Decides.TUNING,
+            reload=Reload.NEVER,
+            topic=Topic.LISTENERS,
+        ),
     ] = False
     resume: Annotated[
-        bool, Setting(values.boolean, "Keep open connections through a lost link. It runs python3 on the gateway.")
+        bool,
+        Setting(
+            values.boolean,
+            "Keep open connections through a lost link. It runs python3 on the gateway.",
+            decides=Decides.LOGIN,
+            reload=Reload.NEVER,
+            topic=Topic.LINK,
+        ),
     ] = False
-    resume_timeout: Annotated[float, Setting(values.timeout, "How long they wait for a link (10m).", "TIME")] = 600.0
-    links: Annotated[int, Setting(values.integer(1, 16), "Links to the gateway at once (1).", "N")] = 1
+    resume_timeout: Annotated[
+        float,
+        Setting(
+            values.timeout,
+            "How long they wait for a link (10m).",
+            "TIME",
+            decides=Decides.TUNING,
+            reload=Reload.NEVER,
+            topic=Topic.LINK,
+        ),
+    ] = 600.0
+    links: Annotated[
+        int,
+        Setting(
+            values.integer(1, 16),
+            "Links to the gateway at once (1).",
+            "N",
+            decides=Decides.LOGIN,
+            reload=Reload.NEVER,
+            topic=Topic.LINK,
+        ),
+    ] = 1
     consul_addr: Annotated[
-        str | None, Setting(values.url, "The agent for consul:// targets, as the gateway sees it.", "ADDRESS")
+        str | None,
+        Setting(
+            values.url,
+            "The agent for consul:// targets, as the gateway sees it.",
+            "ADDRESS",
+            decides=Decides.DESTINATION,
+            reload=Reload.NEVER,
+            topic=Topic.LISTENERS,
+        ),
     ] = None
-    target_timeout: Annotated[float, Setting(values.timeout, "For the gateway to reach a target (10s).", "TIME")] = 10.0
+    target_timeout: Annotated[
+        float,
+        Setting(
+            values.timeout,
+            "For the gateway to reach a target (10s).",
+            "TIME",
+            decides=Decides.TUNING,
+            reload=Reload.NEVER,
+            topic=Topic.LINK,
+        ),
+    ] = 10.0
     keepalive: Annotated[
-        float | None, Setting(values.duration, "Probe interval; three unanswered end the link (10s).", "TIME")
+        float | None,
+        Setting(
+            values.duration,
+            "Probe interval; three unanswered end the link (10s).",
+            "TIME",
+            decides=Decides.TUNING,
+            reload=Reload.WITH_NEW_LINK,
+            topic=Topic.LINK,
+        ),
     ] = None
-    hold: Annotated[float, Setting(values.duration, "How long a new client waits for a link (30s).", "TIME")] = 30.0
-    drain: Annotated[float, Setting(values.duration, "How long open connections get on SIGTERM (5s).", "TIME")] = 5.0
+    hold: Annotated[
+        float,
+        Setting(
+            values.duration,
+            "How long a new client waits for a link (30s).",
+            "TIME",
+            decides=Decides.TUNING,
+            reload=Reload.NEVER,
+            topic=Topic.LINK,
+        ),
+    ] = 30.0
+    drain: Annotated[
+        float,
+        Setting(
+            values.duration,
+            "How long open connections get on SIGTERM (5s).",
+            "TIME",
+            decides=Decides.TUNING,
+            reload=Reload.AT_ONCE,
+            topic=Topic.LISTENERS,
+        ),
+    ] = 5.0
     idle_timeout: Annotated[
         float,
-        Setting(values.duration, "Close after this long with no connection (never); on demand, hang up (5m).", "TIME"),
+        Setting(
+            values.duration,
+            "Close after this long with no connection (never); on demand, hang up (5m).",
+            "TIME",
+            decides=Decides.TUNING,
+            reload=Reload.NEVER,
+            topic=Topic.LISTENERS,
+        ),
     ] = 0.0
-    bind: Annotated[str, Setting(values.bind_address, "The default listen address (127.0.0.1).", "ADDRESS")] = (
-        "127.0.0.1"
-    )
+    bind: Annotated[
+        str,
+        Setting(
+            values.bind_address,
+            "The default listen address (127.0.0.1).",
+            "ADDRESS",
+            decides=Decides.ACCESS,
+            reload=Reload.NEVER,
+            topic=Topic.LISTENERS,
+        ),
+    ] = "127.0.0.1"
     allow: Annotated[
         tuple[str, ...] | None,
         NoDecode,
-        Setting(values.several(values.network), "Let in only clients from this network.", "NETWORK", many=True),
+        Setting(
+            values.several(values.network),
+            "Let in only clients from this network.",
+            "NETWORK",
+            many=True,
+            decides=Decides.ACCESS,
+            reload=Reload.NEVER,
+            topic=Topic.LISTENERS,
+        ),
     ] = None
     reverse: Annotated[
         tuple[str, ...],
@@ -150,21 +368,68 @@ class TunnelSettings(BaseModel):
             "[ADDR:]PORT:HOST:PORT",
             "-R",
             many=True,
+            decides=Decides.DESTINATION,
+            reload=Reload.AT_ONCE,
+            topic=Topic.LISTENERS,
         ),
     ] = ()
     socks: Annotated[
         tuple[str, ...],
         NoDecode,
-        Setting(values.several(values.address), "Run a SOCKS and HTTP proxy.", "[ADDR:]PORT", "-D", many=True),
+        Setting(
+            values.several(values.address),
+            "Run a SOCKS and HTTP proxy.",
+            "[ADDR:]PORT",
+            "-D",
+            many=True,
+            decides=Decides.DESTINATION,
+            reload=Reload.AT_ONCE,
+            topic=Topic.LISTENERS,
+        ),
     ] = ()
     proxy_password: Annotated[
-        SecretStr | None, Setting(values.proxy_password, "The password that -D ports ask for.", secret=True)
+        SecretStr | None,
+        Setting(
+            values.proxy_password,
+            "The password that -D ports ask for.",
+            secret=True,
+            decides=Decides.ACCESS,
+            reload=Reload.NEVER,
+            topic=Topic.LISTENERS,
+        ),
     ] = None
-    max_connections: Annotated[int, Setting(values.integer(1, 10**7), "Open at once; more wait (10000).", "N")] = 10_000
-    window_budget: Annotated[int, Setting(values.size, "Memory shared by downloads in flight (64MiB).", "SIZE")] = (
-        64 << 20
-    )
-    check: Annotated[bool, Setting(values.boolean, "Connect to each target once before reporting ready.")] = False
+    max_connections: Annotated[
+        int,
+        Setting(
+            values.integer(1, 10**7),
+            "Open at once; more wait (10000).",
+            "N",
+            decides=Decides.TUNING,
+            reload=Reload.NEVER,
+            topic=Topic.LISTENERS,
+        ),
+    ] = 10_000
+    window_budget: Annotated[
+        int,
+        Setting(
+            values.size,
+            "Memory shared by downloads in flight (64MiB).",
+            "SIZE",
+            decides=Decides.TUNING,
+            reload=Reload.NEVER,
+            topic=Topic.LINK,
+        ),
+    ] = 64 << 20
+    check: Annotated[
+        bool,
+        Setting(
+            values.boolean,
+            "Connect to each target once before reporting ready.",
+            decides=Decides.TUNING,
+            reload=Reload.NEVER,
+            topic=Topic.LISTENERS,
+        ),
+    ] = False
 
     @model_validator(mode="before")
     @classmethod
@@ -186,9 +451,4 @@ SETTINGS: dict[str, Setting] = {
     name: next(note for note in field.metadata if isinstance(note, Setting))
     for name, field in TunnelSettings.model_fields.items()
 }
-"""Each field's parser and flag."""
-
-CHAIN_SETTINGS = ("user", "port", "jump", "ssh_config", "ssh_option")
-"""With the gateway, these decide which machine a target's name leads to."""
-LOGIN_SETTINGS = ("key", "key_passphrase", "password", "forward_agent", "forward_agent_keys")
-TRUST_SETTINGS = ("known_hosts", "host_key_policy", "host_key")
+"""The declaration of each field, by its name."""

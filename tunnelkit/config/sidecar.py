@@ -13,7 +13,10 @@ from tunnelkit.model.addresses import Endpoint, ForwardSpec, parse_forward, pars
 
 
 def sidecar_plan(arguments: Mapping[str, object], origin: Callable[[str], str], health: Endpoint | None = None) -> Plan:
-    """The tunnel of TUNNELKIT_GATEWAY and TUNNELKIT_TARGETS. No forward may take the place of another, or `health`."""
+    """Return the plan of TUNNELKIT_GATEWAY and TUNNELKIT_TARGETS, with `arguments` and `origin` as for `make_plan`.
+
+    Raises SettingsError, also if a forward would listen where another does, or where `health` is served.
+    """
     gateway = variable("gateway")
     if gateway is None:
         raise SettingsError(
@@ -21,8 +24,8 @@ def sidecar_plan(arguments: Mapping[str, object], origin: Callable[[str], str], 
             "Name a file with -f, or set TUNNELKIT_GATEWAY and TUNNELKIT_TARGETS."
         )
     parse_gateways(gateway, "TUNNELKIT_GATEWAY")
-    plan = make_plan(gateway, _targets(), arguments, origin=origin)
-    if not plan.forwards:  # most likely an empty CI variable, and "ready" would then mean nothing
+    plan = make_plan(gateway, targets_of_environment(), arguments, origin=origin)
+    if not plan.forwards:  # That is most likely an empty CI variable, and "ready" would then mean nothing.
         raise SettingsError("TUNNELKIT_TARGETS is not set. Say what to reach, as in consul:8500,db:5432.")
 
     # Nobody can read a random port here, so one that was not typed is the target's own.
@@ -41,10 +44,11 @@ def sidecar_plan(arguments: Mapping[str, object], origin: Callable[[str], str], 
     return replace(plan, forwards=tuple(specs))
 
 
-def _targets() -> tuple[str, ...]:
+def targets_of_environment() -> tuple[str, ...]:
+    """Return the targets in TUNNELKIT_TARGETS, checked. Raises SettingsError."""
     whole = variable("targets")
     try:
-        if whole is not None and "PRIVATE KEY" in whole:  # its pieces would no longer look like one
+        if whole is not None and "PRIVATE KEY" in whole:  # Once split, its pieces would not look like a key.
             raise ValueError("it holds a key, which belongs in TUNNELKIT_KEY")
         texts = values.several(values.text)(whole or [])
         for text in texts:

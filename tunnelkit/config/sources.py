@@ -1,5 +1,6 @@
 """Gathering a plan from arguments, the file and the environment. The first source that gives a setting wins."""
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import cast
 
@@ -7,10 +8,10 @@ from pydantic.fields import FieldInfo
 from pydantic_settings import BaseSettings, InitSettingsSource, PydanticBaseSettingsSource, SettingsConfigDict
 
 from tunnelkit.config.environment import PREFIX, secret_variable, variable
-from tunnelkit.config.file import TunnelTable, extra_forwards, read_file
-from tunnelkit.config.finding import real_path
+from tunnelkit.config.file import Entry, extra_forwards, read_file
 from tunnelkit.config.layers import Layer, Source, parse_layer
-from tunnelkit.config.plan import Plan
+from tunnelkit.config.plan import CONSUL_PREFIX, Plan
+from tunnelkit.config.project import real_path
 from tunnelkit.config.settings import SETTINGS, TunnelSettings
 from tunnelkit.errors import SettingsError
 from tunnelkit.model.addresses import named, parse_forward, parse_gateway, parse_gateways
@@ -32,7 +33,7 @@ class _Environment(PydanticBaseSettingsSource):
 
 
 class _Winners(BaseSettings):
-    """Constructed from a layer for each source but the environment. Its extras are then the choices that win."""
+    """Ranks the sources. It is given a layer for each but the environment, and its extras are the choices that win."""
 
     model_config = SettingsConfigDict(extra="allow", case_sensitive=True)
 
@@ -46,12 +47,9 @@ class _Winners(BaseSettings):
         file_secret_settings: PydanticBaseSettingsSource,
     ) -> tuple[PydanticBaseSettingsSource, ...]:
         layers = init_settings()
-        return (
-            InitSettingsSource(settings_cls, layers[Source.ARGUMENT]),
-            InitSettingsSource(settings_cls, layers[Source.MODEL]),
-            InitSettingsSource(settings_cls, layers[Source.ENTRY]),
-            _Environment(settings_cls),
-            InitSettingsSource(settings_cls, layers[Source.DEFAULTS]),
+        return tuple(
+            InitSettingsSource(settings_cls, layers[source]) if source in layers else _Environment(settings_cls)
+            for source in Source
         )
 
 
@@ -63,51 +61,54 @@ def make_plan(
     settings: TunnelSettings | None = None,
     file: str | None = None,
     origin: Callable[[str], str] = "the argument {}".format,
+    environ: Mapping[str, str] = os.environ,
 ) -> Plan:
-    """Raises SettingsError. `gateway` may be `@NAME`, an entry of `file`; `targets` are then added to its own.
+    """Return the plan that these sources add up to. Raises SettingsError.
 
-    `origin` says how one of the `arguments` was spelt.
+    `gateway` may be `@NAME`, an entry of `file`, and `targets` are then added to the entry's own. `origin` says how one
+    of the `arguments` was spelt. `environ` gives the file's variables and Consul's, but not the TUNNELKIT_* ones.
     """
     name = None
     if isinstance(gateway, str) and gateway.startswith("@"):
         name = check_tunnel_name(gateway[1:])
-        table = read_file(file, [name])[name]
+        entry = read_file(file, [name], environ)[name]
     elif file is not None:
         raise SettingsError("A file was given, but none of its tunnels. Write @NAME in place of the gateway.")
     else:
-        table = TunnelTable(parse_gateways(gateway), (), {}, {})
+        entry = Entry(parse_gateways(gateway))
 
     layers: dict[str, Layer] = {
-        Source.ENTRY: _in_address(table.gateways) | table.settings,
+        Source.ENTRY: _in_address(entry.gateways) | entry.settings,
         Source.ARGUMENT: parse_layer(arguments or {}, Source.ARGUMENT, origin),
         Source.MODEL: _set_fields(settings),
-        Source.DEFAULTS: table.defaults,
+        Source.DEFAULTS: entry.defaults,
     }
     winners = cast(Layer, _Winners(**layers).model_extra)
     chosen = {setting: winners[setting] for setting in SETTINGS if setting in winners}
-    specs = named([*table.targets, *map(parse_forward, targets), *extra_forwards(chosen)])
+    specs = named([*entry.targets, *map(parse_forward, targets), *extra_forwards(chosen)])
     return Plan(
-        gateways=table.gateways,
+        gateways=entry.gateways,
         forwards=tuple(specs),
         settings=TunnelSettings().model_copy(update={setting: choice.value for setting, choice in chosen.items()}),
         origins={setting: choice.origin for setting, choice in chosen.items()},
         name=name,
         file=None if name is None else real_path(file),
         entry=name,
-        typed=tuple(spec.name for spec in specs[len(table.targets) :][: len(targets)]),
-        has_env=table.has_env,
+        typed=tuple(spec.name for spec in specs[len(entry.targets) :][: len(targets)]),
+        variables={**entry.variables, **{key: environ[key] for key in environ if key.startswith(CONSUL_PREFIX)}},
     )
 
 
 def _in_address(gateways: Sequence[str]) -> Layer:
-    if len(gateways) > 1:  # Then each has its own: see `Plan.through`.
+    """Return the user and port of a lone gateway's address. Of several, each keeps its own: see `Plan.through`."""
+    if len(gateways) > 1:
         return {}
     address = parse_gateway(gateways[0])
     return parse_layer({"user": address.user, "port": address.port}, Source.ENTRY, lambda _: "the gateway's address")
 
 
 def _set_fields(settings: TunnelSettings | None) -> Layer:
-    """They are checked again, because `model_copy` and `model_construct` let anything in."""
+    """Return the fields that were set. They are checked again, because `model_copy` lets anything in."""
     if settings is None:
         return {}
     if not isinstance(settings, TunnelSettings):

@@ -1,31 +1,66 @@
-"""Upstreams whose channel is in another process's tunnel. lending.py is the other side."""
+"""The caller's side of a stream that another process's tunnel carries. loans.py is the tunnel's side.
 
+The bytes go through a socket pair. A unix socket has no reset, so its end of file does not say whether the stream was
+whole: when the socket ends, the caller asks the tunnel for the stream's `Ending`.
+"""
+
+import asyncio
 import contextlib
+import socket
+import struct
+from typing import TypedDict
 
-from tunnelkit.control import commands
-from tunnelkit.control.commands import Controller
-from tunnelkit.errors import GatewayError, TargetError, TunnelError
+from tunnelkit.control.peer import Peer
+from tunnelkit.errors import GatewayError, TunnelError
 from tunnelkit.relay.counters import Counters
-from tunnelkit.relay.remote import Session
+from tunnelkit.relay.remote import STDERR, Session
 from tunnelkit.relay.upstream import READ_SIZE, Stderr, Upstream
+from tunnelkit.runtime.fork import keep_from_forks
 from tunnelkit.runtime.tasks import Changes, TaskScope
+
+OUTPUT_HEADER = struct.Struct("!BI")
+"""What comes before each chunk of a remote command's output: its descriptor, and its length."""
+
+_CHUNK = 64 * 1024
+"""The size of one read. It is the default of `Stream.receive`, which then has nothing to split."""
+_MAX_BACKLOG = 8
+"""The socket is not read while this many chunks wait, so a reader that stalls holds back the target."""
+
+
+class Ending(TypedDict):
+    """What the tunnel knows of a stream whose socket has ended."""
+
+    is_whole: bool
+    """The target has sent its EOF, and all that came before it is in the socket."""
+    was_reset: bool
+    cut_by: str | None
+    """Why the way to the target was lost, if it was."""
 
 
 class BorrowedUpstream(Upstream):
-    """Owns a task for each direction. Each holds at most one chunk ahead of its reader."""
+    """An upstream over one end of a socket pair, whose other end the tunnel at `peer` knows as stream `number`.
 
-    def __init__(self, tunnel: Controller, number: int, tasks: TaskScope) -> None:
-        super().__init__(Counters())  # They stay empty, as the running tunnel does the counting.
-        self._error = GatewayError("The running tunnel was closed.")
-        self._target_has_gone = False
-        self._tunnel = tunnel
+    It owns the socket until `hang_up`, which follows `close` once the tunnel has taken all that was written.
+    """
+
+    def __init__(self, sock: socket.socket, peer: Peer, number: int, tasks: TaskScope, changes: Changes) -> None:
+        super().__init__(Counters())  # They stay empty, because the running tunnel does the counting.
+        self._sock = sock
+        self._peer = peer
         self._number = number
         self._tasks = tasks
+        self._changes = changes
+        self._loop = asyncio.get_running_loop()
+        self._error = GatewayError("The running tunnel was closed.")
         self._unsent = bytearray()
         self._wants_eof = False
-        self._changes = Changes()
-        self._receiving = tasks.spawn(self._receive_all)
-        self._sending = tasks.spawn(self._send_all)
+        self._is_reading = False
+        self._has_read_all = False
+        self._is_broken = False
+        self._is_released = False
+        keep_from_forks(sock)
+        sock.setblocking(False)
+        self._watch()
 
     @property
     def buffered(self) -> int:
@@ -37,118 +72,160 @@ class BorrowedUpstream(Upstream):
 
     @property
     def accepts_data(self) -> bool:
-        return not (self.closed or self._target_has_gone)
+        return not self.closed
 
     @property
     def error(self) -> GatewayError:
         return self._error
 
     def delivered(self, size: int) -> None:
-        self._changes.notify()
+        self._watch()
 
     def has_room(self) -> bool:
-        return len(self._unsent) < READ_SIZE
+        return not (self._unsent or self._is_broken)
 
     def write(self, data: bytes | memoryview) -> None:
         self._unsent += data
-        self._changes.notify()
+        self._write()
 
     def write_eof(self) -> None:
         self._wants_eof = True
-        self._changes.notify()
+        self._write()
 
     def close(self) -> None:
-        self.closed = True
-        self._receiving.cancel()
-        self._changed()
+        if not self._is_released:
+            self.closed = self._is_released = True
+            self._watch()
+            self._write()
+            self._tasks.spawn(self._release)
+
+    def hang_up(self) -> None:
+        """Close the socket, and drop what is unsent."""
+        self._has_read_all = self._is_broken = True
+        self._watch()
+        self._write()
+        self._sock.close()
 
     def _let_go(self, flush: bool) -> None:
-        if not flush:
-            self._sending.cancel()
-        self.close()
+        self.backlog = []
+        if flush:
+            return self.close()
+        self.closed = True
+        self._peer.notify("abort_stream", self._number)
+        self.hang_up()
 
-    async def _receive_all(self) -> None:
-        try:
-            while chunk := await self._receive():
-                self.backlog.append(chunk)
-                self.on_change()
-                await self._changes.until(lambda: not self.backlog)
-            self.eof = True
-            self._changed()
-            await self._after_eof()
-        except TargetError:
-            self.was_reset = True
-            self.close()
-        except TunnelError as error:
-            self._cut_by(error)
+    def _watch(self) -> None:
+        """Read the socket if there is room. After `close` it is read and discarded, or an echo would stall the rest."""
+        is_wanted = not self._has_read_all and (self._is_released or len(self.backlog) < _MAX_BACKLOG)
+        if is_wanted and not self._is_reading:
+            self._loop.add_reader(self._sock.fileno(), self._read)
+        elif self._is_reading and not is_wanted:
+            self._loop.remove_reader(self._sock.fileno())
+        self._is_reading = is_wanted
 
-    async def _receive(self) -> bytes:
-        return await self._tunnel.call(commands.receive, self._number)
-
-    async def _after_eof(self) -> None:
-        """A connection stays open for sending."""
-
-    async def _send_all(self) -> None:
-        try:
-            await self._send_until_eof()
-        except TargetError:  # The target has gone, and what it sent before is still to be received.
-            self._target_has_gone = True
-            self._unsent.clear()
-            self._changed()
-        except TunnelError as error:
-            await self._changes.until(lambda: self.eof or self.closed)  # What arrived before the cut comes first.
-            self._cut_by(error)
-        finally:
-            self._tasks.spawn(self._give_back)
-
-    async def _send_until_eof(self) -> None:
-        while True:
-            await self._changes.until(lambda: self._unsent or self._wants_eof or self.closed)
-            if not self._unsent:
+    def _read(self, limit: int = _MAX_BACKLOG) -> None:
+        for _ in range(limit):
+            try:
+                data = self._sock.recv(_CHUNK)
+            except BlockingIOError:
                 break
-            data = bytes(self._unsent)
-            self._unsent.clear()
-            self.on_change()
-            await self._tunnel.call(commands.send, self._number, data)
+            except OSError:
+                data = b""
+            if not data:
+                self._has_read_all = True
+                self._tasks.spawn(self._learn_ending)
+                break
+            if not self._is_released:
+                self._arrived(data)
+        self._watch()
+        self.on_change()
+
+    def _arrived(self, data: bytes) -> None:
+        self.backlog.append(data)
+
+    def _write(self) -> None:
+        if self._sock.fileno() < 0:
+            return
+        try:
+            while self._unsent and not self._is_broken:
+                del self._unsent[: self._sock.send(self._unsent)]
+        except BlockingIOError:
+            return self._loop.add_writer(self._sock.fileno(), self._write)
+        except OSError:  # The tunnel has closed its end. What it wrote before that comes first, and is bounded.
+            self._is_broken = True
+            self._read(limit=READ_SIZE)
+        self._unsent.clear()
+        self._loop.remove_writer(self._sock.fileno())
         if self._wants_eof:
-            await self._tunnel.call(commands.send_eof, self._number)
-
-    async def _give_back(self) -> None:
-        await self._changes.until(lambda: self.closed)
-        with contextlib.suppress(TunnelError):
-            await self._tunnel.call(commands.close_stream, self._number)
-
-    def _cut_by(self, error: TunnelError) -> None:
-        if not self.closed:
-            self._error = GatewayError(str(error))
-            self.cut = True
-            self.close()
-
-    def _changed(self) -> None:
+            with contextlib.suppress(OSError):
+                self._sock.shutdown(socket.SHUT_WR)
         self._changes.notify()
         self.on_change()
 
+    async def _learn_ending(self) -> None:
+        is_broken = self._is_broken  # A write that fails after this question asks it again.
+        try:
+            ending: Ending = await self._peer.ask("ending", self._number)
+        except TunnelError:
+            ending = Ending(is_whole=self.eof, was_reset=False, cut_by="The running tunnel has ended.")
+        self.eof = ending["is_whole"]
+        self.was_reset = ending["was_reset"]
+        if ending["cut_by"] is not None:
+            self._cut(ending["cut_by"])
+        self.on_change()
+        if self.eof and not self.cut:
+            is_broken = await self._after_eof(is_broken)
+        self.closed |= is_broken or not self.eof
+        self.on_change()
+
+    async def _after_eof(self, is_broken: bool) -> bool:
+        """Return whether the stream is over. After the target's EOF, a connection stays open for sending."""
+        return is_broken
+
+    def _cut(self, why: str) -> None:
+        self._error = GatewayError(why)
+        self.cut = self.closed = True
+
+    async def _release(self) -> None:
+        try:
+            await self._changes.until(lambda: not self._unsent)
+            if self._wants_eof:
+                with contextlib.suppress(TunnelError):
+                    await self._peer.ask("release_stream", self._number)
+            else:  # Only a handle that is closing ends a stream with no EOF. The tunnel resets it with the others.
+                await self._peer.wait_closed()
+        finally:
+            self.hang_up()
+
 
 class BorrowedSession(BorrowedUpstream, Session):
-    """That of a remote command."""
+    """The upstream of a remote command. Its stdout and stderr share the socket, each chunk after an OUTPUT_HEADER."""
 
     _returncode: int | None = None
+    _partial = b""
 
     @property
     def returncode(self) -> int | None:
         return self._returncode
 
     def send_signal(self, name: str) -> None:
-        async def send() -> None:
-            with contextlib.suppress(TunnelError):
-                await self._tunnel.call(commands.signal, self._number, name)
+        self._peer.notify("signal", self._number, name)
 
-        self._tasks.spawn(send)
+    def _arrived(self, data: bytes) -> None:
+        self._partial += data
+        while len(self._partial) >= OUTPUT_HEADER.size:
+            descriptor, length = OUTPUT_HEADER.unpack_from(self._partial)
+            end = OUTPUT_HEADER.size + length
+            if len(self._partial) < end:
+                return
+            chunk = self._partial[OUTPUT_HEADER.size : end]
+            self.backlog.append(Stderr(chunk) if descriptor == STDERR else chunk)
+            self._partial = self._partial[end:]
 
-    async def _receive(self) -> bytes:
-        is_stderr, chunk = await self._tunnel.call(commands.receive_output, self._number)
-        return Stderr(chunk) if is_stderr else chunk
-
-    async def _after_eof(self) -> None:
-        self._returncode = await self._tunnel.call(commands.exit_status, self._number)
-        self.close()
+    async def _after_eof(self, is_broken: bool) -> bool:
+        """A command's output may end long before the command does, so its status is a second question."""
+        try:
+            self._returncode = await self._peer.ask("exit_status", self._number)
+        except TunnelError as error:
+            self._cut(str(error))
+        return True

@@ -1,9 +1,9 @@
-"""Values as they travel between processes: JSON, with a tag for bytes, errors and records.
+"""Values as they travel between processes: JSON, with a tag on each error and each record.
 
-Either side may be of an older release, so keys are only ever added, and a new field of a record needs a default.
+A status may come from a tunnel of another release, so a record's unknown fields are dropped, and a new field of
+Status, ForwardStatus or LinkStatus needs a default.
 """
 
-import base64
 import dataclasses
 import json
 from typing import Any
@@ -11,34 +11,31 @@ from typing import Any
 from tunnelkit import errors
 from tunnelkit.errors import TunnelError
 from tunnelkit.model.events import Event, Prompt
-from tunnelkit.model.status import ForwardStatus, LinkStatus, RemoteResult, Status
+from tunnelkit.model.status import ForwardStatus, LinkStatus, Status
 
 Message = dict[str, Any]
-"""One JSON object. Nothing is known of it until the receiver has looked."""
+"""One JSON object. Nothing is known of its content until the receiver has checked it."""
 
-_RECORDS = {kind.__name__: kind for kind in (Event, Prompt, Status, ForwardStatus, RemoteResult)}
+_RECORDS = {kind.__name__: kind for kind in (Event, Prompt, Status, ForwardStatus)}
 
 
 def encode(message: Message) -> bytes:
-    """Raises SettingsError for a value that cannot travel."""
+    """Return a message as JSON. Raises SettingsError for a value that cannot travel."""
     return json.dumps(message, default=_tagged).encode()
 
 
-def decode(data: bytes) -> Message:
-    """Raises ValueError, KeyError, TypeError or RecursionError for what is no message."""
+def decode(data: bytes | bytearray) -> Message:
+    """Return the message in `data`. Raises ValueError, KeyError, TypeError or RecursionError if it holds none."""
     message: Message = json.loads(data, object_hook=_untagged)
     return message
 
 
 def _tagged(value: object) -> Message:
-    if isinstance(value, bytes | bytearray | memoryview):
-        return {"$bytes": base64.b64encode(value).decode()}
-    if isinstance(value, errors.AddressInUse):
-        return {"$error": "ListenError", "message": str(value), "reason": None, "address": value.address}
-    if isinstance(value, TunnelError):
+    if isinstance(value, TunnelError):  # It travels as its nearest class in errors.py, which both sides have.
         public = next(kind for kind in type(value).__mro__ if kind.__module__ == errors.__name__)
-        return {"$error": public.__name__, "message": str(value), "reason": getattr(value, "reason", None)}
-    if isinstance(value, LinkStatus):  # It has no tag, as the first release hangs up on one that it does not know.
+        details = {name: detail for name, detail in vars(value).items() if isinstance(detail, str | int)}
+        return {"$error": public.__name__, "message": str(value), **details}
+    if isinstance(value, LinkStatus):  # The status message never changes, and in it links have no tag.
         return vars(value)
     if type(value) not in _RECORDS.values():
         raise errors.SettingsError(f"A {type(value).__name__} was given where text was expected.")
@@ -46,16 +43,11 @@ def _tagged(value: object) -> Message:
 
 
 def _untagged(data: Message) -> object:
-    if "$bytes" in data:
-        return base64.b64decode(data["$bytes"])
-    if data.get("$error") == "TargetError":
-        return errors.TargetError(data["message"], data["reason"])
-    if data.get("$error") == "ListenError" and "address" in data:
-        return errors.AddressInUse(data["message"], data["address"])
     if "$error" in data:
-        kind = getattr(errors, data["$error"], None)
-        is_known = isinstance(kind, type) and issubclass(kind, TunnelError)
-        return kind(data["message"]) if is_known and kind else TunnelError(data["message"])
+        kind = getattr(errors, data.pop("$error"), None)
+        error = (kind if isinstance(kind, type) and issubclass(kind, TunnelError) else TunnelError)(data.pop("message"))
+        vars(error).update(data)
+        return error
     if "$type" in data:
         if "links" in data:
             data["links"] = [_record(LinkStatus, link) for link in data["links"]]

@@ -1,8 +1,12 @@
-"""Calls in both directions over one stream socket. Each message is four bytes of length, and then that much JSON.
+"""Calls in both directions over one unix socket. Each message is four bytes of length, and then that much JSON.
 
-    {"v": 1, "id": 7, "call": "status", "args": []}   →   {"v": 1, "id": 7, "result": …}  or  "error": …
+    {"v": 2, "id": 7, "call": "status", "args": []}   →   {"v": 2, "id": 7, "result": …}  or  "error": …
 
-A call without an id wants no answer, and {"cancel": 7} gives one up.
+A call without an id wants no answer, and {"cancel": 7} gives one up. A call with "sockets": N has that many
+descriptors attached to its first byte.
+
+`v` is the version of the calls. Two processes of different versions exchange only `status` and `close`, whose
+messages never change, so that a tunnel which outlives an upgrade can still be listed and closed.
 """
 
 import asyncio
@@ -10,28 +14,33 @@ import contextlib
 import itertools
 import logging
 import socket
+from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
-from typing import ParamSpec, Self, TypeVar, cast
+from typing import Any
+
+import anyio
 
 from tunnelkit.control import messages
-from tunnelkit.control.commands import Command
 from tunnelkit.control.messages import Message
 from tunnelkit.errors import TunnelError, our_bug
-from tunnelkit.model.events import Prompt
 from tunnelkit.runtime.fork import keep_from_forks
 from tunnelkit.runtime.tasks import Changes, Job, TaskScope
 
 log = logging.getLogger(__name__)
 
-P = ParamSpec("P")
-T = TypeVar("T")
+VERSION = 2
+MAX_MESSAGE = 128 * 1024 * 1024
+"""The largest message is a plan, whose `known_hosts` may be the lines themselves."""
+MAX_UNSENT_NOTICES = 1000
+"""With this many messages waiting for the other side to read, `notify` drops its own."""
 
-VERSION = 1
-MAX_MESSAGE = 1024 * 1024 * 1024
-MAX_UNSENT_NOTICES = 1024 * 1024
+_CALLS_OF_EVERY_VERSION = ("status", "close")
+_MAX_SOCKETS = 2
+_READ_SIZE = 64 * 1024
+_LAST_ANSWERS_PATIENCE = 1.0
 
-Handler = Callable[[str, Sequence[object]], Awaitable[object]]
-"""Answers a call, given its name and arguments."""
+Handler = Callable[[str, Sequence[Any]], Awaitable[object]]
+"""Answers a call, given its name and arguments. Sockets that were passed come last, and the handler closes them."""
 
 
 class PeerLost(TunnelError):
@@ -43,39 +52,41 @@ async def answer_nothing(name: str, arguments: Sequence[object]) -> None:
 
 
 class Peer:
-    """Owns one end of the socket, the calls that wait for an answer, and the tasks that are answering.
+    """One end of a connection. It owns the socket, and a task for each call that it is answering.
 
-    It is a Controller, if the other side has a tunnel.
+    It uses the socket directly, because asyncio's streams cannot carry descriptors.
     """
 
-    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, handler: Handler) -> None:
-        self._reader = reader
-        self._writer = writer
+    def __init__(self, sock: socket.socket, handler: Handler = answer_nothing) -> None:
+        self.is_lost = False
+        """Whether either side has hung up."""
+        self.version = VERSION
+        """The version of the other side, once it has sent anything."""
+        self._sock = sock
         self._handler = handler
+        self._loop = asyncio.get_running_loop()
         self._ids = itertools.count(1)
         self._replies: dict[int, Message | None] = {}
         self._answers: dict[int, Job] = {}
         self._changes = Changes()
-        self._is_lost = False
-        self._tasks = TaskScope()
-        self._tasks.spawn(self._read)
-
-    @classmethod
-    async def over(cls, sock: socket.socket, handler: Handler = answer_nothing) -> Self:
+        self._tasks = TaskScope(on_crash=lambda error: self.close())  # The other side must not wait for ever.
+        self._unsent: deque[tuple[memoryview, list[socket.socket]]] = deque()
+        self._received = bytearray()
+        self._passed: deque[list[socket.socket]] = deque()
         keep_from_forks(sock)
-        return cls(*await asyncio.open_unix_connection(sock=sock), handler)
+        sock.setblocking(False)
+        self._loop.add_reader(sock.fileno(), self._read)
 
-    async def call(self, command: Command[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-        assert not kwargs, "only arguments by position can travel"
-        return cast(T, await self.ask(command.name, *args))
+    async def ask(self, name: str, *arguments: object, sockets: Sequence[socket.socket] = ()) -> Any:
+        """Make a call, and return its result. Raises what the other side raised, or PeerLost.
 
-    async def ask(self, name: str, *arguments: object) -> object:
-        """Raises what the other side raised, or PeerLost. Cancelling this cancels the work there."""
+        Cancelling this cancels the work there. The `sockets` are passed to the other side, and closed here.
+        """
         number = next(self._ids)
-        self._send({"id": number, "call": name, "args": arguments})
+        self._send({"id": number, "call": name, "args": arguments}, sockets)
         self._replies[number] = None
         try:
-            await self._changes.until(lambda: self._replies[number] or self._is_lost)
+            await self._changes.until(lambda: self._replies[number] or self.is_lost)
         except asyncio.CancelledError:
             self._send({"cancel": number})
             raise
@@ -87,44 +98,88 @@ class Peer:
             raise reply["error"]
         return reply["result"]
 
-    async def prompt(self, prompt: Prompt) -> str | None:
-        """An `on_prompt` that puts the question to the other side. Once that has gone, nobody can answer."""
-        with contextlib.suppress(PeerLost):
-            return cast(str | None, await self.ask("prompt", prompt))
-        return None
-
     def notify(self, name: str, *arguments: object) -> None:
-        """Send without waiting. It is dropped if the other side is far behind, as that may be blocked on us."""
-        if not self._writer.is_closing() and self._writer.transport.get_write_buffer_size() < MAX_UNSENT_NOTICES:
+        """Make a call without waiting. It is dropped if the other side is far behind, as that may be blocked on us."""
+        if len(self._unsent) < MAX_UNSENT_NOTICES:
             self._send({"call": name, "args": arguments})
 
     async def wait_closed(self) -> None:
-        await self._changes.until(lambda: self._is_lost)
+        """Return once either side has hung up."""
+        await self._changes.until(lambda: self.is_lost)
+
+    async def finish(self) -> None:
+        """Hang up, after a moment for the answers that are under way: one may tell of data that was lost."""
+        with contextlib.closing(self), anyio.move_on_after(_LAST_ANSWERS_PATIENCE):
+            await self._tasks.wait()
 
     def close(self) -> None:
-        self._writer.close()
+        """Hang up, and cancel the calls that are being answered. It may be called again."""
+        if self.is_lost:
+            return
+        self.is_lost = True
+        self._loop.remove_reader(self._sock.fileno())
+        self._loop.remove_writer(self._sock.fileno())
+        with contextlib.suppress(OSError):  # Closing is not enough if C code has forked, and so holds a copy.
+            self._sock.shutdown(socket.SHUT_RDWR)
+        _close_all([self._sock], *self._passed, *(sockets for _, sockets in self._unsent))
+        self._changes.notify()
+        self._tasks.cancel()
 
-    def _send(self, message: Message) -> None:
-        if not self._writer.is_closing():
-            data = messages.encode({"v": VERSION, **message})
-            if len(data) > MAX_MESSAGE:
-                raise TunnelError(f"More than {MAX_MESSAGE} bytes cannot pass between processes. Use worker='thread'.")
-            self._writer.write(len(data).to_bytes(4) + data)
+    def _send(self, message: Message, sockets: Sequence[socket.socket] = ()) -> None:
+        if self.is_lost:
+            return _close_all(sockets)
+        data = messages.encode({"v": VERSION, **message} | ({"sockets": len(sockets)} if sockets else {}))
+        if len(data) > MAX_MESSAGE:
+            raise TunnelError(f"More than {MAX_MESSAGE} bytes cannot pass between processes in one message.")
+        self._unsent.append((memoryview(len(data).to_bytes(4) + data), list(sockets)))
+        self._write()
 
-    async def _read(self) -> None:
+    def _write(self) -> None:
+        while self._unsent:
+            data, sockets = self._unsent[0]
+            try:
+                descriptors = [each.fileno() for each in sockets]
+                sent = socket.send_fds(self._sock, [data], descriptors) if sockets else self._sock.send(data)
+            except BlockingIOError:
+                return self._loop.add_writer(self._sock.fileno(), self._write)
+            except ConnectionError:  # The other side has gone. Its last messages are still to be read.
+                sent = len(data)
+            except OSError:
+                return self.close()
+            _close_all(sockets)
+            self._unsent.popleft()
+            if sent < len(data):
+                self._unsent.appendleft((data[sent:], []))
+        self._loop.remove_writer(self._sock.fileno())
+
+    def _read(self) -> None:
         try:
-            with contextlib.suppress(OSError, EOFError, ValueError, KeyError, TypeError, RecursionError):
-                while (size := int.from_bytes(await self._reader.readexactly(4))) <= MAX_MESSAGE:
-                    self._receive(messages.decode(await self._reader.readexactly(size)))
-        finally:
-            self._writer.close()
-            self._is_lost = True
-            self._changes.notify()
-            self._tasks.cancel()
+            data, descriptors, flags, _ = socket.recv_fds(self._sock, _READ_SIZE, _MAX_SOCKETS)
+            if descriptors or flags & socket.MSG_CTRUNC:  # That flag means that this process is out of descriptors.
+                self._passed.append([*map(_adopted, descriptors)])
+            self._received += data
+            self._take_messages()
+            if not data:
+                self.close()
+        except BlockingIOError:
+            pass
+        except (OSError, ValueError, LookupError, TypeError, RecursionError):  # What arrived is not our protocol.
+            self.close()
 
-    def _receive(self, message: Message) -> None:
+    def _take_messages(self) -> None:
+        while len(self._received) >= 4:
+            size = int.from_bytes(self._received[:4])
+            if size > MAX_MESSAGE:
+                raise ValueError("the message is too large")
+            if len(self._received) < 4 + size:
+                return
+            self._dispatch(messages.decode(self._received[4 : 4 + size]))
+            del self._received[: 4 + size]
+
+    def _dispatch(self, message: Message) -> None:
+        self.version = message["v"]
         if "call" in message:
-            job = self._tasks.spawn(self._answer, message.get("id"), message["call"], message["args"])
+            job = self._tasks.spawn(self._answer, message, self._passed.popleft() if "sockets" in message else [])
             if "id" in message:
                 self._answers[message["id"]] = job
         elif "cancel" in message:
@@ -134,18 +189,37 @@ class Peer:
             self._replies[message["id"]] = message
             self._changes.notify()
 
-    async def _answer(self, number: int | None, name: str, arguments: Sequence[object]) -> None:
+    async def _answer(self, call: Message, sockets: list[socket.socket]) -> None:
         def reply(**outcome: object) -> None:
-            if number is not None:
-                self._send({"id": number, **outcome})
+            if "id" in call:
+                self._send({"id": call["id"], **outcome})
 
         try:
-            reply(result=await self._handler(name, arguments))
+            if call["v"] != VERSION and call["call"] not in _CALLS_OF_EVERY_VERSION:
+                raise TunnelError(
+                    "The running tunnel is of another release of tunnelkit. Close it, and start it again."
+                )
+            if len(sockets) != call.get("sockets", 0):
+                _close_all(sockets)
+                raise TunnelError("The running tunnel is out of descriptors. Raise `ulimit -n`, and restart it.")
+            reply(result=await self._handler(call["call"], [*call["args"], *sockets]))
         except TunnelError as error:
             reply(error=error)
-        except Exception as error:
-            log.exception("The call %s failed.", name)
+        except Exception as error:  # A bug in one call fails that call, and its caller is told.
+            log.exception("The call %s failed.", call["call"])
             reply(error=our_bug(error))
         finally:
-            if number is not None:
-                self._answers.pop(number, None)
+            self._answers.pop(call.get("id", 0), None)
+
+
+def _adopted(descriptor: int) -> socket.socket:
+    sock = socket.socket(fileno=descriptor)
+    sock.set_inheritable(False)
+    sock.setblocking(False)
+    keep_from_forks(sock)
+    return sock
+
+
+def _close_all(*groups: Sequence[socket.socket]) -> None:
+    for sock in itertools.chain(*groups):
+        sock.close()

@@ -1,53 +1,63 @@
 """The control socket of a named tunnel."""
 
 import asyncio
-import contextlib
 import socket
-from collections.abc import AsyncIterator, Sequence
-from functools import partial
 
-from tunnelkit.control.commands import COMMANDS, Caller, PortMemory
+import anyio
+
+from tunnelkit.control.host import Host
+from tunnelkit.control.local import PortMemory
 from tunnelkit.control.peer import Peer
 from tunnelkit.engine.engine import Engine
-from tunnelkit.errors import TunnelError
-from tunnelkit.model.events import Audience, Prompt
-from tunnelkit.runtime.tasks import ClientSet
+from tunnelkit.errors import our_bug
+from tunnelkit.runtime.tasks import TaskScope
 
 MAX_CLIENTS = 512
+"""A caller beyond this many is hung up on."""
+
+_ACCEPT_RETRY = 0.1
 
 
 class ControlServer:
-    """Owns the socket's clients. They outlast the listening, so that a caller of `close` can be hung up on last."""
+    """Owns a listening socket and its callers, from construction until `aclose`. A crash in it fails the tunnel."""
 
-    def __init__(self, engine: Engine, memory: PortMemory) -> None:
+    def __init__(self, listener: socket.socket, engine: Engine, memory: PortMemory) -> None:
         self._engine = engine
         self._memory = memory
-        self._clients = ClientSet(self._serve, MAX_CLIENTS)
+        self._peers: set[Peer] = set()
+        self._tasks = TaskScope(on_crash=lambda error: engine.fail(our_bug(error)))
+        self._accepting = self._tasks.spawn(self._accept_all, listener)
 
-    @contextlib.asynccontextmanager
-    async def listening(self, sock: socket.socket) -> AsyncIterator[None]:
-        with contextlib.closing(await asyncio.start_server(self._clients.accept, sock=sock)):
-            yield
+    async def aclose(self) -> None:
+        """Stop listening, send the answers that are ready, and hang up on every caller."""
+        self._accepting.cancel()
+        try:
+            async with anyio.create_task_group() as group:
+                for peer in self._peers:
+                    group.start_soon(peer.finish)
+        finally:
+            self._tasks.cancel()
 
-    def close(self) -> None:
-        self._clients.close()
+    async def _accept_all(self, listener: socket.socket) -> None:
+        with listener:
+            listener.setblocking(False)
+            while True:
+                try:
+                    sock, _ = await asyncio.get_running_loop().sock_accept(listener)
+                except OSError:  # The process is out of descriptors, and the caller waits in the backlog.
+                    await anyio.sleep(_ACCEPT_RETRY)
+                else:
+                    self._tasks.spawn(self._serve, sock)
 
-    async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        async def ask(prompt: Prompt) -> str | None:
-            return await peer.prompt(prompt)
-
-        caller = Caller(self._engine, self._memory, Audience(ask, lambda notice: peer.notify("notice", *notice)))
-        peer = Peer(reader, writer, partial(_answer, caller))
-        with caller.held:
-            try:
-                await peer.wait_closed()
-            finally:
-                peer.close()
-                await caller.streams.close_all()
-
-
-async def _answer(caller: Caller, name: str, arguments: Sequence[object]) -> object:
-    command = COMMANDS.get(name)
-    if command is None or not command.on_socket:
-        raise TunnelError(f"The running tunnel is too old to know {name!r}. Close it, and open it again.")
-    return await caller.call(command, *arguments)
+    async def _serve(self, sock: socket.socket) -> None:
+        if len(self._peers) >= MAX_CLIENTS:
+            return sock.close()
+        peer = Peer(sock, lambda name, arguments: host.answer(name, arguments))
+        host: Host = Host(self._engine, peer, self._memory)
+        self._peers.add(peer)
+        try:
+            await peer.wait_closed()
+        finally:
+            self._peers.remove(peer)
+            peer.close()
+            await host.release()

@@ -8,25 +8,24 @@ import subprocess
 import sys
 import threading
 from collections.abc import Sequence
-from typing import ParamSpec, TypedDict, TypeVar
+from functools import partial
+from typing import Self, TypedDict
 
-from tunnelkit.config.plan import Plan, PlanJson
-from tunnelkit.control.commands import Command
+from tunnelkit.config.plan import CONSUL_PREFIX, Plan, PlanJson
+from tunnelkit.control.client import SocketHandle
 from tunnelkit.control.peer import Peer, PeerLost
 from tunnelkit.errors import GatewayError, SettingsError, TunnelError
-from tunnelkit.model.events import Event, EventHandler, Prompt, PromptHandler, ask
+from tunnelkit.model.events import Event, EventHandler, Notice, Prompt, PromptHandler, ask, log_notice
 from tunnelkit.model.secrets import public_environ
-from tunnelkit.runtime.fork import keep_from_forks
+from tunnelkit.model.status import Status
 from tunnelkit.runtime.threads import in_thread
 
-P = ParamSpec("P")
-T = TypeVar("T")
-
 _EXIT_PATIENCE = 3.0
+"""How long a worker that has been hung up on gets to exit before it is killed."""
 
 
-class Configuration(TypedDict):
-    """The first thing that the process is told."""
+class StartOrder(TypedDict):
+    """The argument of `start`, which is the first call that a worker gets."""
 
     plan: PlanJson
     can_ask: bool
@@ -34,97 +33,116 @@ class Configuration(TypedDict):
     python_path: str | None
 
 
-class Worker:
-    """Owns the process and the socket to it. It is a Controller once `spawn` has returned."""
+class WorkerHandle(SocketHandle):
+    """The handle of a tunnel in a worker. It owns the process, which `close` ends and `let_go` leaves running."""
 
-    def __init__(self, on_event: EventHandler | None, on_prompt: PromptHandler | None) -> None:
-        self._on_event = on_event
-        self._on_prompt = on_prompt
-        self._process: subprocess.Popen[bytes] | None = None
-        self._socket: socket.socket | None = None
-        self._peer: Peer | None = None
+    _process: subprocess.Popen[bytes]
 
-    async def spawn(self, module: str, plan: Plan, keep: Sequence[int] = (), detached: bool = False) -> None:
-        """Run `module` with the plan. It inherits the descriptors in `keep`, and stderr unless `detached`."""
-        if sys.platform == "win32":
-            raise SettingsError("A tunnel in its own process needs a Unix system.")
-        if not sys.executable or getattr(sys, "frozen", False):  # It would start the program itself again.
-            raise SettingsError("A tunnel in its own process needs a Python interpreter, and this program has none.")
-        # It must find the packages that we found, however our path came about.
-        path = os.pathsep.join(entry or os.curdir for entry in sys.path if isinstance(entry, str))
-        self._socket, theirs = socket.socketpair()
-        keep_from_forks(self._socket)
-        with theirs:
-            try:
-                self._process = subprocess.Popen(
-                    [sys.executable, "-P", "-m", module, *map(str, keep)],
-                    stdin=theirs.fileno(),
-                    stdout=subprocess.DEVNULL,
-                    stderr=subprocess.DEVNULL if detached else None,
-                    env=public_environ() | {"PYTHONPATH": path},
-                    pass_fds=keep,
-                    # This puts it out of reach of Ctrl-C. A detached one leaves by itself once it has logged in.
-                    start_new_session=not detached,
-                )
-            except OSError as error:
-                raise TunnelError(f"Cannot start {sys.executable} for the tunnel: {error.strerror}.") from error
-        self._peer = await Peer.over(self._socket.dup(), self._answer)
-        configuration = Configuration(
+    @classmethod
+    async def open(
+        cls,
+        plan: Plan,
+        on_event: EventHandler | None,
+        on_prompt: PromptHandler | None,
+        *,
+        module: str = "tunnelkit.control.child",
+        lock: int | None = None,
+    ) -> Self:
+        """Start a tunnel in a process that runs `module`, and return once it is ready. If this raises, it has ended.
+
+        With the descriptor of a `lock` on a name, the process is to outlive this one: it inherits that, and no stream.
+        """
+        sock, process = _spawn(module, plan, lock)
+        peer = Peer(sock, partial(answer_tunnel, on_event, on_prompt))
+        order = StartOrder(
             plan=plan.to_json(),
-            can_ask=self._on_prompt is not None,
+            can_ask=on_prompt is not None,
             log_level=logging.getLogger("tunnelkit").getEffectiveLevel(),
             python_path=os.environ.get("PYTHONPATH"),
         )
         try:
-            await self._peer.ask("configure", configuration)
-        except PeerLost:
-            raise await self._how_it_ended() from None
+            status: Status = await peer.ask("start", order)
+        except BaseException as error:
+            peer.close()
+            await in_thread(_reap, process)
+            if isinstance(error, PeerLost):
+                raise _how_it_ended(process) from None
+            raise
+        handle = cls(peer, plan, status)
+        handle._process = process
+        return handle
 
-    async def call(self, command: Command[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-        assert self._peer is not None
-        try:
-            return await self._peer.call(command, *args, **kwargs)
-        except PeerLost:
-            raise await self._how_it_ended() from None
-
-    def let_go(self) -> None:
-        """Leave a background tunnel to itself. It is reaped if it ends before we do."""
-        assert self._process is not None
-        self._hang_up()
+    def let_go(self) -> Status:
+        """Leave a background tunnel to itself, and return its latest status. It is reaped if it ends before we do."""
+        self._peer.close()
         threading.Thread(target=self._process.wait, name="tunnelkit", daemon=True).start()
+        return self._status
 
-    async def stop(self) -> None:
-        """End the process, by force if it takes too long. Call it also after a `spawn` that failed."""
-        self._hang_up()
-        if self._process is not None:
-            await in_thread(_reap, self._process)
+    async def wait(self) -> None:
+        try:
+            await self._ask("wait")
+        except GatewayError:
+            if not self._is_closed:
+                raise
 
-    def _hang_up(self) -> None:
-        """A worker ends when this happens; a background tunnel that is ready goes on."""
-        if self._socket is not None:
-            with self._socket, contextlib.suppress(OSError):
-                self._socket.shutdown(socket.SHUT_RDWR)  # Closing is not enough if C code has forked since.
-            self._socket = None
-        if self._peer is not None:
-            self._peer.close()
+    async def close(self, *, drain: bool = False) -> None:
+        try:
+            await super().close(drain=drain)
+        finally:
+            if not self._owner.was_forked:
+                await in_thread(_reap, self._process)
 
-    async def _how_it_ended(self) -> GatewayError:
-        assert self._process is not None
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            await in_thread(self._process.wait, _EXIT_PATIENCE)
-        code = self._process.returncode or 0
-        how = f"was killed by signal {-code}" if code < 0 else f"ended with status {code}"
-        return GatewayError(f"The tunnel's process {how}. Open the tunnel again.")
+    async def _let_go(self, drain: bool) -> None:
+        self._status = await self._peer.ask("close", drain)
 
-    async def _answer(self, name: str, arguments: Sequence[object]) -> object:
-        match name, arguments:
-            case "prompt", [Prompt() as prompt]:
-                return await ask(self._on_prompt, prompt)
-            case "event", [Event() as event] if self._on_event is not None:
-                self._on_event(event)
-            case "log", [str(logger), int(level), str(line)]:
-                logging.getLogger(logger).log(level, "%s", line)
-        return None
+    async def _why_lost(self) -> GatewayError:
+        await in_thread(_reap, self._process)
+        return _how_it_ended(self._process)
+
+
+async def answer_tunnel(
+    on_event: EventHandler | None, on_prompt: PromptHandler | None, name: str, arguments: Sequence[object]
+) -> object:
+    """Answer what a tunnel in another process asks of its caller: prompts, notices, events and log lines."""
+    match name, arguments:
+        case "prompt", [Prompt() as prompt]:
+            return await ask(on_prompt, prompt)
+        case "notice", [str(speaker), str(text), bool(was_prompted), *_]:
+            log_notice(Notice(speaker, text, was_prompted))
+        case "event", [Event() as event] if on_event is not None:
+            on_event(event)
+        case "log", [str(logger), int(level), str(line)]:
+            logging.getLogger(logger).log(level, "%s", line)
+    return None
+
+
+def _spawn(module: str, plan: Plan, lock: int | None) -> tuple[socket.socket, subprocess.Popen[bytes]]:
+    if sys.platform == "win32":
+        raise SettingsError("A tunnel in its own process needs a Unix system.")
+    if not sys.executable or getattr(sys, "frozen", False):  # A frozen program would start itself again.
+        raise SettingsError("A tunnel in its own process needs a Python interpreter, and this program has none.")
+    # Consul's variables come from the plan, which after a restart has those of the tunnel's first start.
+    environment = {name: value for name, value in public_environ().items() if not name.startswith(CONSUL_PREFIX)}
+    environment |= {name: value for name, value in plan.variables.items() if name.startswith(CONSUL_PREFIX)}
+    # The worker must find the packages that this process found, however its path came about.
+    environment["PYTHONPATH"] = os.pathsep.join(entry or os.curdir for entry in sys.path if isinstance(entry, str))
+    inherited = [] if lock is None else [lock]
+    ours, theirs = socket.socketpair()
+    with theirs:
+        try:
+            return ours, subprocess.Popen(
+                [sys.executable, "-P", "-m", module, *map(str, inherited)],
+                stdin=theirs.fileno(),
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL if inherited else None,
+                env=environment,
+                pass_fds=inherited,
+                # A new session is out of reach of Ctrl-C. A background tunnel makes its own, once it has logged in.
+                start_new_session=not inherited,
+            )
+        except OSError as error:
+            ours.close()
+            raise TunnelError(f"Cannot start {sys.executable} for the tunnel: {error.strerror}.") from error
 
 
 def _reap(process: subprocess.Popen[bytes]) -> None:
@@ -132,3 +150,9 @@ def _reap(process: subprocess.Popen[bytes]) -> None:
         process.wait(_EXIT_PATIENCE)
     process.kill()
     process.wait()
+
+
+def _how_it_ended(process: subprocess.Popen[bytes]) -> GatewayError:
+    code = process.returncode
+    how = f"was killed by signal {-code}" if code < 0 else f"ended with status {code}"
+    return GatewayError(f"The tunnel's process {how}. Open the tunnel again.")

@@ -1,11 +1,11 @@
-"""The engine behind every tunnel. `api/` and `service/` drive it; programs never see it."""
+"""The engine behind every tunnel. `control/` and `named/` drive it; programs never see it."""
 
 import asyncio
 import contextlib
 import copy
 import logging
 import os
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
 import anyio
@@ -13,6 +13,7 @@ import anyio.lowlevel
 
 from tunnelkit.config.plan import Plan
 from tunnelkit.engine.change import ForwardChange
+from tunnelkit.engine.destination import with_destination
 from tunnelkit.engine.ending import GRACE, Ending, settle
 from tunnelkit.engine.forwards import ForwardSet
 from tunnelkit.engine.gateways import GatewaySet, first_retries
@@ -89,8 +90,17 @@ class Engine:
         self._commons = RelayCommons()
         report = self.reporter.connection_failed
         self._services = Services(settings, self.opener, self.pool, self.tasks)
+        self.reserved_ports: Callable[[], Collection[int]] = frozenset
+        """Returns the ports that no forward may take as a new free port."""
         self.resources = Resources(
-            settings, self.opener, self.admission, self._commons, self.tasks, report, self._services.follow
+            settings,
+            self.opener,
+            self.admission,
+            self._commons,
+            self.tasks,
+            report,
+            self._services.follow,
+            lambda: self.reserved_ports(),
         )
         self._changes = Changes()
         self.forwards = ForwardSet(self.resources, self.pool, self._changes)
@@ -128,6 +138,7 @@ class Engine:
         keep_loop_from_forks()
         try:
             chains = await in_thread(plan_chains, self.plan)
+            self.plan = with_destination(self.plan, chains)
             await self._bind_all(chains[0][-1].config, remembered or {})
             gateways = await self.gateways.prepare(self.plan, chains, trace)
             self._check_open()
@@ -205,7 +216,7 @@ class Engine:
             gateway=self.plan.shown_gateway,
             pid=os.getpid(),
             state=self.state,
-            forwards=[forward.status() for forward in self.forwards],
+            forwards=[forward.status() for forward in self.forwards if forward.is_listed],
             ready=reason is None,
             reason=reason,
             down_since=self.reporter.down_since,
@@ -213,6 +224,7 @@ class Engine:
             links=self.pool.statuses(),
             failovers=self.pool.keeper.failovers,
             resumed=self._resumer.resumed if self._resumer else 0,
+            file=self.plan.project,
             **self._totals(),
         )
 

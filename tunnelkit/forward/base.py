@@ -4,7 +4,7 @@ import asyncio
 import logging
 import socket
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass
 
 from tunnelkit.config.settings import TunnelSettings
@@ -36,10 +36,14 @@ class Resources:
     report: Report
     follow: Callable[[Service], Awaitable[Instances]]
     """Returns a service's instances, which are kept up to date for as long as anybody holds them."""
+    reserved_ports: Callable[[], Collection[int]]
 
 
 class Forward(ABC):
     """A listener and the relays of its clients. Whatever goes wrong for one client resets that client alone."""
+
+    is_listed = True
+    """Whether the tunnel's status shows the forward."""
 
     def __init__(self, spec: ForwardSpec, resources: Resources) -> None:
         self.spec = spec

@@ -6,7 +6,7 @@ import os
 import socket
 import stat
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from tunnelkit.errors import AddressInUse, ListenError
 from tunnelkit.model.addresses import EVERY_ADDRESS, Endpoint
@@ -21,8 +21,13 @@ _NO_SUCH_FAMILY = (errno.EAFNOSUPPORT, errno.EADDRNOTAVAIL, errno.EPROTONOSUPPOR
 _FREE_PORT_TRIES = 20
 
 
-async def bind_port(where: Endpoint, remembered: int = 0) -> list[socket.socket]:
-    """Listen on one port of every address of `where`. A free port is `remembered` if that one is free."""
+async def bind_port(
+    where: Endpoint, remembered: int = 0, reserved: Callable[[], Collection[int]] = frozenset
+) -> list[socket.socket]:
+    """Listen on one port of every address of `where`.
+
+    Port 0 stands for the `remembered` one if that is free, and otherwise for any free port that is not `reserved`.
+    """
     try:
         if where.host.lower() == "localhost":
             hosts = ["127.0.0.1", "::1"]
@@ -36,8 +41,8 @@ async def bind_port(where: Endpoint, remembered: int = 0) -> list[socket.socket]
         # The free port that the first address gets may be taken on the second.
         for _ in range(0 if where.port else _FREE_PORT_TRIES):
             with contextlib.suppress(OSError):
-                return _bind_all(hosts, 0)
-        return _bind_all(hosts, where.port)
+                return _bind_free(hosts, reserved())
+        return _bind_all(hosts, where.port) if where.port else _bind_free(hosts, reserved())
     except OSError as error:
         raise _cannot_listen(where, error) from error
 
@@ -95,6 +100,14 @@ def _bind_all(hosts: Sequence[str], port: int) -> list[socket.socket]:
                     raise
         undo.pop_all()
     return bound
+
+
+def _bind_free(hosts: Sequence[str], reserved: Collection[int]) -> list[socket.socket]:
+    with contextlib.ExitStack() as passed_over:  # These stay bound meanwhile, so the kernel cannot offer one twice.
+        while (bound := _bind_all(hosts, 0))[0].getsockname()[1] in reserved:
+            for sock in bound:
+                passed_over.enter_context(sock)
+        return bound
 
 
 def _remove_if_stale(path: str) -> None:

@@ -105,6 +105,8 @@ class Status:
     """How often an open connection has outlived a link."""
     down_since: float | None = None
     """While it is reconnecting, when the outage began, in seconds since the epoch."""
+    file: str | None = None
+    """The real path of the tunnelkit.toml whose project the tunnel belongs to."""
 
     def to_json(self) -> dict[str, Any]:
         """The same as plain dicts and lists."""

@@ -20,4 +20,4 @@ def with_consul(context: typer.Context, work: Callable[[Consul], Awaitable[T]]) 
     gateway = options.gateway or variable("gateway")
     if not gateway:
         raise SettingsError("Which gateway? Name it with --via, or in TUNNELKIT_GATEWAY.")
-    return through_tunnel(options.flags.choice(gateway), lambda tunnel: Consul(tunnel, **options.arguments), work)
+    return through_tunnel(options.flags.request(gateway), lambda tunnel: Consul(tunnel, **options.arguments), work)

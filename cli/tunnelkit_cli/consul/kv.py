@@ -17,7 +17,7 @@ from tunnelkit.consul.keys import MAX_KEY
 from tunnelkit.consul.sync import KeyChange, summarise
 from tunnelkit.errors import ConsulError, SettingsError
 from tunnelkit.model.secrets import printable, shown
-from tunnelkit.service import signals
+from tunnelkit.runtime import signals
 from tunnelkit_cli import output
 from tunnelkit_cli.adapters import DryRun
 from tunnelkit_cli.consul.client import with_consul

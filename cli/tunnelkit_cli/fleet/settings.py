@@ -39,14 +39,14 @@ def with_fleet(context: typer.Context, work: Callable[[Fleet], Awaitable[T]]) ->
     gateway, flags = _gateway_and_flags(options)
     fleetctl_line = None
 
-    def own_plan() -> Plan:
+    def for_login(plan: Plan) -> Plan:
         nonlocal fleetctl_line
-        plan, fleetctl_line = _as_fleetctl(flags.plan(gateway), _setting(options, "known_hosts_file"))
+        plan, fleetctl_line = _as_fleetctl(plan, _setting(options, "known_hosts_file"))
         return plan
 
-    choice = replace(flags.choice(gateway), plan=own_plan)
+    request = replace(flags.request(gateway), for_login=for_login)
     try:
-        return through_tunnel(choice, lambda tunnel: Fleet(tunnel, **options.arguments), work)
+        return through_tunnel(request, lambda tunnel: Fleet(tunnel, **options.arguments), work)
     except HostKeyError as error:
         if fleetctl_line:
             error.args = (f"{error}\nThe line that fleetctl wrote for this host is {fleetctl_line}.",)

@@ -1,0 +1,55 @@
+"""Examining what a request asks for: over the running tunnel's link if it has one, and otherwise by logging in."""
+
+import contextlib
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from tunnelkit.control.handle import TunnelHandle
+from tunnelkit.doctor.forwards import ForwardChecks
+from tunnelkit.doctor.hops import Doctor
+from tunnelkit.doctor.steps import Step
+from tunnelkit.errors import ListenError, TunnelError
+from tunnelkit.model.addresses import named, parse_forward
+from tunnelkit.model.events import PromptHandler
+from tunnelkit.model.status import Status
+from tunnelkit.named.acquire import borrow_or_plan
+from tunnelkit.named.request import Need, Request
+
+log = logging.getLogger(__name__)
+
+
+async def examine(
+    request: Request, on_step: Callable[[Step], None], on_prompt: PromptHandler | None
+) -> TunnelError | None:
+    """Report each step as it ends, and return the first failure. Raises SettingsError if there is nothing to examine.
+
+    This uses only the first half of `acquire`, because a login that fails is what it has to take apart.
+    """
+    async with contextlib.AsyncExitStack() as held:
+        # A running tunnel need not have the typed targets: they are checked beside its own.
+        found = await borrow_or_plan(held, replace(request, targets=()), Need.LINK)
+        if isinstance(found, TunnelHandle):
+            status = await found.status()
+            if status.state in ("up", "idle"):
+                return await _examine_running(found, status, request.targets, on_step)
+            # Only a dial of our own can show at which step the tunnel's dials fail.
+            log.warning("%s is running, but has no link. %s\nLogging in separately.", status.name, status.reason)
+    plan = found.asked if isinstance(found, TunnelHandle) else found[0]
+    specs = named([*plan.forwards, *map(parse_forward, request.targets)])
+    return await Doctor(replace(plan, forwards=tuple(specs)), on_step, on_prompt).examine()
+
+
+async def _examine_running(
+    tunnel: TunnelHandle, status: Status, more: Sequence[str], on_step: Callable[[Step], None]
+) -> TunnelError | None:
+    hop = f"gateway {status.gateway}"
+    on_step(Step("login", hop, True, 0.0, f"the running tunnel {status.name} is {status.state}"))
+    checks = ForwardChecks(tunnel, hop, on_step)
+    for forward in status.forwards:
+        await checks.examine_held(forward)
+    failure = await checks.examine([*map(parse_forward, more)])
+    if failure is None and status.reason is not None:  # A reverse forward is still waiting for its port.
+        failure = ListenError(status.reason)
+        on_step(Step("listen", hop, False, 0.0, status.reason))
+    return failure

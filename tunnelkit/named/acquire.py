@@ -1,0 +1,175 @@
+"""Getting a handle on the tunnel that a command asks for: the running one if it matches, or else one of its own."""
+
+import contextlib
+import logging
+from collections.abc import AsyncIterator
+from dataclasses import replace
+
+import anyio
+
+from tunnelkit.config.plan import CONSUL_PREFIX, Plan
+from tunnelkit.config.setting import Reload
+from tunnelkit.config.settings import SETTINGS
+from tunnelkit.control.client import SocketHandle
+from tunnelkit.control.handle import TunnelHandle
+from tunnelkit.control.peer import VERSION, Handler, PeerLost, answer_nothing
+from tunnelkit.errors import SettingsError, TunnelError
+from tunnelkit.model.events import PromptHandler
+from tunnelkit.named import registry
+from tunnelkit.named.identity import as_typed
+from tunnelkit.named.match import Match
+from tunnelkit.named.registry import NotRunning
+from tunnelkit.named.request import Need, Request
+from tunnelkit.named.state import Claim, Identity, NoStateFolder, StateFiles
+
+log = logging.getLogger(__name__)
+
+START_PATIENCE = 60.0
+"""How long a process may hold a name without answering for it."""
+
+_POLL = 0.05
+
+
+class Mismatch(SettingsError):
+    """The running tunnel is not the one that was asked for. `plan` is the plan for a login beside it."""
+
+    def __init__(self, message: str, match: Match, plan: Plan) -> None:
+        super().__init__(message)
+        self.match = match
+        self.plan = plan
+
+
+@contextlib.asynccontextmanager
+async def acquire(request: Request, need: Need, on_prompt: PromptHandler | None = None) -> AsyncIterator[TunnelHandle]:
+    """Give a handle on the tunnel that `request` asks for, and close it on leaving. Raises TunnelError.
+
+    A running tunnel that is borrowed is not idle meanwhile, and runs on afterwards. With Need.PORTS, leaving waits
+    for finished uploads either way, and raises UndeliveredError if one is not delivered.
+    """
+    async with contextlib.AsyncExitStack() as held:
+        found = await borrow_or_plan(held, request, need)
+        if isinstance(found, TunnelHandle):
+            yield found
+            if need is Need.PORTS:
+                await found.settle()
+            return
+        from tunnelkit.named.service import open_for_command  # It loads asyncssh, which a borrower is spared.
+
+        plan, claim = found
+        plan = request.for_login(plan.without_forwards() if need is Need.LINK else plan)
+        # The name is held only while the ports are chosen. Nobody may borrow a tunnel that ends with this command.
+        with claim or contextlib.nullcontext():
+            tunnel = await open_for_command(plan, claim, on_prompt, logs_failure=need is Need.PORTS)
+        held.enter_context(tunnel.engine.borrow())
+        yield await held.enter_async_context(tunnel)
+
+
+async def borrow_or_plan(
+    held: contextlib.AsyncExitStack, request: Request, need: Need
+) -> TunnelHandle | tuple[Plan, Claim | None]:
+    """The first half of `acquire`: return the running tunnel, which `held` closes, or the plan for a login.
+
+    With the plan comes the claim on its name, which the caller closes, if the login is to take the remembered ports.
+    """
+    request, identity = request.locate()
+    if identity is None:
+        return request.plan(), None
+    if need is Need.RUNNING:
+        registry.check_known(identity, request.file)
+        return await _borrow_matching(held, identity, request, need)
+    try:
+        if need is Need.LINK:
+            return await _borrow_matching(held, identity, request, need)
+        found = await borrow_or_claim(held, identity, request)
+    except NotRunning:
+        return request.plan(), None
+    except Mismatch as why:
+        if need is Need.PORTS and why.match.conflicts:
+            raise
+        log.log(logging.WARNING if why.match.conflicts else logging.INFO, "%s\nLogging in separately.", why)
+        return why.plan, None
+    except NoStateFolder as error:
+        log.log(logging.DEBUG if need is Need.LINK else logging.WARNING, "%s Until then, no port is remembered.", error)
+        return request.plan(), None
+    if isinstance(found, TunnelHandle):
+        return found
+    with contextlib.ExitStack() as undo:
+        undo.enter_context(found)
+        plan = request.plan()
+        undo.pop_all()
+    return plan, found
+
+
+async def borrow_or_claim(
+    held: contextlib.AsyncExitStack, identity: Identity, request: Request
+) -> TunnelHandle | Claim:
+    """Return the running tunnel once it is ready, which `held` closes; or else its name, which the caller closes.
+
+    Of many racing callers one gets the name, and the others wait for its tunnel. Raises Mismatch or TunnelError.
+    """
+    files = StateFiles(identity)
+    for _ in range(int(START_PATIENCE / _POLL)):
+        if (claim := files.claim()) is not None:
+            return claim
+        with contextlib.suppress(NotRunning):
+            return await _borrow_matching(held, identity, request, Need.PORTS)
+        await anyio.sleep(_POLL)
+    raise TunnelError(
+        f"Another process holds the name {identity.name} but does not answer. It may be waiting at a prompt, "
+        f"or be on another machine that shares {files.folder}."
+    )
+
+
+@contextlib.asynccontextmanager
+async def borrowed(identity: Identity, handler: Handler = answer_nothing) -> AsyncIterator[SocketHandle]:
+    """Give whatever tunnel runs under an identity. Raises NotRunning, or TunnelError if it is of another release."""
+    async with registry.connected(identity, handler) as (peer, status):
+        if peer.version != VERSION:
+            raise registry.of_another_release(identity.name)
+        plan = None
+        with contextlib.suppress(PeerLost):
+            plan = await peer.ask("borrow")
+        if plan is None:
+            await peer.wait_closed()  # It is closing, and its name is free once it has hung up.
+            raise NotRunning(f"The tunnel {identity.name} has just ended.")
+        async with SocketHandle(peer, replace(Plan.from_json(plan), name=identity.name), status) as tunnel:
+            yield tunnel
+
+
+async def _borrow_matching(
+    held: contextlib.AsyncExitStack, identity: Identity, request: Request, need: Need
+) -> TunnelHandle:
+    async with contextlib.AsyncExitStack() as undo:
+        tunnel = await undo.enter_async_context(borrowed(identity))
+        status = await tunnel.status()
+        match, tunnel.asked, own = await request.compare(tunnel.plan, status, uses_ports=need is not Need.LINK)
+        if not match.obstacles and (need is not Need.PORTS or await tunnel.wait_ready()):
+            if match.tuning and set(match.tuning) <= set(request.flags):
+                log.info("The running tunnel %s keeps its own %s.", identity.name, ", ".join(match.tuning))
+            held.push_async_exit(undo.pop_all())
+            return tunnel
+    # These are raised out here, because an error that passes through a handle gains the tunnel's latest failure.
+    if not match.obstacles:
+        raise NotRunning(f"The tunnel {identity.name} has just ended.")
+    raise Mismatch(_why_not(match, request, identity), match, own)
+
+
+def _why_not(match: Match, request: Request, identity: Identity) -> str:
+    words = as_typed(identity.name, identity.project)
+    stale = [name for name in match.obstacles if name not in request.additions]
+    if identity.project is None or not stale:
+        return (
+            f"The tunnel {identity.name} is already running with other settings: {', '.join(match.obstacles)}. "
+            f"Use another name, or end it with `tunnelkit close {words}`."
+        )
+    fixed = [
+        name
+        for name in stale
+        if name.startswith(CONSUL_PREFIX) or (name in SETTINGS and SETTINGS[name].reload is Reload.NEVER)
+    ]
+    advice = f"`tunnelkit reload` cannot change {', '.join(fixed)}, so run `tunnelkit restart {words}`"
+    return (
+        f"The running tunnel {identity.name} differs from its entry, as that reads here, in: {', '.join(stale)}. "
+        f"{advice if fixed else f'Run `tunnelkit reload {words}`'}, or use it as it is with "
+        f"`tunnelkit run --name {words}`."
+    )

@@ -1,0 +1,152 @@
+"""Tunnels that run in this process until they end or a signal stops them: `open`, `up` and the sidecar."""
+
+import contextlib
+import logging
+import signal
+from collections.abc import Callable, Sequence
+
+import anyio
+
+from tunnelkit.config.plan import Plan
+from tunnelkit.engine.engine import Engine
+from tunnelkit.engine.lifecycle import Phase
+from tunnelkit.errors import TunnelError, UndeliveredError, our_bug
+from tunnelkit.health import systemd
+from tunnelkit.model.addresses import Endpoint
+from tunnelkit.model.events import PromptHandler
+from tunnelkit.model.status import Status
+from tunnelkit.named import logs
+from tunnelkit.named.derived import derived_identities
+from tunnelkit.named.holders import with_holder
+from tunnelkit.named.records import claim_name, prepare_record
+from tunnelkit.named.request import resolved
+from tunnelkit.named.service import keep, keep_named
+from tunnelkit.named.state import Claim, Identity, NoStateFolder, StateFiles, has_place
+from tunnelkit.runtime import signals
+from tunnelkit.runtime.limits import raise_descriptor_limit
+from tunnelkit.runtime.tasks import TaskScope
+
+log = logging.getLogger(__name__)
+
+
+class Stopper:
+    """A signal handler. The first signal closes the tunnels, draining them unless it is Ctrl-C. A second ends them."""
+
+    def __init__(self, engines: Sequence[Engine]) -> None:
+        self._engines = engines
+        self._closing = TaskScope(on_crash=self._crashed)
+        self.signal: int | None = None
+        """The first signal that came."""
+
+    def __call__(self, number: int) -> None:
+        if self.signal is not None:
+            return self._closing.cancel()
+        self.signal = number
+        drain = number != signal.SIGINT
+        count = sum(engine.status().connections for engine in self._engines)
+        if drain and count:
+            log.info("Draining %d open connection(s). Another signal ends them at once.", count)
+        for engine in self._engines:
+            engine.lifecycle.why_closed = f"It was stopped by {signal.Signals(number).name}."
+            self._closing.spawn(_close, engine, drain)
+
+    def _crashed(self, error: Exception) -> None:
+        for engine in self._engines:
+            engine.fail(our_bug(error))
+
+
+async def serve(
+    plans: Sequence[Plan],
+    on_ready: Callable[[Status], None],
+    on_prompt: PromptHandler | None,
+    health: Endpoint | None = None,
+    is_service: bool = False,
+) -> int:
+    """Run tunnels until all have ended, and return the exit code.
+
+    That is the code of the first failure. After a signal it is 0, or 130 for Ctrl-C, unless an upload was cut off.
+    A service waits unready for a target or a reverse port that is not there yet, and does without a state folder.
+    """
+    raise_descriptor_limit()
+    engines = [Engine(plan, on_prompt=on_prompt, patient=is_service) for plan in plans]
+    stopper = Stopper(engines)
+    codes: list[int] = []
+    losses: list[int] = []
+    starting = set(engines)
+    running: set[Engine] = set()
+
+    def note_progress(engine: Engine, is_running: bool) -> None:
+        """Tell systemd that the service is ready once no tunnel is still starting, and some tunnel runs."""
+        was_starting = engine in starting
+        starting.discard(engine)
+        (running.add if is_running else running.discard)(engine)
+        if was_starting and running and not starting:
+            systemd.notify("READY=1")
+
+    async def run(engine: Engine) -> None:
+        logs.current_tunnel.set(engine.plan.name)
+
+        def is_ready(status: Status) -> None:
+            on_ready(status)
+            note_progress(engine, is_running=True)
+
+        try:
+            if status := await _keep(engine, is_ready, is_service):
+                codes.append(status)
+        except TunnelError as error:
+            engine.fail(error)
+            is_loss = isinstance(error, UndeliveredError)
+            # An error that is neither of these only says that the tunnel was closed on purpose, before it was ready.
+            if is_loss or (stopper.signal is None and engine.lifecycle.failure is not None):
+                (losses if is_loss else codes).append(error.exit_code)
+                log.error("%s", await with_holder(error), exc_info=log.isEnabledFor(logs.TRACE))
+        finally:
+            note_progress(engine, is_running=False)
+            await engine.close()
+
+    async with contextlib.AsyncExitStack() as stack:
+        stack.enter_context(signals.handling(signals.STOP_SIGNALS, stopper))
+        if health is not None:
+            from tunnelkit.health.server import health_server  # prometheus_client would slow every other start.
+
+            serving = health_server(health, lambda: [engine.status(public=True) for engine in engines])
+            await stack.enter_async_context(serving)
+        try:
+            async with anyio.create_task_group() as group:
+                for engine in engines:
+                    group.start_soon(run, engine)
+        except ExceptionGroup as errors:  # The command handles some of them, such as a closed stdout.
+            raise errors.exceptions[0] from None
+    if stopper.signal is not None:
+        codes = [signals.exit_code(signal.SIGINT)] if stopper.signal == signal.SIGINT else []
+    return [*losses, *codes, 0][0]
+
+
+async def _close(engine: Engine, drain: bool) -> None:
+    with contextlib.suppress(UndeliveredError):  # Whoever waits for the tunnel gets it too, and reports it.
+        await engine.close(drain=drain)
+
+
+async def _keep(engine: Engine, on_ready: Callable[[Status], None], is_service: bool) -> int:
+    try:
+        if (claim := await _claim(engine.plan, is_service)) is not None:
+            return await keep_named(engine, claim, on_ready)
+    except NoStateFolder as error:  # The folder cannot be made, is full, or can hold no socket.
+        if not is_service or engine.lifecycle.phase is not Phase.NEW:
+            raise
+        level = logging.INFO if engine.plan.name else logging.DEBUG  # A container seldom has one, or needs one.
+        log.log(level, "%s Until then, `ls` and `close` do not see this tunnel.", error)
+    return await keep(engine, None, on_ready)
+
+
+async def _claim(plan: Plan, is_service: bool) -> Claim | None:
+    """Take the plan's name. The tunnel of the environment is listed under the name that `--detach` would give it."""
+    if plan.name is not None:
+        claim: Claim | None = await claim_name(Identity.of(plan.name, plan.project))
+    else:
+        claim = StateFiles(derived_identities(await resolved(plan))[0]).claim() if is_service and has_place() else None
+    with contextlib.ExitStack() as undo:
+        if claim is not None:
+            await prepare_record(undo.enter_context(claim), plan)
+        undo.pop_all()
+    return claim

@@ -1,0 +1,55 @@
+"""The one rule that says whose tunnel a typed name means.
+
+1. If the file in force has an entry of that name, or its project is running a tunnel of that name, it is the project's.
+2. Otherwise it is the user's own.
+3. Only where no file is in force and none of the user's own runs, a command that looks for a tunnel takes the one
+   project's that is running.
+"""
+
+import contextlib
+import logging
+import shlex
+
+from tunnelkit.config.document import read_document
+from tunnelkit.config.project import find_file, real_path
+from tunnelkit.errors import SettingsError
+from tunnelkit.model.names import check_tunnel_name
+from tunnelkit.named.state import Identity, StateFiles, is_running, known_identities
+
+log = logging.getLogger(__name__)
+
+
+def identify(typed: str, file: str | None, *, is_looking: bool = True) -> Identity:
+    """Return the tunnel that a name means, with or without its `@`. `file` is what `-f` gave.
+
+    A command that starts a tunnel under the name is not `is_looking`. Raises SettingsError for a bad name, for a file
+    that has to be read and cannot be, and if the name could mean several tunnels.
+    """
+    own = Identity(check_tunnel_name(typed.removeprefix("@")))
+    if (project := project_in_force(file)) is not None:
+        projects = Identity.of(own.name, project)
+        return projects if is_running(projects) or own.name in read_document(file).entries else own
+    if not is_looking or is_running(own):
+        return own
+    running = [each for each in known_identities() if each.name == own.name and is_running(each)]
+    paths = sorted(filter(None, (StateFiles(each).read().file for each in running)))
+    if len(paths) > 1:
+        choices = "".join(f"\n  -f {shlex.quote(path)}" for path in paths)
+        raise SettingsError(f"Several projects are running a tunnel {own.name}. Say which one you mean:{choices}")
+    if not paths:
+        return own
+    log.warning("There is no tunnelkit.toml here. Using the running tunnel %s, from %s.", own.name, paths[0])
+    return Identity.of(own.name, paths[0])
+
+
+def project_in_force(file: str | None) -> str | None:
+    """Return the real path of the file that was named or is found, without reading it. Raises SettingsError."""
+    return None if find_file(file) is None else real_path(file)
+
+
+def as_typed(name: str | None, project: str | None) -> str:
+    """Return the arguments that mean this tunnel in the current folder, for advice: its name, with `-f` if needed."""
+    with contextlib.suppress(SettingsError):
+        if project in (None, project_in_force(None)):
+            return f"{name}"
+    return f"{name} -f {shlex.quote(project)}" if project else f"{name}"

@@ -1,0 +1,67 @@
+"""Log lines: their two formats, the name of the tunnel that each is about, and a named tunnel's bounded file."""
+
+import contextlib
+import contextvars
+import json
+import logging
+import time
+from collections.abc import Iterator
+from logging.handlers import RotatingFileHandler
+
+from tunnelkit.named.state import Claim
+
+MAX_FILE = 512 * 1024
+"""A named tunnel has two log files of at most this size."""
+
+TRACE = 5
+"""The level of `-vv`, at which errors come with their traceback."""
+
+current_tunnel: contextvars.ContextVar[str | None] = contextvars.ContextVar("tunnelkit_name", default=None)
+"""The name of the tunnel that a log line is about. The task that starts a tunnel sets it for all that follows."""
+
+
+class TextFormat(logging.Formatter):
+    """A line for a person, with the time and the tunnel's name if they are wanted."""
+
+    def __init__(self, times: bool, names: bool) -> None:
+        super().__init__()
+        self._times = times
+        self.names = names
+
+    def format(self, record: logging.LogRecord) -> str:
+        name = current_tunnel.get()
+        return "".join(
+            [
+                time.strftime("%Y-%m-%d %H:%M:%S ", time.localtime(record.created)) if self._times else "",
+                f"[{name}] " if name and self.names else "",
+                f"{record.levelname.lower()}: " if record.levelno != logging.INFO else "",
+                super().format(record),
+            ]
+        )
+
+
+class JsonFormat(logging.Formatter):
+    """One JSON object a line."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        stamp = time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(record.created)) + f".{int(record.msecs):03d}Z"
+        level = record.levelname.lower()
+        message = super().format(record)
+        return json.dumps({"time": stamp, "level": level, "tunnel": current_tunnel.get(), "message": message})
+
+
+@contextlib.contextmanager
+def to_file(claim: Claim) -> Iterator[None]:
+    """For the length of the block, copy what is logged about the claimed tunnel to its log file."""
+    handler = RotatingFileHandler(
+        claim.files.path("log"), maxBytes=MAX_FILE, backupCount=1, encoding="utf-8", delay=True
+    )
+    handler.setFormatter(TextFormat(times=True, names=False))
+    handler.addFilter(lambda record: current_tunnel.get() in (claim.files.name, None) and claim.holds)
+    logger = logging.getLogger("tunnelkit")
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        handler.close()

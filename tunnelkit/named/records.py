@@ -1,0 +1,81 @@
+"""Taking a name for a start, and bringing its record up to the present version."""
+
+import contextlib
+import logging
+import os
+
+import anyio
+
+from tunnelkit.config.plan import Plan
+from tunnelkit.errors import SettingsError, TunnelError
+from tunnelkit.named.identity import as_typed
+from tunnelkit.named.registry import check_none_earlier
+from tunnelkit.named.state import FORMAT_VERSION, Claim, Identity, Record, StateFiles
+
+log = logging.getLogger(__name__)
+
+_CLAIM_TRIES = 5
+_CLAIM_RETRY = 0.02
+"""`ls` holds a name for a moment as it clears a stale record, so one refusal is not final."""
+
+
+async def claim_name(identity: Identity) -> Claim:
+    """Take a name that no tunnel is running under, or raise TunnelError. The caller closes the claim."""
+    for _ in range(_CLAIM_TRIES):
+        if (claim := StateFiles(identity).claim()) is not None:
+            return claim
+        await anyio.sleep(_CLAIM_RETRY)
+    check_none_earlier([] if identity.key else [identity.name])
+    words = as_typed(identity.name, identity.project)
+    raise SettingsError(f"The tunnel {identity.name} is already running. End it with `tunnelkit close {words}`.")
+
+
+async def prepare_record(claim: Claim, plan: Plan) -> None:
+    """Make the record say whose tunnel is about to start. Raises TunnelError, and then changes nothing.
+
+    A version 1 record names no project. It is the user's own until an entry of its name and gateway starts with no
+    ports of its own, and takes it over.
+    """
+    earlier = StateFiles(Identity(claim.files.name))
+
+    def is_inherited() -> bool:
+        with contextlib.suppress(SettingsError):  # A later release's record is not ours to read.
+            found = earlier.read()
+            return found.version == 1 and found.gateway == plan.shown_gateway
+        return False
+
+    with contextlib.ExitStack() as held, claim.changing() as record:
+        if plan.project is not None and not record.ports and is_inherited():
+            held.enter_context(await claim_name(earlier.identity))
+            if is_inherited():  # Another project may have taken it over before we had the lock.
+                _take_over(earlier, claim.files, record)
+        record.version = FORMAT_VERSION
+        record.file = plan.project
+        record.gateway = plan.shown_gateway
+
+
+def note_failure(identity: Identity, error: TunnelError) -> None:
+    """Record that a project's tunnel failed before it could start, so that `wait` and `ls --all` can tell of it."""
+    with contextlib.suppress(TunnelError), StateFiles(identity).claim() or contextlib.nullcontext() as claim:
+        if claim is not None:
+            claim.note_ending(str(error))
+            with claim.changing() as record:
+                record.file = identity.project
+                record.exit_code = error.exit_code
+
+
+def _take_over(earlier: StateFiles, files: StateFiles, record: Record) -> None:
+    record.ports = earlier.read().ports
+    with files.writing():
+        # The record moves in one step, so that at no moment do both tunnels, or neither, remember the ports.
+        os.replace(earlier.path("json"), files.path("json"))
+    for suffix in ("log.1", "log", "end"):
+        with contextlib.suppress(OSError):
+            os.replace(earlier.path(suffix), files.path(suffix))
+    with contextlib.suppress(OSError):
+        os.unlink(earlier.path("sock"))
+    log.warning(
+        "The tunnel %s of %s has taken over the ports that an earlier release remembered under that name.",
+        files.name,
+        files.identity.project,
+    )

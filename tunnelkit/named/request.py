@@ -1,0 +1,124 @@
+"""What a command asks for, and the plan and the identity that follow from it."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from enum import Enum, auto
+
+from tunnelkit.config.plan import Plan
+from tunnelkit.config.project import DEFAULT_FILE, find_file
+from tunnelkit.config.sources import make_plan
+from tunnelkit.engine.destination import with_destination
+from tunnelkit.errors import SettingsError
+from tunnelkit.model.names import check_tunnel_name
+from tunnelkit.model.status import Status
+from tunnelkit.named.identity import identify
+from tunnelkit.named.match import TARGETS, Match, matches, variables_for, with_start_arguments
+from tunnelkit.named.state import Identity
+from tunnelkit.runtime.threads import in_thread
+from tunnelkit.ssh.chain import plan_chains
+
+
+class Need(Enum):
+    """What a command needs of a tunnel."""
+
+    LINK = auto()
+    """Only a way through the gateway. It borrows a running tunnel's, or logs in with no listener."""
+    PORTS = auto()
+    """The forwards, ready. It borrows a running tunnel's, or opens its own on the remembered ports."""
+    RUNNING = auto()
+    """The forwards of the running tunnel. It never logs in."""
+
+
+@dataclass(frozen=True, repr=False)
+class Request:
+    """A command's own words for the tunnel that it wants. Making one reads nothing, and so cannot fail."""
+
+    gateway: str | Sequence[str] | None
+    """An address, or `@NAME`. With None, whatever runs under `name` will do."""
+    targets: Sequence[str] = ()
+    flags: Mapping[str, object] = field(default_factory=dict)
+    """The settings that were given as flags or arguments."""
+    file: str | None = None
+    """What `-f` gave."""
+    name: str | None = None
+    """What `--name` gave."""
+    origin: Callable[[str], str] = "the argument {}".format
+    """Says how one of the `flags` was spelt."""
+    prepared: Plan | None = None
+    """The plan, if the command has made it by rules of its own. It replaces the gateway, targets and flags."""
+    asks_consul: bool = False
+    """Whether the command will connect to a `consul://` target that is not one of the forwards."""
+    for_login: Callable[[Plan], Plan] = lambda plan: plan
+    """Changes the plan only if `acquire` has to log in."""
+
+    @property
+    def reference(self) -> str | None:
+        """The name by which the request refers to a tunnel, or None if it spells a tunnel out."""
+        if self.gateway is None or (isinstance(self.gateway, str) and self.gateway.startswith("@")):
+            referred = self.gateway[1:] if self.gateway else self.name
+            return referred if self.name in (None, referred) else None
+        return None
+
+    @property
+    def additions(self) -> list[str]:
+        """The names of the flags and targets that the request lays over the tunnel that it refers to."""
+        return [*self.flags, *([TARGETS] if self.targets else [])] if self.reference else []
+
+    def locate(self, *, is_looking: bool = True) -> tuple["Request", Identity | None]:
+        """Return the request, now with the file of its tunnel's project, and that tunnel's identity if it has a name.
+
+        Raises SettingsError, also if the request would start something else under the name of a project's tunnel.
+        """
+        if self.reference is not None:
+            identity = identify(self.reference, self.file, is_looking=is_looking)
+            return (self if find_file(self.file) else replace(self, file=identity.project)), identity
+        if self.name is None:
+            return self, None
+        identity = identify(check_tunnel_name(self.name), self.file, is_looking=False)
+        if identity.project is not None:
+            raise SettingsError(
+                f"The name {self.name} belongs to the tunnel of {identity.project}. "
+                f"Write @{self.name} for that tunnel, or choose another name for this one."
+            )
+        return self, identity
+
+    def plan(self, environ: Mapping[str, str] = os.environ) -> Plan:
+        """Return the plan for starting the tunnel. Raises SettingsError."""
+        gateway = self.gateway or f"@{self.name}"
+        if self.reference is not None and find_file(self.file) is None:
+            raise SettingsError(
+                f"The tunnel {self.reference} is not running, and there is no {DEFAULT_FILE} here to open it from. "
+                "Give a gateway and targets, or name the file with -f (`file` in Python)."
+            )
+        # With an address and a name, the file only says whether that name is free.
+        file = self.file if self.name is None or gateway[0] == "@" else None
+        plan = self.prepared or make_plan(
+            gateway, self.targets, self.flags, file=file, origin=self.origin, environ=environ
+        )
+        return replace(plan, name=self.name or plan.name)
+
+    async def compare(self, running: Plan, status: Status, *, uses_ports: bool) -> tuple[Match, Plan, Plan]:
+        """Compare the request with the tunnel that runs under its name. Raises SettingsError.
+
+        Returns the match, the plan that was compared, and the plan for a login beside that tunnel.
+        """
+        environ = variables_for(running, status.forwards, os.environ)
+        if self.reference is None:
+            own = wanted = await resolved(self.plan())
+        elif self.gateway is not None and running.project is not None:
+            own = self.plan(environ)
+            wanted = await resolved(with_start_arguments(own, running))
+        else:  # There is no entry to compare with, so only what the command adds can differ.
+            given = make_plan(running.gateways, self.targets, self.flags, origin=self.origin, environ=environ)
+            typed = [spec for spec in given.forwards if spec.name in given.typed]
+            forwards = (*(spec for spec in running.forwards if spec.name not in given.typed), *typed)
+            variables = running.variables if self.gateway is None else given.variables
+            own = wanted = replace(running, forwards=forwards, variables=variables).taking(self.flags, given)
+        match = matches(running, wanted, flags=self.additions, uses_ports=uses_ports, asks_consul=self.asks_consul)
+        return match, wanted, own
+
+
+async def resolved(plan: Plan) -> Plan:
+    """Return the plan with its `resolved` digests, having read ssh_config for them. Raises SettingsError."""
+    return plan if plan.resolved else with_destination(plan, await in_thread(plan_chains, plan))

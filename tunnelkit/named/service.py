@@ -1,0 +1,125 @@
+"""Running an engine for a command: for a moment on the remembered ports, or under a name until it ends."""
+
+import contextlib
+import logging
+import os
+from collections.abc import Callable, Iterator
+
+import anyio
+
+from tunnelkit.config.plan import Plan
+from tunnelkit.control.local import LocalHandle
+from tunnelkit.control.server import ControlServer
+from tunnelkit.engine.engine import Engine
+from tunnelkit.errors import GatewayError, TunnelError, UndeliveredError
+from tunnelkit.model.events import Event, PromptHandler
+from tunnelkit.model.status import Status
+from tunnelkit.named import logs
+from tunnelkit.named.ports import RecordedPorts, remembered_ports
+from tunnelkit.named.records import prepare_record
+from tunnelkit.named.state import Claim
+from tunnelkit.relay.remote import RemoteCommand
+from tunnelkit.relay.stdio import join_command
+
+log = logging.getLogger(__name__)
+
+_TICK = 0.05
+
+
+async def open_for_command(
+    plan: Plan, claim: Claim | None, on_prompt: PromptHandler | None, *, logs_failure: bool
+) -> LocalHandle:
+    """Start a tunnel that nobody else can borrow, and return it for the caller to close. Raises TunnelError.
+
+    With a `claim` on its name, it takes the ports that the name remembers. `logs_failure` is for a caller that makes
+    no call which would raise a later failure.
+    """
+    has_started = False
+
+    def on_event(event: Event) -> None:
+        if event.kind == "failed" and has_started and logs_failure:
+            log.error("%s", event.message)
+
+    engine = Engine(plan, on_event, on_prompt)
+    if claim is not None:
+        await prepare_record(claim, plan)
+    await start(engine, claim)
+    has_started = True
+    return LocalHandle(engine)
+
+
+async def start(engine: Engine, claim: Claim | None) -> None:
+    """Start an engine on free ports that no record remembers, but for those that the record of `claim` has for it."""
+    engine.reserved_ports = remembered_ports
+    if claim is None:
+        return await engine.start()
+    ports = RecordedPorts(engine, claim)
+    await engine.start(ports.recall())
+    ports.note()
+
+
+async def keep_named(engine: Engine, claim: Claim, on_ready: Callable[[Status], None]) -> int:
+    """Start a tunnel, answer on its control socket until it ends, and return its exit status. Closes the claim.
+
+    The record must have been prepared. Raises the cause if the tunnel fails, or UndeliveredError.
+    """
+    # The name is released before the callers are hung up on: that is how `close` knows that it is free.
+    async with contextlib.AsyncExitStack() as callers:
+        with claim, contextlib.ExitStack() as undo:
+            undo.callback(claim.remove_socket)
+            callers.push_async_callback(ControlServer(claim.listen(), engine, RecordedPorts(engine, claim)).aclose)
+            with logs.to_file(claim), _recorded_as_running(engine, claim):
+                return await keep(engine, claim, on_ready)
+
+
+async def keep(engine: Engine, claim: Claim | None, on_ready: Callable[[Status], None]) -> int:
+    """Start a tunnel, wait for its end, close it and return its exit status. Raises as `keep_named` does."""
+    try:
+        await start(engine, claim)
+        on_ready(engine.status())
+        return await _wait_for_end(engine)
+    finally:
+        await engine.close()
+
+
+async def _wait_for_end(engine: Engine) -> int:
+    """A tunnel lasts until it is closed or, as with ssh, until its remote command is done. Return that one's status."""
+    command = engine.plan.as_ssh and engine.plan.as_ssh.command
+    if not command:
+        await engine.wait()
+        return 0
+    try:
+        status = await join_command(await engine.open_remote(command, RemoteCommand))
+    except (anyio.ClosedResourceError, anyio.BrokenResourceError):
+        if not engine.lifecycle.is_ending:
+            raise
+        await engine.wait()  # The tunnel was closed on purpose.
+        return 0
+    engine.lifecycle.why_closed = f"Its remote command ended with status {status}."
+    # Connections that are open outlast the command. `ssh -f … sleep 10` relies on that.
+    while any(forward.relays for forward in engine.forwards):
+        await anyio.sleep(_TICK)
+    return status
+
+
+@contextlib.contextmanager
+def _recorded_as_running(engine: Engine, claim: Claim) -> Iterator[None]:
+    """Keep our pid in the record for the length of the block, and then note in the record and the log how it ended."""
+    with claim.changing() as record:
+        record.pid = os.getpid()
+        record.exit_code = 0
+    claim.note_ending(None)
+    failure = None
+    try:
+        yield
+    except TunnelError as error:
+        if engine.lifecycle.failure is None and not isinstance(error, UndeliveredError):
+            raise GatewayError(f"The tunnel {claim.files.name} was closed before it was ready.") from None
+        failure = error
+        log.error("%s", error, extra={"file_only": True})
+        raise
+    finally:
+        claim.note_ending(str(failure or engine.lifecycle.why_closed))
+        with contextlib.suppress(TunnelError), claim.changing() as record:
+            record.pid = None
+            record.exit_code = failure.exit_code if failure else 0

@@ -1,0 +1,108 @@
+"""A local command that gets each of our signals exactly once."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import select
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+
+from tunnelkit.runtime import signals
+from tunnelkit.runtime.limits import raise_descriptor_limit
+from tunnelkit.runtime.threads import in_thread
+
+log = logging.getLogger(__name__)
+
+PASSED_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
+_SETTLE = 0.05
+"""Some senders signal tunnelkit and then its group, or each process in turn. Within this time that is one signal."""
+_WITNESS_PATIENCE = 2.0
+_CANNOT_RUN = 126
+_NOT_FOUND = 127
+
+
+class LocalCommand:
+    """Owns a local command, and a witness process that tells which signals the command has already had.
+
+    The command shares tunnelkit's process group, so the terminal, pipelines and job control work as without tunnelkit.
+    A signal sent to the group (Ctrl-C, `timeout`, a CI runner) therefore reaches the command by itself, while one sent
+    to tunnelkit alone must be passed on. The witness is an idle `cat` in the group, which dies of the first kind.
+    """
+
+    def __init__(self) -> None:
+        self.process: subprocess.Popen[bytes] | None = None
+        self.witness: subprocess.Popen[bytes] | None = None
+        self._pending: set[int] = set()
+
+    async def run(self, words: Sequence[str], environment: Mapping[str, str]) -> int:
+        """Run the command, and return its status as a shell does: 128 + N for signal N, 126 or 127 if it cannot run."""
+        self._start_witness()
+        try:
+            try:
+                # Descriptors that tunnelkit inherited are meant for the command. Its own are not inheritable.
+                self.process = subprocess.Popen(words, env=environment, close_fds=False)
+            except OSError as error:
+                missing = isinstance(error, FileNotFoundError)
+                log.error("Cannot run %r: %s.", words[0], "command not found" if missing else error.strerror)
+                return _NOT_FOUND if missing else _CANNOT_RUN
+            raise_descriptor_limit()  # This comes after the start, so the command keeps the limit that its user set.
+            status = await in_thread(self.process.wait)
+            return status if status >= 0 else signals.exit_code(-status)
+        finally:
+            self._stop_witness()
+
+    def signal(self, number: int) -> None:
+        """Note a signal that tunnelkit has had. It is passed on in a moment, unless the command has had it too."""
+        if not self._pending:
+            asyncio.get_running_loop().call_later(_SETTLE, self.pass_on)
+        self._pending.add(number)
+
+    def pass_on(self) -> None:
+        """Send the command each signal that tunnelkit has had and the command has not."""
+        pending = self._pending
+        self._pending = set()
+        if self.process is None or self.process.returncode is not None or sys.platform == "win32":
+            return
+        with contextlib.suppress(ProcessLookupError):
+            if (died := self._witness_status()) is not None:
+                self._stop_witness()
+                self._start_witness()
+                if os.getpgid(self.process.pid) == os.getpgrp():
+                    pending.discard(-died)
+            for number in pending:
+                os.kill(self.process.pid, number)
+
+    def _witness_status(self) -> int | None:
+        """Return the witness's exit status, or None if it lives.
+
+        On a busy machine it may not have had its turn to die yet. But with a fatal signal pending it cannot echo.
+        """
+        witness = self.witness
+        if witness is None or witness.stdin is None or witness.stdout is None:
+            return None
+        with contextlib.suppress(BrokenPipeError):
+            witness.stdin.write(b".")
+            if not select.select([witness.stdout], [], [], _WITNESS_PATIENCE)[0] or witness.stdout.read(64):
+                return None
+        return witness.wait()
+
+    def _start_witness(self) -> None:
+        if sys.platform != "win32":
+            with contextlib.suppress(OSError):  # With no shell there is no witness, and every signal is passed on.
+                self.witness = subprocess.Popen(
+                    "ulimit -c 0; exec cat -u",
+                    shell=True,
+                    bufsize=0,
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    stderr=subprocess.DEVNULL,
+                    env={"PATH": os.environ.get("PATH", os.defpath)},
+                )
+
+    def _stop_witness(self) -> None:
+        if self.witness is not None:
+            with self.witness as witness:
+                witness.kill()
+            self.witness = None

@@ -1,0 +1,49 @@
+"""The proxy that `run --proxy` adds to a tunnel for one command, and the variables that point the command at it."""
+
+import os
+import re
+import secrets
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from tunnelkit.control.handle import TunnelHandle
+from tunnelkit.model.addresses import Endpoint, ForwardSpec, PrivateProxy
+from tunnelkit.model.status import ForwardStatus
+from tunnelkit.run.variables import PRIVATE_PREFIX
+
+
+@dataclass(frozen=True, repr=False)
+class CommandProxy:
+    """A proxy port with a random password. It lasts until the handle that it was added through is closed."""
+
+    forward: ForwardStatus
+    password: str
+
+    @classmethod
+    async def add_to(cls, tunnel: TunnelHandle) -> Self:
+        """Add the port. It is on loopback whatever `bind` says, as it serves one command."""
+        password = secrets.token_hex(16)
+        name = PRIVATE_PREFIX + secrets.token_hex(3)
+        spec = ForwardSpec("socks", Endpoint("127.0.0.1"), None, name, private=PrivateProxy(password))
+        (forward,) = await tunnel.add([spec])
+        return cls(forward, password)
+
+    def variables(self, forwards: Sequence[ForwardStatus]) -> dict[str, str]:
+        """Return the variables that send a command's requests to the proxy, but not those for the tunnel's `forwards`.
+
+        ALL_PROXY is an HTTP URL too, because several clients fail at the mere sight of a SOCKS one.
+        """
+        values = dict.fromkeys(("http_proxy", "https_proxy", "all_proxy"), f"http://{self.forward.address}")
+        # The proxy keeps all of loopback on this machine, so naming the usual spellings only saves them a detour. But
+        # a forward on another address must be named. IPv6 addresses are left out, as some clients fail on them here.
+        ours = [each.address for each in forwards if each.kind == "local" and each.host and ":" not in each.host]
+        inherited = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
+        values["no_proxy"] = ",".join(filter(None, [inherited, "localhost", "127.0.0.1", *ours]))
+        return values | {name.upper(): value for name, value in values.items()}
+
+    def with_password(self, variables: Mapping[str, str]) -> dict[str, str]:
+        """Put the password into each URL of the proxy. Arguments never get it, because any user can read those."""
+        address = self.forward.address
+        url = re.compile(rf"(?<=://){re.escape(address)}\b")
+        return {key: url.sub(f"tunnelkit:{self.password}@{address}", value) for key, value in variables.items()}

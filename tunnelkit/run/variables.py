@@ -1,0 +1,74 @@
+"""Telling a local command where a tunnel's forwards are: `{db.port}` in its arguments, and TUNNEL_DB_PORT."""
+
+import logging
+import re
+from collections.abc import Iterable, Sequence
+
+from tunnelkit.config.file import read_env
+from tunnelkit.config.plan import Plan
+from tunnelkit.errors import SettingsError
+from tunnelkit.model.names import suggestion
+from tunnelkit.model.status import ForwardStatus, listener_of, url_of
+
+log = logging.getLogger(__name__)
+
+PRIVATE_PREFIX = "run_proxy_"
+"""How the name of a forward begins if one `run` has added it for its own command. No other command is told of it."""
+
+_PLACEHOLDER = re.compile(r"\{([a-z][a-z0-9_]*)\.(\w+)\}")
+_FIELDS = ("host", "port", "address", "url", "http_url")
+
+
+def shared(forwards: Iterable[ForwardStatus]) -> list[ForwardStatus]:
+    """Return the forwards that any command may use."""
+    return [forward for forward in forwards if not forward.name.startswith(PRIVATE_PREFIX)]
+
+
+def variables(plan: Plan, forwards: Sequence[ForwardStatus]) -> dict[str, str]:
+    """Return TUNNEL_<NAME>_PORT and its kin, and the `env` table of the plan's entry with its fields filled in.
+
+    The table is read from the file at each call. Raises SettingsError.
+    """
+    table = read_env(plan.file, plan.entry) if plan.file and plan.entry else {}
+    places = {
+        f"TUNNEL_{forward.name}_{field}".upper(): value
+        for forward in forwards
+        for field, value in _fields(forward).items()
+        if field in ("host", "port", "address")
+    }
+    return places | {key: fill_in(value, forwards, doubts_any=True) for key, value in table.items()}
+
+
+def fill_in(text: str, forwards: Iterable[ForwardStatus], doubts_any: bool = False) -> str:
+    """Replace `{NAME.port}` and its kin for these forwards, and leave all other braces as they are.
+
+    A name that is nearly a forward's gets a warning. With `doubts_any`, so does every name that is not a forward's.
+    Raises SettingsError for the host or port of a unix socket.
+    """
+    by_name = {forward.name: forward for forward in forwards}
+
+    def value(match: re.Match[str]) -> str:
+        name, field = match.groups()
+        if name not in by_name:
+            hint = suggestion(name, by_name)
+            if field in _FIELDS and (hint or doubts_any):
+                log.warning("%s is left as it is: no forward has that name.%s", match[0], hint)
+            return match[0]
+        if field not in _FIELDS:
+            hint = suggestion(field.lower(), _FIELDS) or f" It has {', '.join(_FIELDS)}."
+            log.warning("%s is left as it is: a forward has no such field.%s", match[0], hint)
+            return match[0]
+        fields = _fields(by_name[name])
+        if field not in fields:
+            raise SettingsError(f"The forward {name} is a unix socket, with no host or port. Use its address.")
+        return fields[field]
+
+    return _PLACEHOLDER.sub(value, text)
+
+
+def _fields(forward: ForwardStatus) -> dict[str, str]:
+    if forward.host is None:
+        return {"address": forward.address}
+    url = url_of(forward.kind, listener_of(forward))
+    place = {"host": forward.host, "port": str(forward.port), "address": forward.address}
+    return place | {"url": url, "http_url": f"http://{forward.address}"}
