@@ -58,8 +58,7 @@ def scripted(monkeypatch):
     monkeypatch.setattr(pace, "monotonic", now)
     monkeypatch.setattr(contact, "monotonic", now)
     monkeypatch.setattr(pace, "wall_clock", now)
-    monkeypatch.setattr(gateway, "_reach", lambda hop, attempt, goal: _gateways[id(hop)].reach(*attempt.args[-2:]))
-    monkeypatch.setattr(gateway, "Link", Link)
+    monkeypatch.setattr(gateway, "_reach", lambda hop, attempt: _gateways[id(hop)].reach(*attempt.args[-2:]))
     monkeypatch.setattr(KeyReads, "have_changed", have_changed)
     monkeypatch.setattr(SilenceWatch, "run", lambda self: asyncio.sleep(0))  # A test sets `is_silent` itself.
     yield
@@ -118,7 +117,7 @@ class Gateway(gateway.Gateway):
             turns.give_back(self)
             raise outcome
         self.links.append(Link(outcome, self.hop))  # The pace refers to a link only weakly.
-        return self.links[-1]
+        return SimpleNamespace(link=self.links[-1])
 
 
 async def tunnel(

@@ -149,10 +149,11 @@ def limit_as_ufw_does(port):
 def restart_behind_ufw_limit(folder):
     with Sshd(folder) as server, Target() as echo, ThreadPoolExecutor() as threads:
         limit_as_ufw_does(server.port)
-        with tunnelkit.open(server.address, echo.address, **server.settings) as tunnel:
+        with command.Running("open", server.address, echo.address, *server.flags, "--json") as running:
+            port = running.ready()["forwards"][0]["port"]
             server.stop()
-            until(lambda: not tunnel.status().ready)
-            client = threads.submit(exchange, tunnel.port)
+            running.wait_for_log("was lost")
+            client = threads.submit(exchange, port)
             time.sleep(4)
             server.start()
             assert client.result() == b"ping"

@@ -1,6 +1,10 @@
 """Listeners, checks, starting and stopping."""
 
+import asyncio
+import contextlib
 import socket
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -162,6 +166,48 @@ def test_force_does_not_wait_for_a_download(make, make_target):
             while client.recv(65536):
                 pass
         stopping.result(PATIENCE)
+
+
+@ours_only
+@pytest.mark.parametrize("ending", ["stop", "muted", "another error"])
+def test_an_upload_that_stopping_cuts_off_is_an_error(package, make, link, monkeypatch, caplog, ending):
+    monkeypatch.setenv("TUNNELKIT_DRAIN", "0.1")
+    expected = {
+        "stop": pytest.raises(package.HandlerSSHTunnelForwarderError, match="not delivered"),
+        "muted": contextlib.nullcontext(),
+        "another error": pytest.raises(KeyError),
+    }
+    forwarder = make(ssh_address_or_host=("127.0.0.1", link.port), mute_exceptions=ending == "muted")
+    with expected[ending], forwarder, dial(port := forwarder.local_bind_port) as client:
+        assert echoes(client)
+        link.freeze()
+        client.sendall(b"the rest")
+        client.shutdown(socket.SHUT_WR)
+        if ending == "another error":
+            raise KeyError
+    assert "not delivered" in caplog.text and refuses(port)
+
+
+def test_an_upload_is_delivered_when_a_program_exits_without_stopping(arguments, make_target):
+    received = []
+
+    async def count(reader, writer):
+        await asyncio.sleep(0.5)
+        received.append(len(await reader.read()))
+
+    arguments["remote_bind_address"] = ("127.0.0.1", make_target(count).port)
+    program = f"""
+import socket
+from tunnelkit.sshtunnel import SSHTunnelForwarder
+forwarder = SSHTunnelForwarder(**{arguments!r})
+forwarder.start()
+with socket.create_connection(forwarder.local_bind_address) as client:
+    client.sendall(bytes(4_000_000))
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=PATIENCE)
+    assert (done.returncode, done.stderr) == (0, "")
+    until(lambda: received)
+    assert received == [4_000_000]
 
 
 def test_without_daemon_threads_the_process_is_held_and_stop_waits(make):

@@ -1,5 +1,6 @@
 """One try at one hop. Whatever the network or the hop does wrong leaves here as a TunnelError that names the hop."""
 
+import contextlib
 import logging
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
@@ -68,6 +69,8 @@ class DialContext:
     """The socket that the gateway's agent requests are sent to, if the agent is forwarded."""
     is_unattended: bool = False
     """Whether the dial must disturb nobody. It then asks no question, and starts no keyboard-interactive round."""
+    wants_only_key: bool = False
+    """Whether to record the gateway's host key in place of logging in to it. Jump hosts are logged in to as usual."""
 
 
 class _KeyProved(Exception):
@@ -77,7 +80,7 @@ class _KeyProved(Exception):
 class DialAttempt:
     """Owns one connection until it has become a link, with its carrier, clock, host check and login. It is used once.
 
-    Its background work runs within `log_in` or `record_key`, so a crash there is raised from those.
+    Its background work runs within `run`, so a crash there is raised from that.
     """
 
     def __init__(self, memory: HopMemory, via: Link | None, context: DialContext, permit: Permit, turns: Turns) -> None:
@@ -97,40 +100,22 @@ class DialAttempt:
         self._approval = Approval(memory, self._login, self.person, self._clock, self._carrier.wire)
         self._settling = anyio.Lock()
         self._is_proved = self._is_settled = False
+        self._wants_login = not (context.wants_only_key and memory.hop.is_gateway)
         self.check: HostCheck | None = None
+        self.link: Link | None = None
 
-    async def log_in(self, ruled_out: Collection[str], approved: asyncssh.SSHKey | None) -> Link:
-        """Connect and log in, or raise TunnelError having closed everything.
+    async def run(self, ruled_out: Collection[str], approved: asyncssh.SSHKey | None) -> None:
+        """Connect and log in, and leave the result in `link`. Raises TunnelError, having closed everything.
 
         The host key algorithms in `ruled_out` are not offered. A person has said to trust the `approved` key.
+        If the context wants only the gateway's key, this records that key, hangs up, and leaves no link.
         """
-        client = await self._connect(ruled_out, approved, wants_login=True)
-        assert client is not None
-        if not self._hop.is_gateway:  # The winner of a race keeps the turn, so that no other gateway is logged in to.
-            self._turns.give_back(self.person)
-        how = "".join(f" with {last}" for last in self._login.offered[-1:])
-        self._context.trace(self._hop, "login", f"as {self._hop.user}{how}")
-        self._login.succeeded()
-        self._approval.succeeded()
-        return Link(self._hop, self._carrier.wire.ssh, client, self._carrier.wire, self._carrier.beneath)
-
-    async def record_key(self, ruled_out: Collection[str], approved: asyncssh.SSHKey | None) -> HostCheck:
-        """Have the host prove its key, record that key, and hang up. The arguments are those of `log_in`."""
-        await self._connect(ruled_out, approved, wants_login=False)
-        await self._carrier.abort()
-        assert self.check is not None
-        return self.check
-
-    async def _connect(
-        self, ruled_out: Collection[str], approved: asyncssh.SSHKey | None, wants_login: bool
-    ) -> Client | None:
         try:
             async with alongside(self._keep_time, self._keys.agent.list_when_wanted):
-                if wants_login:
+                if self._wants_login:
                     await self._keys.load_given()
-                client = await self._handshake(ruled_out, approved, wants_login)
+                client = await self._handshake(ruled_out, approved)
             await self._settle()
-            return client
         except BaseException as error:
             if not isinstance(error, Exception):
                 self._approval.abandoned()
@@ -147,21 +132,29 @@ class DialAttempt:
         finally:
             self._keys.agent.close()
 
-    async def _handshake(
-        self, ruled_out: Collection[str], approved: asyncssh.SSHKey | None, wants_login: bool
-    ) -> Client | None:
+        if not self._wants_login:
+            return await self._carrier.abort()
+        if not self._hop.is_gateway:  # The winner of a race keeps the turn, so that no other gateway is logged in to.
+            self._turns.give_back(self.person)
+        how = "".join(f" with {last}" for last in self._login.offered[-1:])
+        self._context.trace(self._hop, "login", f"as {self._hop.user}{how}")
+        self._login.succeeded()
+        self._approval.succeeded()
+        self.link = Link(self._hop, self._carrier.wire.ssh, client, self._carrier.wire, self._carrier.beneath)
+
+    async def _handshake(self, ruled_out: Collection[str], approved: asyncssh.SSHKey | None) -> Client:
         hop = self._hop
         addresses = await self._carrier.resolve()
         with self._clock.stopped():
             evidence = await in_thread(self._memory.host.gather, addresses)
-        self.check = HostCheck(self._memory.host, replace(evidence, approved=approved, recording=not wants_login))
+        self.check = HostCheck(self._memory.host, replace(evidence, approved=approved, recording=not self._wants_login))
         offer = [name for name in self.check.algorithms_to_offer() if name not in ruled_out]
         if not offer:
             raise GatewayError(f"No host key algorithm is left to offer {hop}. Check HostKeyAlgorithms.")
         if hop.config.proxy_command is not None and not hop.has_connect_timeout:
             self._clock.wait_for(Wait.PROXY)
-        client = Client(self.check, self._login, partial(self._key_proved, wants_login), self._server_answered)
-        try:
+        client = Client(self.check, self._login, self._key_proved, self._server_answered)
+        with contextlib.suppress(_KeyProved):
             await asyncssh_compat.connect(
                 self.check.lookup.host,  # This is the name that a host certificate must carry.
                 hop.config.port,
@@ -176,8 +169,6 @@ class DialAttempt:
                 **algorithms.transport_options(hop),
                 **_NOTHING_IMPLICIT,
             )
-        except _KeyProved:
-            return None
         return client
 
     async def _keep_time(self) -> None:
@@ -191,9 +182,9 @@ class DialAttempt:
                 self._carrier.wire.is_held = False
                 self._carrier.wire.flush()
 
-    def _key_proved(self, wants_login: bool) -> None:
+    def _key_proved(self) -> None:
         self._is_proved = True
-        if not wants_login:
+        if not self._wants_login:
             raise _KeyProved
         if self._carrier.proxy is not None:
             self._carrier.proxy.take_terminal_back()

@@ -1,9 +1,8 @@
 """A gateway, and the way to it hop by hop."""
 
-from collections.abc import Awaitable, Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TypeVar
 
 import asyncssh
 
@@ -23,12 +22,7 @@ from tunnelkit.ssh.trust.evidence import HostMemory
 from tunnelkit.ssh.trust.judge import CertificateRejected, NotAskedAbout, PinMismatch, describe
 from tunnelkit.ssh.turns import Turns
 
-T = TypeVar("T")
-
 _MAX_KEYS_ASKED_ABOUT = 4
-
-Goal = Callable[[DialAttempt, Collection[str], asyncssh.SSHKey | None], Awaitable[T]]
-"""What a try is for: `DialAttempt.log_in` or `DialAttempt.record_key`."""
 
 
 class Gateway:
@@ -70,7 +64,7 @@ class Gateway:
             if [hop.config for hop in chain] != [memory.hop.config for memory in self._hops]:
                 self._hops = _memories(chain)
         try:
-            return await self._dial(DialAttempt.log_in, turns or Turns(), unattended, may_begin)
+            attempt = await self._dial(turns or Turns(), unattended, may_begin)
         except OutOfTries as first:
             if not self._context.supplies.tries_every_key:
                 raise
@@ -79,51 +73,55 @@ class Gateway:
                 return await self.dial(turns, unattended, may_begin)
             except TunnelError as error:
                 raise reworded(error, f"{str(first).splitlines()[0]}\n{error}") from error.__cause__
+        assert attempt.link is not None
+        return attempt.link
 
     async def record_key(self) -> HostCheck:
         """Have the gateway prove its host key, and record the key, without logging in to it. Raises TunnelError."""
-        return await self._dial(DialAttempt.record_key, Turns(), False, lambda: True)
+        attempt = await self._dial(Turns(), False, lambda: True, wants_only_key=True)
+        assert attempt.check is not None
+        return attempt.check
 
     async def may_be_accepted(self) -> bool:
         """Whether the login that was last rejected is worth repeating: its keys have changed, or another got in."""
         assert self._latest is not None and self._latest.reads is not None
         return pace.was_accepted_since(self._latest) or await self._latest.reads.have_changed()
 
-    async def _dial(self, goal: Goal[T], turns: Turns, unattended: bool, may_begin: Callable[[], bool]) -> T:
-        """Log in to each jump host, and reach the `goal` at the gateway."""
+    async def _dial(
+        self, turns: Turns, unattended: bool, may_begin: Callable[[], bool], wants_only_key: bool = False
+    ) -> DialAttempt:
+        """Reach each hop through the one before, and return the try that succeeded at the gateway."""
         hops, supplies = self._hops, self._context.supplies
         on_prompt = None if unattended else self._context.on_prompt or (askpass.ask if askpass.is_forced() else None)
-        context = replace(self._context, on_prompt=on_prompt, is_unattended=unattended)
+        context = replace(self._context, on_prompt=on_prompt, is_unattended=unattended, wants_only_key=wants_only_key)
         remembered = [(each.has_logged_in, each.needed_answers, each.password) for each in hops]
         keys = (supplies.first_keys, supplies.last_keys, sorted(hops[-1].spent_keys))
         way_in = supplies.connection and id(supplies)
         manner = digest(unattended, on_prompt is None, remembered)
         permit = pace.Permit(stops([each.hop for each in hops], manner, way_in, keys), KeyReads())
-        via = outcome = None
+        link: Link | None = None
         try:
             async with pace.permitted(permit, may_begin):
-                for memory in hops[:-1]:
-                    new_attempt = partial(DialAttempt, memory, via, context, permit, turns)
-                    via = await _reach(memory.hop, new_attempt, DialAttempt.log_in)
-                    permit.logged_in(via)
-                outcome = await _reach(self.hop, partial(DialAttempt, hops[-1], via, context, permit, turns), goal)
-                if isinstance(outcome, Link):
-                    permit.logged_in(outcome)
-                return outcome
+                for memory in hops:
+                    attempt = await _reach(memory.hop, partial(DialAttempt, memory, link, context, permit, turns))
+                    if attempt.link is not None:
+                        link = attempt.link
+                        permit.logged_in(link)
+                return attempt
         except TunnelError:
             self._latest = permit
             raise
         finally:
-            if via is not None and not isinstance(outcome, Link):  # A link owns those of its jump hosts.
-                await via.aclose()
+            if link is not None and permit.stops:  # The gateway has no link that would own those of the jump hosts.
+                await link.aclose()
 
 
 def _memories(chain: Sequence[Hop]) -> list[HopMemory]:
     return [HopMemory(hop, HostMemory(hop)) for hop in chain]
 
 
-async def _reach(hop: Hop, new_attempt: Callable[[], DialAttempt], goal: Goal[T]) -> T:
-    """Try one hop, and try it again for as long as that may settle its host key."""
+async def _reach(hop: Hop, new_attempt: Callable[[], DialAttempt]) -> DialAttempt:
+    """Try one hop, and try it again for as long as that may settle its host key. Return the try that succeeded."""
     offered = algorithms.host_key_algorithms(hop)
     ruled_out: set[str] = set()
     approved: asyncssh.SSHKey | None = None
@@ -133,7 +131,8 @@ async def _reach(hop: Hop, new_attempt: Callable[[], DialAttempt], goal: Goal[T]
     while True:
         attempt = new_attempt()
         try:
-            return await goal(attempt, ruled_out, approved)
+            await attempt.run(ruled_out, approved)
+            return attempt
         except NotAskedAbout as error:
             keys_asked_about += 1
             if keys_asked_about > _MAX_KEYS_ASKED_ABOUT:

@@ -1,9 +1,13 @@
-"""A drop-in for the sshtunnel package, version 0.5.1, built on tunnelkit's blocking API.
+"""A drop-in for the sshtunnel package, version 0.5.1, built on tunnelkit's engine.
 
     from tunnelkit.sshtunnel import SSHTunnelForwarder, open_tunnel
 
 Two defaults are safer. A listener is on loopback unless an address is given. A host key is recorded at first use and
 must not change. docs/migrating.md lists the other differences.
+
+- `forwarder` has the class, whose reporting members are in `listeners`; `factory` has `open_tunnel`.
+- `arguments`, `addresses`, `credentials`, `keys` and `proxy` check and read the arguments as sshtunnel does.
+- At each start, `plan` turns them into tunnelkit's settings, and `run` runs an engine with those in a thread.
 
 Programs assign to the settings below, so the modules of this package look them up here each time they need one.
 """

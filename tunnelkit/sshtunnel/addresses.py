@@ -13,10 +13,10 @@ LocalAddress = Address | tuple[str]
 """A local address may leave out its port."""
 
 LOOPBACK = "127.0.0.1"
-"""Where to listen if no address is given. sshtunnel listens on every interface, which exposes the target."""
+"""The address to listen on if no address is given. sshtunnel listens on every interface, which exposes the target."""
 
 ANY_PORT = 0
-"""Asks the kernel for a free port."""
+"""This port asks the kernel for a free port."""
 
 SSH_PORT = 22
 
@@ -70,14 +70,14 @@ def check_addresses(address_list: Sequence[object], is_remote: bool = False) -> 
 
 
 def address_to_str(address: object) -> str:
-    """`host:port` for a tuple, and the path for a socket."""
+    """Return `host:port` for a tuple, and the path for a socket."""
     if isinstance(address, tuple):
         return f"{address[0]}:{address[1]}"
     return str(address)
 
 
 def bracketed(host: str) -> str:
-    """The host as tunnelkit writes it: an IPv6 address goes in brackets."""
+    """Return the host as tunnelkit writes it, with an IPv6 address in brackets."""
     is_bare_ipv6 = host.count(":") > 1 and "[" not in host
     return f"[{host}]" if is_bare_ipv6 else host
 

@@ -23,19 +23,19 @@ def take_deprecated(extra: dict[str, object], old_name: str, new_name: str, new_
 
 
 def split_gateway(gateway: HostPort | str | None, extra: dict[str, object]) -> tuple[str, int | None]:
-    """The gateway's host, and its port if one was given. For a bare host, `ssh_port` is removed from `extra`."""
+    """Return the gateway's host, and its port if one was given. A bare host takes `ssh_port` out of `extra`."""
     if isinstance(gateway, tuple):
         check_address(gateway)
         return (gateway[0], gateway[1] or None)
     check_host(gateway)
     given = extra.pop("ssh_port", None)
-    port = int(cast(int | str, given or 0))  # a string is common, as it often comes from the environment
+    port = int(cast(int | str, given or 0))  # A port often comes from the environment, as a string.
     check_port(port)
     return (str(gateway), port or None)
 
 
 def one_or_many(name: str, one: T | None, many: Sequence[T] | None) -> list[T]:
-    """The addresses given as the argument `name` or as its plural. Both at once is a ValueError."""
+    """Return the addresses given as the argument `name` or as its plural. Both at once is a ValueError."""
     if one and many:
         raise ValueError(f"Give either '{name}' or '{name}es', not both.")
     return [one] if one else list(many or ())

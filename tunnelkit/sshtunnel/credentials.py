@@ -51,7 +51,7 @@ class Credentials:
         self.in_folders = folder_keys(folders, logger)
         self.were_folders_named = folders is not None
         self.keys = [*self.given, *(agent_keys() if allow_agent else ()), *self.in_folders]
-        """All of them, in the order of sshtunnel's `ssh_pkeys`."""
+        """All the keys, in the order of sshtunnel's `ssh_pkeys`."""
         if not (self.keys or password or (not pkey and _may_be_configured(self.config))):
             remedy = self.problem or "Give ssh_pkey or ssh_password, or add a key to the agent."
             raise ValueError(f"There is no key or password to log in with. {remedy}")

@@ -31,9 +31,9 @@ def open_tunnel(
     gateway = take_deprecated(kwargs, "ssh_host", "ssh_address_or_host", gateway)
     if not args:
         args = (gateway,)
-        kwargs.setdefault("ssh_port", SSH_PORT)  # as in sshtunnel, this wins over a port in ssh_config
+        kwargs.setdefault("ssh_port", SSH_PORT)  # As in sshtunnel, this wins over a port in ssh_config.
     if isinstance(args[0], tuple):
-        kwargs.pop("ssh_port", None)  # the class refuses a second port, but here the tuple's wins
+        kwargs.pop("ssh_port", None)  # The class refuses a second port, but here the tuple's wins.
 
     forwarder = SSHTunnelForwarder(*args, **kwargs)
     forwarder.skip_tunnel_checkup = skip_tunnel_checkup

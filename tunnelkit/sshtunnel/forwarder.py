@@ -1,5 +1,6 @@
 """SSHTunnelForwarder: its arguments, and its life from `start()` to `stop()`."""
 
+import atexit
 import contextlib
 import getpass
 import logging
@@ -26,8 +27,8 @@ from tunnelkit.sshtunnel.run import ForwarderRun
 class SSHTunnelForwarder(Listeners):
     """Local listeners that lead through one gateway, with the arguments and members of sshtunnel's class.
 
-    It owns one tunnel from `start()` to `stop()`, and can be started again. Its attributes are read at each start.
-    Making one connects to nothing, and raises ValueError or AssertionError for a bad argument.
+    It owns one tunnel from `start()` until `stop()` or the program's exit, and can be started again. Its attributes are
+    read at each start. Making one connects to nothing, and raises ValueError or AssertionError for a bad argument.
     """
 
     skip_tunnel_checkup = True
@@ -65,7 +66,7 @@ class SSHTunnelForwarder(Listeners):
         gateway = take_deprecated(kwargs, "ssh_address", "ssh_address_or_host", ssh_address_or_host)
         gateway = take_deprecated(kwargs, "ssh_host", "ssh_address_or_host", gateway)
         ssh_pkey = take_deprecated(kwargs, "ssh_private_key", "ssh_pkey", ssh_pkey)
-        # As in sshtunnel, this one can overrule mute_exceptions but cannot mute.
+        # As in sshtunnel, this argument can overrule mute_exceptions but cannot mute.
         insists = take_deprecated(kwargs, "raise_exception_if_any_forwarder_have_a_problem", "mute_exceptions", False)
         self._is_muted = mute_exceptions and not insists
 
@@ -165,7 +166,7 @@ class SSHTunnelForwarder(Listeners):
         self._release(force, self._is_muted)
 
     def close(self) -> None:
-        """The same as `stop()`."""
+        """Do the same as `stop()`."""
         self.stop()
 
     def restart(self) -> None:
@@ -175,7 +176,7 @@ class SSHTunnelForwarder(Listeners):
 
     @staticmethod
     def get_agent_keys(logger: logging.Logger | None = None) -> list[Key]:
-        """The keys in the user's agent. Each can be given as `ssh_pkey`."""
+        """Return the keys in the user's agent. Each can be given as `ssh_pkey`."""
         found = keys.agent_keys()
         if logger:
             logger.info("The agent has %d keys.", len(found))
@@ -187,7 +188,7 @@ class SSHTunnelForwarder(Listeners):
         host_pkey_directories: Sequence[FilePath] | None = None,
         allow_agent: bool = False,
     ) -> list[Key]:
-        """The agent's keys, if allowed, and then the unencrypted keys in the folders."""
+        """Return the agent's keys, if allowed, and then the unencrypted keys in the folders."""
         from_agent = keys.agent_keys() if allow_agent else []
         return from_agent + keys.folder_keys(host_pkey_directories, logger)
 
@@ -198,7 +199,7 @@ class SSHTunnelForwarder(Listeners):
         key_type: type | None = None,
         logger: logging.Logger | None = None,
     ) -> Key | None:
-        """The key in a file, or None if it is unusable or not of the paramiko class `key_type`. Raises OSError."""
+        """Return the key in a file, or None if it is unusable or not of paramiko's `key_type`. Raises OSError."""
         try:
             key = keys.read_key(pkey_file, pkey_password)
         except BadKey as problem:
@@ -222,6 +223,7 @@ class SSHTunnelForwarder(Listeners):
             raise BaseSSHTunnelForwarderError(f"No session with the SSH gateway. {cause.strip()}") from error
         finally:
             owned.close()
+        atexit.register(self._release, force=True, is_quiet=True)
         return self._run
 
     def _open_tunnels(self, run: ForwarderRun) -> None:
@@ -244,6 +246,7 @@ class SSHTunnelForwarder(Listeners):
         self.is_alive = True
 
     def _release(self, force: bool, is_quiet: bool) -> None:
+        atexit.unregister(self._release)
         run, self._run = self._run, None
         self.is_alive = False
         self.tunnel_is_up = {}

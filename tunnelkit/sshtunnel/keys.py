@@ -23,7 +23,7 @@ from tunnelkit.ssh.trust.known_hosts import wire_type
 FilePath = str | os.PathLike[str]
 
 _FILE_NAMES = ("id_rsa", "id_ecdsa", "id_ed25519")
-"""What to look for in a folder, in sshtunnel's order."""
+"""The files to look for in a folder, in sshtunnel's order."""
 
 _TYPE_PREFIXES = {"RSAKey": "ssh-rsa", "ECDSAKey": "ecdsa-", "Ed25519Key": "ssh-ed25519"}
 """How the type of a key starts, for each of paramiko's classes."""
@@ -53,16 +53,19 @@ class Key:
         return f"<{self.get_name()} key {self.get_fingerprint().hex()}>"
 
     def asbytes(self) -> bytes:
+        """Return the public key in wire format."""
         return self.public
 
     def get_name(self) -> str:
+        """Return the key's type, such as `ssh-ed25519`."""
         return wire_type(self.public).decode("ascii", "replace")
 
     def get_base64(self) -> str:
+        """Return the public key as authorized_keys spells it after the type."""
         return base64.b64encode(self.public).decode()
 
     def get_fingerprint(self) -> bytes:
-        """The MD5 digest of the public key, as in paramiko. It only labels the key."""
+        """Return the MD5 digest of the public key, as in paramiko. It only labels the key."""
         return hashlib.md5(self.public, usedforsecurity=False).digest()
 
     def is_of(self, key_class: type) -> bool:
@@ -72,7 +75,7 @@ class Key:
 
 
 def supplied(key: Key | KeyObject) -> SuppliedKey:
-    """A key as tunnelkit's login takes it.
+    """Return a key as tunnelkit's login takes it.
 
     A paramiko object is asked to sign, because it cannot always give up its private half: an Ed25519 key has no public
     way to, and an agent's or a smart card's key does not have it.
@@ -90,7 +93,7 @@ def supplied(key: Key | KeyObject) -> SuppliedKey:
 
 
 def pin(host_key: object) -> str | None:
-    """tunnelkit's `host_key` setting for a value of `ssh_host_key`. Raises ValueError."""
+    """Return tunnelkit's `host_key` setting for a value of `ssh_host_key`. Raises ValueError."""
     if host_key is None or isinstance(host_key, str):
         return host_key
     if isinstance(host_key, Key | KeyObject):
@@ -101,7 +104,7 @@ def pin(host_key: object) -> str | None:
 
 
 def given_key(value: object, passphrase: str | bytes | None) -> Key | KeyObject:
-    """The key that `ssh_pkey` stands for: an object, a path, or the key's text. Raises BadKey."""
+    """Return the key that `ssh_pkey` stands for: an object, a path, or the key's text. Raises BadKey."""
     if isinstance(value, Key | KeyObject):
         return value
     if not isinstance(value, str | os.PathLike):
@@ -120,7 +123,7 @@ def read_key(path: FilePath, passphrase: str | bytes | None = None) -> Key:
 
 
 def agent_keys() -> list[Key]:
-    """The keys in the user's agent. Without an agent that answers, there are none."""
+    """Return the keys in the user's agent. Without an agent that answers, there are none."""
     path = os.environ.get("SSH_AUTH_SOCK")
     if not path:
         return []
@@ -132,7 +135,7 @@ def agent_keys() -> list[Key]:
 
 
 def folder_keys(folders: Sequence[FilePath] | None, logger: logging.Logger | None) -> list[Key]:
-    """The unencrypted keys that have ssh's usual names in these folders. None stands for the default folder."""
+    """Return the unencrypted keys with ssh's usual names in these folders. None stands for the default folder."""
     if folders is None:
         folders = [sshtunnel.DEFAULT_SSH_DIRECTORY]
     keys = []
@@ -154,7 +157,7 @@ def folder_keys(folders: Sequence[FilePath] | None, logger: logging.Logger | Non
 
 
 def secret_text(secret: str | bytes | None) -> str | None:
-    """A password or passphrase as tunnelkit's settings take it. Bytes that are not UTF-8 survive."""
+    """Return a password or passphrase as tunnelkit's settings take it. Bytes that are not UTF-8 survive."""
     return secret.decode(errors="surrogateescape") if isinstance(secret, bytes) else secret
 
 

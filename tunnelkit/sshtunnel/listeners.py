@@ -31,6 +31,7 @@ class Listeners:
 
     @property
     def local_bind_addresses(self) -> list[Address]:
+        """The address of each listener, with its real port."""
         if self._run is None:
             raise BaseSSHTunnelForwarderError("The forwarder is not started, so nothing listens. Call start().")
         return [binding.local for binding in self._listening()]
@@ -47,15 +48,17 @@ class Listeners:
 
     @property
     def local_bind_address(self) -> Address:
-        """That of the only listener. With several, this and the next two raise BaseSSHTunnelForwarderError."""
+        """The address of the only listener. Raises BaseSSHTunnelForwarderError if there are several."""
         return self._only(self.local_bind_addresses, "local_bind_addresses")
 
     @property
     def local_bind_host(self) -> str:
+        """The host of the only listener. Raises BaseSSHTunnelForwarderError for several, or for a unix socket."""
         return self._only(self.local_bind_hosts, "local_bind_hosts")
 
     @property
     def local_bind_port(self) -> int:
+        """The port of the only listener. Raises BaseSSHTunnelForwarderError for several, or for a unix socket."""
         return self._only(self.local_bind_ports, "local_bind_ports")
 
     @property

@@ -7,7 +7,7 @@ import string
 from tunnelkit import sshtunnel
 
 LOGGER_NAME = "sshtunnel.SSHTunnelForwarder"
-"""The same as sshtunnel's, so that a program's logging configuration still applies."""
+"""The logger has the same name as sshtunnel's, so that a program's logging configuration still applies."""
 
 _FORMAT = "%(asctime)s %(levelname)s %(message)s"
 
@@ -46,7 +46,7 @@ def create_logger(
 
 
 def generate_random_string(length: int) -> str:
-    """Random letters and digits, such as sshtunnel labels a connection with in its log."""
+    """Return random letters and digits. sshtunnel uses them to label a connection in its log."""
     return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(length))
 
 

@@ -27,7 +27,7 @@ _LOGIN_PATIENCE = 60.0
 """Seconds to connect and log in: paramiko allows 15 for the banner, 15 for the handshake and 30 for the login."""
 
 _UNLIMITED_TARGET_TIMEOUT = 3600.0
-"""What paramiko makes of a TUNNEL_TIMEOUT of None."""
+"""The seconds that paramiko waits if TUNNEL_TIMEOUT is None."""
 
 _SERVER_ALIVE_INTERVAL = 10.0
 _SERVER_ALIVE_COUNT = 3
@@ -46,7 +46,7 @@ _IGNORED_BY_SSHTUNNEL = (
 def plan_for(
     forwarder: "SSHTunnelForwarder", credentials: Credentials, detour: Detour, given: Mapping[str, object]
 ) -> tuple[Plan, Supplies]:
-    """The plan of a tunnel with no forwards yet, and the objects for its dials. Raises TunnelError or ValueError."""
+    """Return a plan with no forwards yet, and the objects for its dials. Raises TunnelError or ValueError."""
     keepalive = float(forwarder.set_keepalive or 0)
     options = [*_IGNORED_BY_SSHTUNNEL]
     if detour != Detour():
@@ -111,7 +111,7 @@ def plan_for(
 
 
 def _methods(config: HostConfig, has_named_keys: bool, has_named_password: bool, has_password: bool) -> Sequence[str]:
-    """The options for the ways to log in. One that ssh_config rules out is used only for what an argument names."""
+    """Return the options for the ways to log in. An argument can switch on a way that ssh_config rules out."""
     allowed = config.preferred_authentications
     methods = ["publickey"] if has_named_keys or "publickey" in allowed else []
     if has_password:
@@ -121,7 +121,7 @@ def _methods(config: HostConfig, has_named_keys: bool, has_named_password: bool,
 
 
 def _host_key_checking(hop: Hop, config_file: str) -> str | None:
-    """StrictHostKeyChecking for a hop, if it is set. The system's file counts for this, though for nothing else."""
+    """Return a hop's StrictHostKeyChecking, if it is set. The system's file counts for this, and for nothing else."""
     checking = hop.config.strict_host_key_checking
     if checking is None and config_file != "none" and os.access(system.SYSTEM_FILE, os.R_OK):
         return resolve(hop.alias, file=system.SYSTEM_FILE, options=_IGNORED_BY_SSHTUNNEL).strict_host_key_checking

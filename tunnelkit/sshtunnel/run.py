@@ -1,6 +1,5 @@
 """One run of a forwarder, from `start()` to `stop()`."""
 
-import atexit
 import contextlib
 import logging
 import math
@@ -21,7 +20,7 @@ _EVENT_LEVELS = {"target_error": logging.ERROR, "failed": logging.ERROR, "reconn
 
 
 class ForwarderRun:
-    """Owns a tunnel, the thread that it runs in, and whatever is in `owned`. It is closed at exit at the latest."""
+    """Owns a tunnel, the thread that it runs in, and whatever is in `owned`."""
 
     def __init__(self, plan: Plan, supplies: Supplies, logger: logging.Logger, owned: contextlib.ExitStack) -> None:
         """Connect and log in, with no listener yet. Raises TunnelError, having released everything."""
@@ -35,7 +34,6 @@ class ForwarderRun:
             owned.callback(self._thread.stop)
             self._thread.run(lambda: self._start(plan, supplies))
             self._owned = owned.pop_all()
-        atexit.register(self.close)
 
     @property
     def is_connected(self) -> bool:
@@ -51,17 +49,13 @@ class ForwarderRun:
             local = (local[0] if ":" in local[0] else socket.gethostbyname(local[0]), local[1])
             place = f"{bracketed(local[0])}:{local[1]:d}"
         spec = parse_forward(f"{place}:{bracketed(wanted.remote[0])}:{wanted.remote[1]:d}")
-
-        async def add() -> int:
-            await self._engine.add(spec)
-            return self._engine.status().forwards[-1].port or 0
-
-        port = self._thread.run(add)
+        [forward] = self._thread.run(lambda: self._engine.add(spec))
+        port = forward.status().port or 0
         self.bindings.append(Binding(local if isinstance(local, str) else (local[0], port), wanted.remote))
         self._logger.info("Listening: %s.", self.bindings[-1])
 
     def probe(self, binding: Binding) -> bool:
-        """Whether the gateway reaches this tunnel's target. It opens a connection there, and sends nothing."""
+        """Return whether the gateway reaches this tunnel's target. This connects there, and sends nothing."""
         if not self.is_connected:
             return False
         try:
@@ -71,9 +65,8 @@ class ForwarderRun:
             return False
         return True
 
-    def close(self, drain: bool = False) -> None:
+    def close(self, drain: bool) -> None:
         """Close the tunnel; with `drain`, once open connections have finished. Raises UndeliveredError."""
-        atexit.unregister(self.close)
         if not self._owner.was_forked:  # A forked child must leave its parent's tunnel alone.
             if drain:
                 self._engine.plan = self._engine.plan.with_settings(drain=math.inf)
