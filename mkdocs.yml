@@ -27,12 +27,14 @@ plugins:
           paths: [.]
           options:
             docstring_style: null # The docstrings are plain prose.
-            filters: ["!^_"]
+            filters: public
             heading_level: 2
             inherited_members: true
             members_order: source
+            merge_init_into_class: true
             separate_signature: true
             show_bases: false
+            show_if_no_docstring: true
             show_root_heading: true
             show_signature_annotations: true
             show_source: false

@@ -24,6 +24,7 @@ def test_the_site_builds_strictly_and_its_reference_has_every_public_name(tmp_pa
     packages = re.findall(r"^::: (.+)", (ROOT / "docs/api.md").read_text(), re.MULTILINE)
     public = {f"{package}.{name}" for package in packages for name in importlib.import_module(package).__all__}
     assert "tunnelkit.open" in public and public - anchors == set()
+    assert "tunnelkit.consul.Entry.key" in anchors and "tunnelkit.testing.DemoGateway" not in anchors
     assert 'href="getting-started.html"' in (tmp_path / "index.html").read_text()
 
 

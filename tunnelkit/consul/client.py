@@ -1,9 +1,9 @@
 """The `Consul` class, which is the entry point of the adapter."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 from urllib.parse import quote
 
+from tunnelkit.api.tunnel import Tunnel
 from tunnelkit.config.options import Path
 from tunnelkit.consul.config import Config
 from tunnelkit.consul.keys import checked
@@ -11,9 +11,6 @@ from tunnelkit.consul.kv import KV
 from tunnelkit.discovery.consul_api import ConsulAPI
 from tunnelkit.discovery.health import Instance, instance_from_json
 from tunnelkit.http.rest import DEFAULT_TIMEOUT, Adapter, Params
-
-if TYPE_CHECKING:
-    from tunnelkit.api.tunnel import Tunnel
 
 
 class Consul(Adapter):
@@ -28,7 +25,7 @@ class Consul(Adapter):
 
     def __init__(
         self,
-        tunnel: "Tunnel",
+        tunnel: Tunnel,
         address: str | None = None,
         *,
         token: str | None = None,

@@ -5,20 +5,18 @@ import builtins
 import contextlib
 import logging
 from collections.abc import AsyncGenerator, Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Literal, overload
+from typing import Literal, overload
 from urllib.parse import unquote
 
 import httpx2
 
+from tunnelkit.api.tunnel import Tunnel
 from tunnelkit.consul import sync
 from tunnelkit.consul.keys import Entry, as_bytes, checked, entry_from_json, folder, kv_path
 from tunnelkit.consul.patterns import LEFTOVERS, SECRET_NAMES, KeyPatterns
 from tunnelkit.discovery.consul_api import ConsulAPI
 from tunnelkit.discovery.watch import Watches
 from tunnelkit.errors import ConsulError, SettingsError, TunnelError
-
-if TYPE_CHECKING:
-    from tunnelkit.api.tunnel import Tunnel
 
 log = logging.getLogger("tunnelkit.consul")
 
@@ -35,7 +33,7 @@ class KV:
     A prefix is always a folder: `a` means `a/`, and never matches `ab/`.
     """
 
-    def __init__(self, api: ConsulAPI, tunnel: "Tunnel | None" = None) -> None:
+    def __init__(self, api: ConsulAPI, tunnel: Tunnel) -> None:
         self._tunnel = tunnel
         self._api = api
         self._watches = Watches(api, _MAX_BLOCKING)
@@ -137,7 +135,7 @@ class KV:
 
     def _is_temporary(self, error: TunnelError) -> bool:
         """Whether the query that failed with this error may yet succeed if it is repeated."""
-        if self._api.closed or (self._tunnel and self._tunnel.status().state in ("closed", "failed")):
+        if self._api.closed or self._tunnel.status().state in ("closed", "failed"):
             return False
         status = error.status if isinstance(error, ConsulError) else None
         return status is None or status == httpx2.codes.TOO_MANY_REQUESTS or httpx2.codes.is_server_error(status)

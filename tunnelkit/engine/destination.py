@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from tunnelkit.config.plan import Plan, Resolved
 from tunnelkit.ssh.chain import Hop
-from tunnelkit.ssh.configured import forwards_of
+from tunnelkit.ssh.config_forwards import forwards_of
 
 
 def with_destination(plan: Plan, chains: Sequence[Sequence[Hop]]) -> Plan:

@@ -50,7 +50,7 @@ from tunnelkit.runtime.tasks import Arguments, Changes, TaskScope
 from tunnelkit.runtime.threads import in_thread
 from tunnelkit.ssh.carrier import Trace
 from tunnelkit.ssh.chain import plan_chains
-from tunnelkit.ssh.configured import forwards_of
+from tunnelkit.ssh.config_forwards import forwards_of
 from tunnelkit.ssh.dial import log_step
 from tunnelkit.ssh.gateway import Gateway
 from tunnelkit.ssh.ssh_config import HostConfig

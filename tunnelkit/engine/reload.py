@@ -20,7 +20,7 @@ from tunnelkit.model.events import Audience, Notice, Prompt, ask
 from tunnelkit.model.status import Reloaded
 from tunnelkit.runtime.threads import in_thread
 from tunnelkit.ssh.chain import Hop, plan_chains
-from tunnelkit.ssh.configured import forwards_of
+from tunnelkit.ssh.config_forwards import forwards_of
 from tunnelkit.ssh.dial import log_step
 from tunnelkit.ssh.link import Link
 

@@ -5,11 +5,12 @@ import contextlib
 import logging
 from collections.abc import Callable
 from http import HTTPStatus
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 from urllib.parse import quote
 
 import httpx2
 
+from tunnelkit.api.tunnel import Tunnel
 from tunnelkit.config.options import Path
 from tunnelkit.errors import FleetError, TunnelError, reworded
 from tunnelkit.fleet import records, rules
@@ -18,9 +19,6 @@ from tunnelkit.fleet.socket_transport import SocketTransport
 from tunnelkit.fleet.unit_file import Option, parse_unit, unit_text
 from tunnelkit.http import Transport, diffs, rest
 from tunnelkit.model.secrets import printable
-
-if TYPE_CHECKING:
-    from tunnelkit.api.tunnel import Tunnel
 
 log = logging.getLogger("tunnelkit.fleet")
 
@@ -62,7 +60,7 @@ class Fleet(rest.Adapter):
 
     def __init__(
         self,
-        tunnel: "Tunnel",
+        tunnel: Tunnel,
         endpoint: str | None = None,
         *,
         ca_file: Path | None = None,

@@ -2,10 +2,10 @@
 
 import asyncio
 import logging
-from typing import TYPE_CHECKING
 
 import httpx2
 
+from tunnelkit.api.tunnel import Tunnel
 from tunnelkit.errors import TargetError, our_bug
 from tunnelkit.http import Transport
 from tunnelkit.http.backend import PooledStream
@@ -13,9 +13,6 @@ from tunnelkit.http.transport import PooledTransport
 from tunnelkit.model.secrets import printable
 from tunnelkit.relay.remote import RemoteStream
 from tunnelkit.runtime.tasks import TaskScope
-
-if TYPE_CHECKING:
-    from tunnelkit.api.tunnel import Tunnel
 
 log = logging.getLogger("tunnelkit.fleet")
 
@@ -35,7 +32,7 @@ class SocketTransport(PooledTransport):
     With more sessions, idle ones would hold the places that others wait for.
     """
 
-    def __init__(self, tunnel: "Tunnel", path: str) -> None:
+    def __init__(self, tunnel: Tunnel, path: str) -> None:
         super().__init__(self._start_command, max_connections=1, idle_expiry=IDLE_SESSION)
         self._tunnel = tunnel
         self._path = path

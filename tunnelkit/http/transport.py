@@ -109,12 +109,12 @@ class PooledTransport(httpx2.AsyncBaseTransport):
 class Transport(PooledTransport):
     """A transport for `httpx2.AsyncClient` whose connections are SSH channels. The gateway resolves each URL's host.
 
-    target: `host:port` or a socket's path, to send every request there whatever its URL.
-    ca_file: the authorities to trust in place of the system's: a PEM file, or a folder of them.
-    cert_file, key_file: a client certificate.
-    server_name: the name that the server's certificate must have, if it is not the URL's host.
-    verify: False to accept any certificate, or an SSLContext to use in place of the three files.
-    max_connections: more requests than this wait their turn.
+    - `target`: `host:port` or a socket's path, to send every request there whatever its URL.
+    - `ca_file`: the authorities to trust in place of the system's: a PEM file, or a folder of them.
+    - `cert_file`, `key_file`: a client certificate.
+    - `server_name`: the name that the server's certificate must have, if it is not the URL's host.
+    - `verify`: False to accept any certificate, or an SSLContext to use in place of the three files.
+    - `max_connections`: more requests than this wait their turn.
 
     Bad arguments, or another kind of client, raise SettingsError. A request raises httpx2's errors; where the tunnel
     was at fault, `__cause__` is the TunnelError. A read whose connection is lost before the reply begins is sent again,

@@ -2,7 +2,7 @@
 
 A dial goes through these parts in order:
 
-1. `chain` turns a plan into a list of hops, each with its own settings from `ssh_config`. `configured` adds the
+1. `chain` turns a plan into a list of hops, each with its own settings from `ssh_config`. `config_forwards` adds the
    forwards that ssh_config asks for.
 2. `gateway` is the entry point. It waits until `pace` allows a dial to the hosts that `contact` names, and keeps what
    each hop's last dial taught it in a `memory`. Dials that race take `turns` to log in.
