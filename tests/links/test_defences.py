@@ -45,12 +45,13 @@ def test_up_starts_every_entry_and_none_is_dropped(strict, write_file):  # noqa:
     assert (strict.count(CONNECTION), strict.count("drop connection")) == (ENTRIES, 0)
 
 
+@pytest.mark.parametrize("flags", [[], ["--detach"]], ids=["foreground", "detached"])
 @pytest.mark.parametrize("wrong", ["key", "known_hosts"])
-def test_up_fails_once_for_entries_that_share_a_mistake(strict, write_file, cli, home, wrong):  # noqa: F811
+def test_up_fails_once_for_entries_that_share_a_mistake(strict, write_file, cli, home, wrong, flags):  # noqa: F811
     mistake = make_key(home / "wrong") if wrong == "key" else home / "empty"
     mistake.touch()
     write_file(**entries(strict, **{wrong: str(mistake)}))
-    done = cli("up")
+    done = cli("up", *flags)
     assert done.returncode == (12 if wrong == "key" else 11)
     assert done.stderr.count("rejected the login" if wrong == "key" else "is unknown") == ENTRIES
     assert strict.count(CONNECTION) <= 2

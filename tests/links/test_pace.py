@@ -59,10 +59,20 @@ def test_several_tunnels_and_links_cost_no_more_failures_than_one(count, links):
     assert min(time for time in host.logins if time > 100) < 108
 
 
-def test_a_crowd_that_meets_the_firewall_keeps_quiet_until_it_relents():
+@pytest.mark.parametrize("by_others", [0, 2, 4], ids="{} earlier connections".format)
+def test_a_crowd_that_meets_the_firewall_keeps_quiet_until_it_relents(by_others):
     host = Limited()
-    assert together(*(tunnel(each, 150) for each in entries(24, host, distance=0.05))) == [1] * 24
-    assert len(host.refused) <= 4 * pace.MAX_AT_ONCE
+    host.counted = [-1] * by_others
+    # Logins take different times, so that a refusal comes while earlier dials are still under way.
+    crowd = [Gateway(host, name="shared", distance=0.05, login=number % 4 / 5) for number in range(24)]
+    assert together(*(tunnel(each, 220) for each in crowd)) == [1] * 24
+    assert len(host.refused) < 2 * len(crowd)
+
+
+def test_a_host_that_has_stopped_listening_fails_a_new_tunnel_at_once():
+    running, new = Gateway(FOR_GOOD, name="shared"), Gateway(DOWN, name="shared")
+    assert isinstance(together(tunnel(running, 100), tunnel(new, 100, start_at=50))[1], GatewayError)
+    assert new.dials == [50]
 
 
 def test_a_lock_out_that_another_program_caused_ends():

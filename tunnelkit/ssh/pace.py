@@ -139,7 +139,7 @@ class _HostRecord:
         self.accepted_at: dict[str, float] = {}
         self.failures: dict[str | None, _Failure] = {}
         """The latest failure of each login. One to reach the host at all concerns every login, and is under None."""
-        self._connected_at: deque[float] = deque(maxlen=_FIREWALL_LIMIT)
+        self._dialled_at: deque[float] = deque(maxlen=_FIREWALL_LIMIT)
         self._links: weakref.WeakSet[Link] = weakref.WeakSet()
         self._newest: tuple[weakref.ref[Link], float] | None = None
         self._short_lives = 0
@@ -188,11 +188,15 @@ class _HostRecord:
         self.failures = {login: failure for login, failure in self.failures.items() if failure.at > time}
         return bool(self.accepted_at or self.failures or self.under_way or self._links)
 
+    def begin(self, permit: Permit) -> None:
+        """Record that a dial starts. A firewall counts it from now, however long it takes to end."""
+        self.under_way[permit] = monotonic()
+        self._dialled_at.append(monotonic())
+
     def accept(self, permit: Permit, stop: Stop, link: Link | None) -> None:
         """Record a login, which ends the waits that earlier failures called for."""
         now = monotonic()
         self.under_way.pop(permit, None)
-        self._connected_at.append(permit.contact.began_at)
         self.accepted_at[stop.login] = now
         self.failures.pop(None, None)
         self.failures.pop(stop.login, None)
@@ -211,7 +215,6 @@ class _HostRecord:
         before = self.failures.get(login)
         streak = before.streak if before and now < before.at + _STREAK_GAP else 0
         if not is_free:
-            self._connected_at.append(contact.began_at)
             streak += not before or contact.began_at >= before.at  # Dials that overlapped count as one.
             self._surroundings = _surroundings(contact)
         if was_greeted:
@@ -221,7 +224,9 @@ class _HostRecord:
         # One person's typing error is not another's, and a single cut in mid-login may be chance.
         is_own = contact.was_answered_by_person or (was_greeted and type(error) is GatewayError and streak == 1)
         failure = _Failure(_copy_of(error), stop, contact, permit.reads, now, streak, not is_own)
-        is_turned_away = contact.reach is Reach.DROPPED or self._is_firewalled(failure)
+        # A host that has only just let us in is more likely to be limiting connections than to be down.
+        is_limiting = self.is_up and any(at > now - _FIREWALL_WINDOW for at in self.accepted_at.values())
+        is_turned_away = contact.reach is Reach.DROPPED or (contact.reach is Reach.UNANSWERED and is_limiting)
         tries = _BUSY_TRIES_IF_UP if self.is_up else _BUSY_TRIES
         is_busy = is_turned_away and type(error) is GatewayError and streak <= tries
         self.failures[login] = replace(failure, is_shared=False) if is_busy else failure
@@ -229,7 +234,7 @@ class _HostRecord:
 
     def _is_firewalled(self, failure: _Failure) -> bool:
         """Whether a host that is up has refused a burst of connections. Only silence then makes it relent."""
-        is_burst = sum(at > failure.at - _FIREWALL_WINDOW for at in self._connected_at) == _FIREWALL_LIMIT
+        is_burst = sum(at > failure.at - _FIREWALL_WINDOW for at in self._dialled_at) == _FIREWALL_LIMIT
         return is_burst and failure.contact.reach is Reach.UNANSWERED and self.is_up
 
     def _start_afresh_if_moved(self) -> None:
@@ -331,7 +336,7 @@ async def _wait_for(permit: Permit, may_begin: Callable[[], bool]) -> None:
             delay = max(record.due_at(permit, stop) for record, stop in hops) - monotonic()
             if may_begin() and delay <= 0:
                 for record, _ in hops:
-                    record.under_way[permit] = monotonic()
+                    record.begin(permit)
                 return
             interval = (
                 _POLL_IN_QUEUE if any(each.under_way and None not in each.failures for each, _ in hops) else _POLL
