@@ -116,7 +116,7 @@ class Gateway:
     async def _listen(self) -> None:
         # We make the socket, because uvloop's own address look-up would start threads that crash a forked child.
         sock = tcp_socket(self.host, self.port)
-        self._bridges = TaskScope()
+        self._bridges = TaskScope(lambda error: self._server.close())  # A test is not to pass over a broken gateway.
         self._server = await asyncssh_compat.listen(
             sock=sock,
             server_factory=lambda: _LinkServer(self._routes, self._links, self._bridges),

@@ -43,7 +43,9 @@ class Server(Background):
             await self.tunnel.start()
             self.ports = {forward.name: forward.port for forward in self.tunnel.status().forwards}
         serving = health.health_server(
-            Endpoint(port=self.port), lambda: [self.tunnel.status(public=True) if self.request else READY]
+            Endpoint(port=self.port),
+            lambda: [self.tunnel.status(public=True) if self.request else READY],
+            self.faults.append,
         )
         await self.stack.enter_async_context(serving)
 
@@ -173,7 +175,7 @@ def test_a_bare_port_is_on_loopback_only(server):
 async def test_an_address_that_cannot_be_had(echo):
     for where, why in [(Endpoint(port=echo.port), "already in use"), (Endpoint("a..b", 1), "not known")]:
         with pytest.raises(ListenError, match=f"{why}.*TUNNELKIT_HEALTH"):
-            async with health.health_server(where, list):
+            async with health.health_server(where, list, print):
                 pass
 
 

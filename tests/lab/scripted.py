@@ -24,6 +24,7 @@ NO_ROUTE = GatewayError("There is no route to it.")
 _REACHES = {DOWN: contact.Reach.UNANSWERED, DROPPED: contact.Reach.DROPPED, NO_ROUTE: contact.Reach.NOTHING_SENT}
 _names = (f"gateway{number}" for number in itertools.count())
 _gateways = {}
+_crashes = []
 
 
 class JumpingSelector(selectors.SelectSelector):
@@ -63,11 +64,12 @@ def scripted(monkeypatch):
     monkeypatch.setattr(SilenceWatch, "run", lambda self: asyncio.sleep(0))  # A test sets `is_silent` itself.
     yield
     _gateways.clear()
+    assert not _crashes, _crashes.pop()
 
 
 class Link:
     is_dead = is_silent = is_retired = fell_silent = was_lost = False
-    channels, error, wire = 1, GatewayError("It was lost."), SimpleNamespace(sent=0)
+    channels, last_opened_at, error, wire = 1, 0, GatewayError("It was lost."), SimpleNamespace(sent=0)
 
     def __init__(self, life, hop):
         self.life, self.hop = life, hop
@@ -137,8 +139,8 @@ async def tunnel(
 
     await asyncio.sleep(start_at)
     stay, on_change = settings.pop("stay", None), settings.pop("on_change", lambda change: None)
-    pool = LinkPool(TaskScope(), on_change, **settings)
-    jobs = TaskScope()
+    pool = LinkPool(TaskScope(_crashes.append), on_change, **settings)
+    jobs = TaskScope(_crashes.append)
     if client_at is not None:
         jobs.spawn(client)
     if stay is not None:

@@ -9,7 +9,6 @@ from tunnelkit.control.host import Host
 from tunnelkit.control.local import PortMemory
 from tunnelkit.control.peer import Peer
 from tunnelkit.engine.engine import Engine
-from tunnelkit.errors import our_bug
 from tunnelkit.runtime.tasks import TaskScope
 
 MAX_CLIENTS = 512
@@ -25,7 +24,7 @@ class ControlServer:
         self._engine = engine
         self._memory = memory
         self._peers: set[Peer] = set()
-        self._tasks = TaskScope(on_crash=lambda error: engine.fail(our_bug(error)))
+        self._tasks = TaskScope(engine.crash)
         self._accepting = self._tasks.spawn(self._accept_all, listener)
 
     async def aclose(self) -> None:

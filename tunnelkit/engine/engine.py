@@ -82,8 +82,8 @@ class Engine:
         settings = plan.settings
         self.plan = plan
         self.lifecycle = Lifecycle()
-        self.reporter = Reporter(on_event)
-        self.tasks = TaskScope(self._crashed)
+        self.reporter = Reporter(on_event, self.crash)
+        self.tasks = TaskScope(self.crash)
         self.pool = LinkPool(self.tasks, self._announce, settings.on_demand, settings.links)
         self.opener = Opener(settings, self.pool)
         self.admission = Admission(settings.max_connections)
@@ -107,7 +107,7 @@ class Engine:
         self._streams = StreamSet(Counters(report=report))
         self._sessions = Sessions(self.opener, self.pool, self._streams)
         self._idleness = Idleness(self._totals, self.opener.channels)
-        self.gateways = GatewaySet(self.reporter, on_prompt)
+        self.gateways = GatewaySet(self.reporter, on_prompt, self.crash)
         self._patient = patient
         self.reloading = asyncio.Lock()
         """Held during a reload, which compares the running forwards with a plan and must not meet another."""
@@ -116,11 +116,11 @@ class Engine:
             from tunnelkit.resume import resumer  # Other tunnels start sooner without it.
 
             self._resumer = resumer.Resumer(
-                settings, self.pool, self.opener, self._sessions, self._changes.notify, self._crashed
+                settings, self.pool, self.opener, self._sessions, self._changes.notify, self.crash
             )
             self.opener.detour = self._resumer
             self.forwards.free_ports = self._resumer.end_lost_sessions
-        self._closer = TaskScope()
+        self._closer = TaskScope(self.crash)
         """For `close_in_background`. Closing waits for all of `tasks`, so it cannot be one of them."""
         self._owner = Owner()
 
@@ -250,6 +250,12 @@ class Engine:
             self.tasks.spawn(self._hang_up, GatewayError(str(error)))
             self._announce(LinkChange(str(error)))
 
+    def crash(self, error: Exception) -> None:
+        """Fail because of a bug in background work. A tunnel that is already closing reports a loss instead."""
+        self.fail(bug := our_bug(error))
+        if self.lifecycle.failure is None:
+            self.lifecycle.loss = UndeliveredError(f"Uploads may have been cut off as the tunnel closed. {bug}")
+
     async def close(self, *, drain: bool = False) -> None:
         """Stop listening, deliver what clients have sent, and release everything.
 
@@ -266,7 +272,7 @@ class Engine:
             try:
                 await ending.run(self.plan.settings.drain, wait_for_clients=drain)
             finally:
-                self.lifecycle.loss = ending.loss
+                self.lifecycle.loss = ending.loss or self.lifecycle.loss
                 await self._release()
         await self._until_closed()
 
@@ -365,9 +371,6 @@ class Engine:
             if self.lifecycle.phase is Phase.CLOSING:
                 self.lifecycle.enter(Phase.CLOSED)
                 self._announce(LinkChange("The tunnel is closed."))
-
-    def _crashed(self, error: Exception) -> None:
-        self.fail(our_bug(error))
 
     def _announce(self, change: LinkChange) -> None:
         self._changes.notify()

@@ -7,6 +7,7 @@ from functools import partial
 from tunnelkit.config.plan import Plan
 from tunnelkit.engine.reporter import Reporter
 from tunnelkit.model.events import Audience, PromptHandler
+from tunnelkit.runtime.tasks import CrashHandler
 from tunnelkit.ssh.agent_filter import AgentFilter
 from tunnelkit.ssh.carrier import Trace
 from tunnelkit.ssh.chain import Hop, plan_chain
@@ -19,7 +20,8 @@ from tunnelkit.ssh.supplies import Supplies
 class GatewaySet:
     """Makes a tunnel's gateways, and owns the keyring that they share and the filtered agent of each."""
 
-    def __init__(self, reporter: Reporter, on_prompt: PromptHandler | None) -> None:
+    def __init__(self, reporter: Reporter, on_prompt: PromptHandler | None, on_crash: CrashHandler) -> None:
+        self._on_crash = on_crash
         self._reporter = reporter
         self.audience = Audience(on_prompt, reporter.notice)
         self.supplies = Supplies()
@@ -34,7 +36,7 @@ class GatewaySet:
         on_prompt, on_notice = audience or self.audience
         gateways = []
         for chain in chains:
-            agent = AgentFilter(chain[-1], self._reporter.agent_signed)
+            agent = AgentFilter(chain[-1], self._reporter.agent_signed, self._on_crash)
             self._agents.append(agent)
             context = DialContext(on_prompt, on_notice, trace, self._keyring, self.supplies, await agent.start())
             gateway = Gateway(chain, context)

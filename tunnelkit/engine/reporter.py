@@ -9,7 +9,7 @@ from tunnelkit.errors import TunnelError
 from tunnelkit.links.keeper import LinkChange
 from tunnelkit.model.events import Event, EventHandler, EventKind, Notice, log_notice
 from tunnelkit.model.status import Cause, State
-from tunnelkit.runtime.tasks import TaskScope
+from tunnelkit.runtime.tasks import CrashHandler, TaskScope
 
 log = logging.getLogger(__name__)
 connections_log = logging.getLogger("tunnelkit.connections")
@@ -31,9 +31,9 @@ _EVENT_KINDS: dict[Cause, EventKind] = {
 class Reporter:
     """Writes a tunnel's log, at a limited rate, and calls the program's `on_event`."""
 
-    def __init__(self, on_event: EventHandler | None) -> None:
+    def __init__(self, on_event: EventHandler | None, on_crash: CrashHandler) -> None:
         self._on_event = on_event
-        self._callbacks = TaskScope()
+        self._callbacks = TaskScope(on_crash)
         """Running async `on_event` calls. They are the program's, so closing the tunnel does not cancel them."""
         self.down_since: float | None = None
         self._state: State | None = None

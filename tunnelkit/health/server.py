@@ -25,7 +25,7 @@ from tunnelkit.errors import ListenError
 from tunnelkit.health import metrics
 from tunnelkit.model.addresses import Endpoint
 from tunnelkit.model.status import Status
-from tunnelkit.runtime.tasks import ClientSet
+from tunnelkit.runtime.tasks import ClientSet, CrashHandler
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +60,7 @@ def respond(received: bytes, snapshot: Snapshot, loopback_name: str | None = Non
 
 
 @contextlib.asynccontextmanager
-async def health_server(where: Endpoint, snapshot: Snapshot) -> AsyncIterator[None]:
+async def health_server(where: Endpoint, snapshot: Snapshot, on_crash: CrashHandler) -> AsyncIterator[None]:
     """Serve health at `where` for the length of the block. Raises ListenError."""
     where = Endpoint(where.host or "127.0.0.1", where.port)
 
@@ -69,7 +69,7 @@ async def health_server(where: Endpoint, snapshot: Snapshot) -> AsyncIterator[No
 
     is_loopback = True  # A client may arrive before the addresses are known.
     # The oldest client is the one to go, so that slow ones cannot shut out a probe.
-    clients = ClientSet(partial(_serve, answer), MAX_CLIENTS, evict=True)
+    clients = ClientSet(partial(_serve, answer), MAX_CLIENTS, on_crash, evict=True)
     try:
         server = await asyncio.start_server(clients.accept, where.host, where.port, limit=MAX_REQUEST)
     except (OSError, UnicodeError) as error:

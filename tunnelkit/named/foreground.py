@@ -4,13 +4,14 @@ import contextlib
 import logging
 import signal
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import anyio
 
 from tunnelkit.config.plan import Plan
 from tunnelkit.engine.engine import Engine
 from tunnelkit.engine.lifecycle import Phase
-from tunnelkit.errors import TunnelError, UndeliveredError, our_bug
+from tunnelkit.errors import TunnelError, UndeliveredError
 from tunnelkit.health import systemd
 from tunnelkit.model.addresses import Endpoint
 from tunnelkit.model.events import PromptHandler
@@ -34,7 +35,7 @@ class Stopper:
 
     def __init__(self, engines: Sequence[Engine]) -> None:
         self._engines = engines
-        self._closing = TaskScope(on_crash=self._crashed)
+        self._closing = TaskScope(partial(_crash_all, engines))
         self.signal: int | None = None
         """The first signal that came."""
 
@@ -49,10 +50,6 @@ class Stopper:
         for engine in self._engines:
             engine.lifecycle.why_closed = f"It was stopped by {signal.Signals(number).name}."
             self._closing.spawn(_close, engine, drain)
-
-    def _crashed(self, error: Exception) -> None:
-        for engine in self._engines:
-            engine.fail(our_bug(error))
 
 
 async def serve(
@@ -109,7 +106,9 @@ async def serve(
         if health is not None:
             from tunnelkit.health.server import health_server  # prometheus_client would slow every other start.
 
-            serving = health_server(health, lambda: [engine.status(public=True) for engine in engines])
+            serving = health_server(
+                health, lambda: [engine.status(public=True) for engine in engines], partial(_crash_all, engines)
+            )
             await stack.enter_async_context(serving)
         try:
             async with anyio.create_task_group() as group:
@@ -120,6 +119,11 @@ async def serve(
     if stopper.signal is not None:
         codes = [signals.exit_code(signal.SIGINT)] if stopper.signal == signal.SIGINT else []
     return [*losses, *codes, 0][0]
+
+
+def _crash_all(engines: Sequence[Engine], error: Exception) -> None:
+    for engine in engines:
+        engine.crash(error)
 
 
 async def _close(engine: Engine, drain: bool) -> None:

@@ -14,6 +14,9 @@ log = logging.getLogger(__name__)
 
 Arguments = TypeVarTuple("Arguments")
 
+CrashHandler = Callable[[Exception], object]
+"""A function that is given a bug in background work, and fails whatever depends on that work: usually a tunnel."""
+
 
 @contextlib.asynccontextmanager
 async def alongside(*jobs: Callable[[], Coroutine[None, None, object]]) -> AsyncIterator[None]:
@@ -72,7 +75,7 @@ class TaskScope:
     it. A job's exception is logged and given to `on_crash`; it does not end the other jobs.
     """
 
-    def __init__(self, on_crash: Callable[[Exception], None] | None = None) -> None:
+    def __init__(self, on_crash: CrashHandler) -> None:
         self._on_crash = on_crash
         self._jobs: set[Job] = set()
         self._unstarted: deque[Job] = deque()
@@ -139,8 +142,7 @@ class TaskScope:
             await job.work()
         except Exception as error:
             log.exception("A background task failed. This is a bug in tunnelkit: please report it.")
-            if self._on_crash is not None:
-                self._on_crash(error)
+            self._on_crash(error)
         finally:
             job.handle = None
             self._jobs.discard(job)
@@ -158,13 +160,14 @@ class ClientSet:
         self,
         serve: Callable[[asyncio.StreamReader, asyncio.StreamWriter], Awaitable[None]],
         limit: int,
+        on_crash: CrashHandler,
         *,
         evict: bool = False,
     ) -> None:
         self._serve = serve
         self._limit = limit
         self._evict = evict
-        self._tasks = TaskScope()
+        self._tasks = TaskScope(on_crash)
         self._clients: dict[asyncio.StreamWriter, Job] = {}
 
     def accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:

@@ -19,7 +19,7 @@ from tunnelkit.config.values import fingerprint, key_id
 from tunnelkit.errors import SettingsError
 from tunnelkit.model.secrets import shown
 from tunnelkit.runtime.fork import keep_from_forks
-from tunnelkit.runtime.tasks import ClientSet
+from tunnelkit.runtime.tasks import ClientSet, CrashHandler
 from tunnelkit.runtime.threads import in_thread
 from tunnelkit.ssh.chain import Hop
 from tunnelkit.ssh.login.keytext import MAX_KEY
@@ -75,14 +75,14 @@ async def answer(
 class AgentFilter:
     """The filter's server. It owns a private socket, its folder and its clients, from `start` to `close`."""
 
-    def __init__(self, gateway: Hop, on_sign: Callable[[str], None]) -> None:
+    def __init__(self, gateway: Hop, on_sign: Callable[[str], None], on_crash: CrashHandler) -> None:
         self._gateway = gateway
         self._on_sign = on_sign
         self._agent_path = gateway.config.forward_agent_path or gateway.config.identity_agent
         self._allowed: set[str] | None = None
         self._folder = ""
         self._server: asyncio.Server | None = None
-        self._clients = ClientSet(self._serve, MAX_CLIENTS)
+        self._clients = ClientSet(self._serve, MAX_CLIENTS, on_crash)
 
     async def start(self) -> str | None:
         """Listen and return the socket's path, or None if no agent is to be forwarded. Raises SettingsError."""
