@@ -122,6 +122,7 @@ class ConsulAPI(RestAPI):
         return await super().exchange(request)
 
     def explain(self, reply: httpx2.Response) -> str:
+        """Return Consul's words without the token, which it may quote, and our advice for this status."""
         said = reply.text.replace(self.headers.get(_TOKEN_HEADER, "***"), "***")
         said = " ".join(printable(said).split()).rstrip(".")
         return f"{said and said + '.'} {_ADVICE.get(reply.status_code, '')}".strip()

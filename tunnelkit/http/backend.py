@@ -52,6 +52,7 @@ class PooledStream(httpcore2.AsyncNetworkStream):
         self._is_upgraded = is_upgrade
 
     async def read(self, max_bytes: int, timeout: float | None = None) -> bytes:
+        """Return the server's next bytes, or none at its EOF."""
         async with _operation(timeout, httpcore2.ReadError, httpcore2.ReadTimeout):
             with contextlib.suppress(anyio.EndOfStream):
                 return await (self._tls or self._plain).receive(max_bytes)
@@ -62,6 +63,7 @@ class PooledStream(httpcore2.AsyncNetworkStream):
         """Judge the end of the stream. A subclass raises TunnelError here if that end means a failure."""
 
     async def write(self, buffer: bytes, timeout: float | None = None) -> None:
+        """Queue bytes for the server. Unless the connection was upgraded, they are part of a request."""
         self._awaits_reply = not self._is_upgraded
         for start in range(0, len(buffer), _WRITE_SIZE):
             async with _operation(timeout, httpcore2.WriteError, httpcore2.WriteTimeout):
@@ -92,6 +94,7 @@ class PooledStream(httpcore2.AsyncNetworkStream):
         return self
 
     def get_extra_info(self, info: str) -> object:
+        """Answer httpcore's questions about the connection. It asks `is_readable` to spot a dead idle one."""
         if info == "ssl_object" and self._tls is not None:
             return self._tls.extra(TLSAttribute.ssl_object, None)
         return {"is_readable": self._plain.readable, POOLED_STREAM: self}.get(info)
@@ -115,6 +118,7 @@ class TunnelBackend(httpcore2.AsyncNetworkBackend):
         local_address: str | None = None,
         socket_options: object = None,
     ) -> PooledStream:
+        """Open a connection. The last two arguments are ignored, because there is no local socket."""
         async with _operation(timeout, httpcore2.ConnectError, httpcore2.ConnectTimeout):
             return await self._connect(str(Endpoint(host, port)))
 
