@@ -18,7 +18,7 @@ from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
-from tests.bench import contenders, long_path, work
+from tests.bench import contenders, long_path, streams, work
 from tests.bench.contenders import BASELINE, OURS, TITLES
 from tests.bench.work import MIB
 from tests.lab.programs import need
@@ -181,7 +181,7 @@ def markdown(title, rows, names, medians):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--work", nargs="+", choices=[row.key for table in TABLES for row in table.rows])
+    parser.add_argument("--work", nargs="+", choices=[*(row.key for table in TABLES for row in table.rows), "streams"])
     parser.add_argument("--who", nargs="+", choices=list(TITLES), default=list(TITLES))
     arguments = parser.parse_args()
     raise_descriptor_limit()
@@ -195,6 +195,9 @@ def main():
             print(f"\nSkipped: {table.title}. That takes root, network namespaces and /dev/net/tun.")
         elif rows:
             print("\n" + markdown(table.title, rows, names, measure(table, rows, names, arguments.rounds)), flush=True)
+    if not arguments.work or "streams" in arguments.work:
+        with laboratory("loopback") as lab:
+            print("\n" + streams.markdown(lab, arguments.rounds))
 
 
 if __name__ == "__main__":
