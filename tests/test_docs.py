@@ -65,6 +65,9 @@ def test_the_tables_of_targets_and_settings():
     assert len(rows) > 5 and all(named([parse_forward(typed)])[0].name == name for typed, name in rows)
     documented = dict(re.findall(r"^\| `(\w+)`(?:, `(-\w)`)? \|", settings, re.MULTILINE))
     assert documented == {name: setting.short for name, setting in SETTINGS.items()}
+    decided = re.findall(r"^\| (?:the )?(destination|access|login) \| (.+?) \|", settings, re.MULTILINE)
+    listed = {name: what for what, names in decided for name in re.findall(r"`(\w+)`", names)}
+    assert len(decided) == 3 and listed == {name: SETTINGS[name].decides.name.lower() for name in listed}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -100,15 +100,15 @@ def test_the_commands_and_their_json(jumpbox, make_target, cli, state_folder):
     need("curl")
     jumpbox({"consul:8500": make_target(web).address})
     assert shell(*examples("commands", "run", "sh")) == "hello"
-    *lines, close = examples("commands", "In the background", "sh")[0].splitlines()
+    *lines, close = examples("commands", "Named tunnels", "sh")[0].splitlines()
     assert re.search(r"helloNAME.*\nstaging +up", shell("\n".join(lines)))
 
     assert shell(*examples("commands", "Changing a running tunnel", "sh")).endswith("->  redis:6379\n")
     status = json.loads(cli("status", "staging", "--json").stdout)
-    shown = json.loads(*examples("commands", "JSON output", "json"))
+    shown = json.loads(*examples("status", "JSON output", "json"))
     assert (list(status), list(status["forwards"][0])) == (list(shown), list(shown["forwards"][0]))
     record = json.loads((state_folder / "staging.json").read_text())
-    assert list(record) == list(json.loads(*examples("commands", "Where state lives", "json")))
+    assert list(record) == list(json.loads(*examples("status", "Where state lives", "json")))
     assert cli(*close.split()[1:]).returncode == 0
 
 
