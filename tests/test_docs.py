@@ -53,7 +53,7 @@ def test_python_examples(localised, page, number, expected):
 def test_the_readmes_commands(localised):
     need("curl")
     _, run, doctor, _ = (
-        shlex.split(line, comments=True)[1:] for line in localised(blocks("../README.md", "sh")[1]).splitlines()
+        shlex.split(line, comments=True)[1:] for line in localised(blocks("../README.md", "sh")[2]).splitlines()
     )
     assert tunnelkit(*run).stdout == "hello"
     assert tunnelkit(*doctor).returncode == 0

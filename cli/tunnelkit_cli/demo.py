@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import sys
 import threading
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING
 import typer
 
 import tunnelkit
+from tunnelkit.runtime import loops
 from tunnelkit_cli import output
 
 if TYPE_CHECKING:
@@ -22,11 +24,16 @@ app = typer.Typer()
 _MIB = 1024 * 1024
 _DOWNLOAD_MIB = 128
 """Half of it is more than can have arrived early when the link is dropped."""
+_FETCH = """
+from urllib.request import urlopen
+with urlopen("http://web.internal/", timeout=30) as response:
+    print(f"GET {response.url}  ->  {response.status} {response.read().decode()}")
+"""
 
 
 @app.command()
 def demo() -> None:
-    """See a port, and then a download, survive a dropped link.
+    """See a port and a download survive a dropped link, and a route.
 
     It needs no set-up, and stays on this machine.
     """
@@ -42,6 +49,10 @@ def demo() -> None:
         try:
             _show_download(gateway, service, piece)
         except tunnelkit.TargetError as error:  # It takes Unix, and a temporary folder that can be written.
+            print(f"That cannot be shown on this machine. {error}\n")
+        try:
+            _show_route(gateway)
+        except tunnelkit.SettingsError as error:
             print(f"That cannot be shown on this machine. {error}\n")
     print("Now with your own: tunnelkit open USER@JUMPBOX HOST:PORT")
 
@@ -71,6 +82,16 @@ def _show_download(gateway: "Gateway", service: str, piece: bytes) -> None:
             intact += sum(response.read(_MIB) == piece for _ in range(_DOWNLOAD_MIB // 2))
         reconnects = tunnel.status().reconnects
         print(f"The same download carried on: {intact} of {_DOWNLOAD_MIB} MiB intact, after {reconnects} reconnect.\n")
+
+
+def _show_route(gateway: "Gateway") -> None:
+    from tunnelkit.named.request import Request
+    from tunnelkit.run.command import Surroundings, run_with_tunnel
+
+    print(f"$ tunnelkit run {gateway.address} --route '*.internal' -- python fetch.py", flush=True)
+    request = Request(gateway.address, flags={**gateway.settings, "route": "*.internal"})
+    if not loops.run(run_with_tunnel(request, [sys.executable, "-I", "-c", _FETCH], Surroundings({}, False), None)):
+        print("The same service answered an ordinary program by its real name, with no root.\n")
 
 
 @contextlib.contextmanager

@@ -45,6 +45,7 @@ def doctor(
     Examples:
       tunnelkit doctor jumpbox consul:8500
       tunnelkit doctor @staging
+      tunnelkit doctor jumpbox --route '*.internal' db.internal:5432
     """
     from tunnelkit.doctor.examination import examine
 
@@ -63,7 +64,7 @@ def doctor(
     if as_json:
         output.print_json({"ok": failure is None, "steps": [asdict(step) for step in steps]})
     elif failure is None:
-        checked = any(step.step == "listen" for step in steps)
+        checked = any(step.step in ("listen", "target") for step in steps)
         print("All is well." + ("" if checked else " Give a target to check forwarding too."))
     return failure.exit_code if failure else 0
 

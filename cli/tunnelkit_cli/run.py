@@ -43,11 +43,13 @@ def run(
 
     {NAME.host}, {NAME.port}, {NAME.address} and {NAME.url} are filled in, in its arguments and in --env, and it
     gets TUNNEL_<NAME>_HOST, _PORT and _ADDRESS. The exit status is the command's; tunnelkit's own failures are 125.
+    With --route, it reaches those names and networks as they are, with no forward.
 
     \b
     Examples:
       tunnelkit run jumpbox db:5432 -- psql -h {db.host} -p {db.port}
       tunnelkit run jumpbox db:5432 --env PGPORT={db.port} -- ./migrate.sh
+      tunnelkit run jumpbox --route '*.internal' --route 10.0.0.0/8 -- terraform apply
       tunnelkit run --proxy jumpbox -- curl https://api.internal/
       tunnelkit run @staging -- terraform plan
     """

@@ -5,7 +5,6 @@ import sys
 from tests.lab.command import TUNNELKIT
 from tests.lab.programs import need
 
-BASELINE = "ssh"
 TITLES = {
     "tcp": "plain TCP",
     "ssh": "`ssh -N -L`",
@@ -19,9 +18,12 @@ TITLES = {
     "links": "`--links 8`",
     "resume": "`--resume`",
     "resume-links": "both",
+    "forward": "a forward",
+    "routed": "`--route`",
+    "swapped": "as in Docker",
 }
 FLAGS = {"command": [], "links": ["--links", "8"], "resume": ["--resume"], "resume-links": ["--resume", "--links", "8"]}
-OURS = [*FLAGS, "with", "async-with"]
+OURS = [*FLAGS, "with", "async-with", "routed", "swapped"]
 
 _OPEN = "tunnelkit.open('{user}@{host}:{port}', '{local}:{host}:{target}', key={key!r}, known_hosts={hosts!r})"
 _SCRIPTS = {

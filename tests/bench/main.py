@@ -18,8 +18,8 @@ from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
-from tests.bench import contenders, long_path, streams, work
-from tests.bench.contenders import BASELINE, OURS, TITLES
+from tests.bench import contenders, long_path, routed, streams, work
+from tests.bench.contenders import OURS, TITLES
 from tests.bench.work import MIB
 from tests.lab.programs import need
 from tests.lab.sshd import Sshd
@@ -44,6 +44,7 @@ class Table:
     title: str
     who: tuple
     rows: list
+    baseline: str = "ssh"
 
 
 def warm(transfer, count=1):
@@ -88,6 +89,16 @@ TABLES = [
         Row("freeze-down", "a download stalls (s)", partial(work.stall_at_freeze, letter=b"D"), NEW),
         Row("freeze-up", "an upload stalls (s)", partial(work.stall_at_freeze, letter=b"U"), NEW),
     ]),
+    Table("routed", "Under `tunnelkit run`", ("forward", "routed", "swapped"), [
+        Row("route-down", "download (MB/s)", partial(work.download, size=1024 * MIB)),
+        Row("route-up", "upload (MB/s)", partial(work.upload, size=1024 * MIB)),
+        Row("route-connects", "new connections, 16 at a time (/s)", work.new_connections),
+        Row("route-clone", "a local `git clone` (ms)", routed.local_clone),
+        Row("route-tests", "a pytest run with no connection (ms)", routed.local_tests),
+        Row("route-start", "`run -- true`, with its login (ms)", None),
+        Row("route-recvmsg", "download with `recvmsg` (MB/s)", partial(work.download_by_recvmsg, size=512 * MIB)),
+        Row("route-calls", "a `sendmsg` and a `recvmsg` (µs)", work.message_calls),
+    ], baseline="forward"),
 ]  # fmt: skip
 
 
@@ -152,10 +163,12 @@ def measure_one(lab, row, name):
 def measure(table, rows, names, rounds):
     """Each median, by row and contender. Contenders take turns within a round."""
     figures = defaultdict(list)
-    with laboratory(table.path) as lab:
+    is_routed = table.path == "routed"
+    one = routed.measure_one if is_routed else measure_one
+    with routed.laboratory() if is_routed else laboratory(table.path) as lab:
         for number, row, name in itertools.product(range(rounds), rows, names):
             if name in (row.who or names) and not (row.memory and number):
-                figures[row.key, name].append(figure := measure_one(lab, row, name))
+                figures[row.key, name].append(figure := one(lab, row, name))
                 print(f"round {number + 1}: {row.key} {name} {shown(figure)}", file=sys.stderr)
     return {key: values[0] if len(values) == 1 else statistics.median(values) for key, values in figures.items()}
 
@@ -166,10 +179,11 @@ def shown(figure):
     return f"{figure:,.0f}" if figure >= 20 else f"{figure:.1f}"
 
 
-def markdown(title, rows, names, medians):
-    lines = [f"| {title} | " + " | ".join(TITLES[name] for name in names) + " |", "|---" + "|--:" * len(names) + "|"]
+def markdown(table, rows, names, medians):
+    titles = " | ".join(TITLES[name] for name in names)
+    lines = [f"| {table.title} | {titles} |", "|---" + "|--:" * len(names) + "|"]
     for row in rows:
-        cells, baseline = [], medians.get((row.key, BASELINE))
+        cells, baseline = [], medians.get((row.key, table.baseline))
         for name in names:
             figure = medians.get((row.key, name))
             ratio = f" ({figure / baseline:.2f}×)" if name in OURS and baseline and not row.memory else ""
@@ -191,10 +205,10 @@ def main():
     for table in TABLES:
         rows = [row for row in table.rows if not arguments.work or row.key in arguments.work]
         names = [name for name in table.who if name in arguments.who]
-        if rows and table.path == "long" and not long_path.is_possible():
+        if rows and table.path in ("long", "routed") and not long_path.is_possible():
             print(f"\nSkipped: {table.title}. That takes root, network namespaces and /dev/net/tun.")
         elif rows:
-            print("\n" + markdown(table.title, rows, names, measure(table, rows, names, arguments.rounds)), flush=True)
+            print("\n" + markdown(table, rows, names, measure(table, rows, names, arguments.rounds)), flush=True)
     if not arguments.work or "streams" in arguments.work:
         with laboratory("loopback") as lab:
             print("\n" + streams.markdown(lab, arguments.rounds))

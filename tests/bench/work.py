@@ -37,14 +37,20 @@ def first_byte(contender):
     raise TimeoutError("the contender did not start")
 
 
-def download(contender, size):
+def download(contender, size, receive=lambda sock: sock.recv_into(_BUFFER)):
     started, left = time.perf_counter(), size
     with ask(contender.address, b"D", size) as sock:
         while left:
-            received = sock.recv_into(_BUFFER)
+            received = receive(sock)
             assert received, "the download was cut short"
             left -= received
     return size / (time.perf_counter() - started) / 1e6
+
+
+def download_by_recvmsg(contender, size):
+    """In pieces of 64 KiB. Under `run --route`, each call stops at the supervisor."""
+    piece = [memoryview(_BUFFER)[: 1 << 16]]
+    return download(contender, size, lambda sock: sock.recvmsg_into(piece)[0])
 
 
 def upload(contender, size):
@@ -120,6 +126,17 @@ def _round_trips(address, seconds):
 def round_trips(contender):
     times = _round_trips(contender.address, 1)
     return len(times) / sum(times)
+
+
+def message_calls(contender, count=20_000):
+    """Microseconds for one `sendmsg` and one `recvmsg`, on a socket that has nothing to do with the tunnel."""
+    one, other = socket.socketpair()
+    with one, other:
+        started = time.perf_counter()
+        for _ in range(count):
+            one.sendmsg([_PING])
+            other.recvmsg(64)
+        return (time.perf_counter() - started) / count * 1e6
 
 
 def new_connections(contender):

@@ -110,8 +110,9 @@ def test_each_failure_has_its_own_message_and_exit_code(sshd, make_sshd, echo, h
 def test_the_demo_needs_no_set_up():
     done = tunnelkit("demo", env={"TUNNELKIT_JUMP": "elsewhere.invalid", "TUNNELKIT_CHECK": "nonsense"})
     assert (done.returncode, done.stderr) == (0, "")
-    first, second = re.findall(r"GET (\S+)  ->  200", done.stdout)
+    first, second, routed = re.findall(r"GET (\S+)  ->  200", done.stdout)
     assert "carried on: 128 of 128 MiB intact, after 1 reconnect" in done.stdout
+    assert routed == "http://web.internal/" and "by its real name" in done.stdout
     assert first == second and "after 1 reconnect" in done.stdout
     drawn, in_readme = demo_picture.draw(done.stdout), demo_picture.PATH.read_text()
     assert re.sub(r":\d+", "", drawn) == re.sub(r":\d+", "", in_readme), "run `python -m tests.demo_picture`"

@@ -18,7 +18,8 @@ from tests.lab.command import tunnelkit as command
 from tests.lab.programs import need
 from tests.lab.target import dial, read_all, web
 from tests.lab.waiting import free_port
-from tunnelkit.forward.direct import Bypass
+from tunnelkit.forward.direct import ThisMachine
+from tunnelkit.model.routes import Routes
 from tunnelkit.runtime import hosts
 from tunnelkit.testing import Gateway
 
@@ -146,4 +147,5 @@ def test_a_name_that_the_hosts_file_gives_to_loopback_is_this_machine(home, monk
     (home / "hosts").write_text("127.0.1.1 Laptop app.test # db\n::1\tip6-localhost\n10.0.0.5 db\n0.0.0.0 ads\nodd\n")
     monkeypatch.setattr(hosts, "HOSTS_FILE", home / "hosts")
     names = ["laptop", "App.Test.", "ip6-localhost", "127.9.9.9", "::1", "db", "ads", "10.0.0.5", "notlocalhost"]
-    assert list(filter(Bypass(1).covers, names)) == names[:5]
+    assert list(filter(ThisMachine(Routes([])).loopback_for, names)) == names[:5]
+    assert list(filter(ThisMachine(Routes(["*", "*.test"])).loopback_for, names[:2])) == ["laptop"]

@@ -10,7 +10,8 @@ from tests.lab.background import Background
 class FaultyLink(Background):
     """`delay` is each way, in seconds. `rate` caps each way in bytes per second, behind a `queue` of so many bytes."""
 
-    def __init__(self, port, delay=0.0, rate=None, queue=128 << 20):
+    def __init__(self, port, delay=0.0, rate=None, queue=128 << 20, host="127.0.0.1"):
+        self.gateway_host = host
         self.gateway_port, self.delay, self.rate = port, delay, rate
         self.queue = queue
         self.other_ports = []
@@ -115,7 +116,7 @@ class _End(asyncio.Protocol):
         ports = [self.link.gateway_port, *self.link.other_ports]
         port = ports[(self.link.accepted - 1) % len(ports)]
         try:
-            await self.link.loop.create_connection(lambda: _End(self.link, self), "127.0.0.1", port)
+            await self.link.loop.create_connection(lambda: _End(self.link, self), self.link.gateway_host, port)
         except OSError:
             self.transport.abort()
 

@@ -19,7 +19,7 @@ from tests.lab.waiting import eventually, free_port, until
 from tunnelkit.config.sources import make_plan
 from tunnelkit.errors import SettingsError
 from tunnelkit.model.status import ForwardStatus
-from tunnelkit.run.local_command import LocalCommand
+from tunnelkit.run.local_command import ChildProcess, LocalCommand
 from tunnelkit.run.variables import fill_in, variables
 
 PYTHON = [sys.executable, "-IS", "-c"]
@@ -131,7 +131,7 @@ def test_streams_other_descriptors_and_the_status_pass_through_with_a_10_mb_line
     ],
 )
 async def test_the_status_is_as_in_a_shell(words, code):
-    assert await LocalCommand().run(words, os.environ) == code
+    assert await LocalCommand().run(words, os.environ, ChildProcess()) == code
 
 
 @pytest.mark.parametrize(
@@ -179,7 +179,7 @@ def test_each_signal_arrives_once_with_the_tunnel_up_and_no_process_is_left(run,
 
 async def test_a_signal_to_the_group_is_not_repeated_however_late_the_witness_dies(monkeypatch):
     command, sent = LocalCommand(), []
-    task = asyncio.create_task(command.run(["sleep", "60"], os.environ))
+    task = asyncio.create_task(command.run(["sleep", "60"], os.environ, ChildProcess()))
     await eventually(lambda: command.process)
     with monkeypatch.context() as patch:
         witness = command.witness

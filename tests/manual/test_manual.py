@@ -131,7 +131,7 @@ def test_postgres_with_verify_full(jumpbox, home, stack):
     until(lambda: subprocess.run([programs / "pg_isready", "-q", "-h", "127.0.0.1", "-p", port]).returncode == 0)
 
     jumpbox({"db.internal:5432": f"127.0.0.1:{port}"})
-    [script] = examples("recipes", "Postgres", "sh")
+    script = examples("routing", "With forwards alone", "sh")[0]
     assert shell(f"export PGDATABASE=postgres\n{script}").split()[2] == "t"
 
 
@@ -144,8 +144,8 @@ def test_https_keeps_its_server_name(jumpbox, capsys):
     server.socket = context.wrap_socket(server.socket, server_side=True)
     jumpbox({"api.internal:443": f"127.0.0.1:{server.server_address[1]}"})
     with serving(server, lambda request: request.headers["Host"] + request.path):
-        assert list(map(shell, examples("recipes", "An HTTPS service", "sh"))) == ["api.internal/health"] * 2
-        exec(*examples("recipes", "An HTTPS service", "python"), {})
+        assert shell(examples("routing", "With forwards alone", "sh")[1]) == "api.internal/health"
+        exec(*examples("recipes", "HTTPS from Python", "python"), {})
     assert capsys.readouterr().out == "api.internal/health\n"
 
 
@@ -304,7 +304,7 @@ proxy = "socks5h://{{proxyHost}}:{{proxyPort}}".format_map(dict(urllib.parse.par
 os.execl({need("curl")!r}, "curl", "-sS", "-x", proxy, uri.hostname + ":27017")
 """)
     (home / "app").chmod(0o755)
-    assert shell(*examples("clusters", "Use a proxy", "sh")) == "hello"
+    assert shell(examples("routing", "Through a proxy", "sh")[1]) == "hello"
 
 
 def test_redis_cluster_with_translated_addresses(jumpbox, stack):
@@ -320,16 +320,16 @@ def test_redis_cluster_with_translated_addresses(jumpbox, stack):
     until(lambda: b"cluster_state:ok" in member.execute_command("CLUSTER", "INFO"))
 
     jumpbox({f"127.0.0.{number}:{advertised}": f"127.0.0.1:{port}" for number in (11, 12, 13)})
-    [example] = blocks("clusters.md", "python", {"10.0.0.": "127.0.0.", "6379": str(advertised)})
+    [example] = blocks("routing.md", "python", {"10.0.0.": "127.0.0.", "6379": str(advertised)})
     assert run_python(example) == ["b'hello'"]
 
 
 def test_members_on_loopback_addresses_of_their_own(jumpbox, make_target, home, cli):
     port, members = free_port(), {"kafka-1.internal": make_target(), "kafka-2.internal": make_target()}
     jumpbox({f"{name}:{port}": member.address for name, member in members.items()})
-    (home / "tunnelkit.toml").write_text(*blocks("clusters.md", "toml", {"9092": str(port)}))
+    (home / "tunnelkit.toml").write_text(*blocks("routing.md", "toml", {"9092": str(port)}, "With forwards alone"))
     assert cli("up", "--detach").returncode == 0
-    for address, name in map(str.split, blocks("clusters.md", "text")[0].splitlines()):
+    for address, name in map(str.split, blocks("routing.md", "text")[0].splitlines()):
         with socket.create_connection((address, port), PATIENCE) as client:
             client.sendall(b"ping")
             assert (client.recv(4), members[name].total) == (b"ping", 1)

@@ -47,6 +47,8 @@ class Options(TypedDict, total=False):
     reverse: Strings | None
     socks: int | str | Sequence[int | str] | None
     proxy_password: str | None
+    route: Strings | None
+    dns: str | None
     max_connections: int | None
     window_budget: int | str | None
     check: bool | None

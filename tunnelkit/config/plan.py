@@ -168,7 +168,8 @@ def forward_to_json(spec: ForwardSpec) -> dict[str, Any]:
 def forward_from_json(data: dict[str, Any]) -> ForwardSpec:
     """The inverse of `forward_to_json`."""
     target = None if data["target"] is None else _target_from(data["target"])
-    private = PrivateProxy(**data["private"]) if "private" in data else None
+    proxy = data.get("private")
+    private = PrivateProxy(proxy["password"], tuple(proxy["route"]), proxy["dns"]) if proxy else None
     return ForwardSpec(data["kind"], Endpoint(**data["listen"]), target, data["name"], data["listen_given"], private)
 
 

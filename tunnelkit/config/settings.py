@@ -398,6 +398,30 @@ class TunnelSettings(BaseModel):
             topic=Topic.LISTENERS,
         ),
     ] = None
+    route: Annotated[
+        tuple[str, ...],
+        NoDecode,
+        Setting(
+            values.several(values.route),
+            "For `run` and /proxy.pac: a name, '*.suffix' or network that is behind the gateway.",
+            "PATTERN",
+            many=True,
+            decides=Decides.DESTINATION,
+            reload=Reload.AT_ONCE,
+            topic=Topic.LISTENERS,
+        ),
+    ] = ()
+    dns: Annotated[
+        str | None,
+        Setting(
+            values.dns_server,
+            "The DNS server for routed names, as the gateway sees it.",
+            "HOST[:PORT]",
+            decides=Decides.DESTINATION,
+            reload=Reload.AT_ONCE,
+            topic=Topic.LISTENERS,
+        ),
+    ] = None
     max_connections: Annotated[
         int,
         Setting(
@@ -452,3 +476,6 @@ SETTINGS: dict[str, Setting] = {
     for name, field in TunnelSettings.model_fields.items()
 }
 """The declaration of each field, by its name."""
+
+ROUTING_SETTINGS = ("route", "dns")
+"""A command that routes applies these by itself, so it can use a running tunnel that has other values."""

@@ -15,7 +15,8 @@ from datetime import timedelta
 
 import webencodings
 
-from tunnelkit.model.addresses import is_host, parse_gateway
+from tunnelkit.model.addresses import host_and_port, is_host, parse_gateway
+from tunnelkit.model.routes import DNS_PORT, parse_route
 from tunnelkit.model.secrets import is_key_text
 
 MAX_VALUE = 32 * 1024 * 1024  # known_hosts lines are the only long ones
@@ -201,6 +202,19 @@ def proxy_password(value: object) -> str:
     if not 0 < len(password.encode(errors="replace")) <= 255:
         raise ValueError("expected from 1 to 255 bytes")
     return password
+
+
+def route(value: object) -> str:
+    """A route, in its normal spelling."""
+    return parse_route(word(value))
+
+
+def dns_server(value: object) -> str:
+    """`HOST:PORT`, from that or from a host alone."""
+    server = host_and_port(word(value), DNS_PORT)
+    if server is None or not server.port or server.host.isdigit():
+        raise ValueError("expected HOST or HOST:PORT, such as 10.0.0.2 or 127.0.0.1:8600")
+    return str(server)
 
 
 def bind_address(value: object) -> str:

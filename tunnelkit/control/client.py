@@ -16,7 +16,7 @@ from tunnelkit.control.borrowed import BorrowedSession, BorrowedUpstream
 from tunnelkit.control.handle import Remote, TunnelHandle
 from tunnelkit.control.peer import Peer, PeerLost
 from tunnelkit.errors import GatewayError, TunnelError, UndeliveredError, tunnel_closed, tunnel_forked
-from tunnelkit.model.addresses import ForwardSpec, Target
+from tunnelkit.model.addresses import Endpoint, ForwardSpec, Target
 from tunnelkit.model.status import ForwardStatus, Reloaded, Status
 from tunnelkit.relay.counters import Counters
 from tunnelkit.relay.stream import Stream, StreamSet
@@ -92,6 +92,12 @@ class SocketHandle(TunnelHandle):
 
     async def connect(self, target: Target) -> Stream:
         return Stream(await self._open(BorrowedUpstream, "connect", str(target)), self._streams)
+
+    def carry(self, sock: socket.socket, target: Endpoint) -> None:
+        self._peer.notify("carry", target.host, target.port, sockets=[sock])
+
+    async def carry_and_wait(self, sock: socket.socket, target: Endpoint) -> None:
+        await self._ask("carry_and_wait", target.host, target.port, sockets=[sock])
 
     async def open_remote(self, command: str | Sequence[str], kind: type[Remote], with_agent: bool = True) -> Remote:
         if isinstance(command, str | bytes):

@@ -1,13 +1,14 @@
 """The one interface to a tunnel, wherever it runs."""
 
 import contextlib
+import socket
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Self, TypeVar
 
 from tunnelkit.config.plan import Plan
 from tunnelkit.errors import TunnelError, UndeliveredError
-from tunnelkit.model.addresses import ForwardSpec, Target
+from tunnelkit.model.addresses import Endpoint, ForwardSpec, Target
 from tunnelkit.model.status import ForwardStatus, RemoteResult, Status
 from tunnelkit.relay.remote import RemoteCommand, RemoteStream
 from tunnelkit.relay.stream import Stream
@@ -78,6 +79,17 @@ class TunnelHandle(ABC):
     @abstractmethod
     async def connect(self, target: Target) -> Stream:
         """Open a stream to a target. The caller closes it."""
+
+    @abstractmethod
+    def carry(self, sock: socket.socket, target: Endpoint) -> None:
+        """Take over a connected socket, and relay it to a target like a forward's client, until the handle is closed.
+
+        It raises nothing. A failure is counted, and closes the socket, which the caller has set to reset on close.
+        """
+
+    @abstractmethod
+    async def carry_and_wait(self, sock: socket.socket, target: Endpoint) -> None:
+        """Do as `carry`, but wait for the target, and raise if it cannot be reached. Cancelling ends only the wait."""
 
     @abstractmethod
     async def open_remote(self, command: str | Sequence[str], kind: type[Remote], with_agent: bool = True) -> Remote:

@@ -12,7 +12,7 @@ from tunnelkit.control.local import LocalHandle, PortMemory
 from tunnelkit.control.peer import Peer, PeerLost
 from tunnelkit.engine.engine import Engine
 from tunnelkit.errors import GatewayError, TunnelError, UndeliveredError
-from tunnelkit.model.addresses import Target, parse_target
+from tunnelkit.model.addresses import Endpoint, Target, parse_target
 from tunnelkit.model.events import Audience, Prompt
 from tunnelkit.relay.remote import RemoteCommand
 
@@ -77,6 +77,10 @@ class Host:
             case "connect", [int(number), str(target), sock, callers_end]:
                 with self._room_for(sock, callers_end):
                     self._loans[number] = await self._connect(parse_target(target), sock, callers_end)
+            case "carry", [str(host), int(port), sock]:
+                tunnel.carry(sock, Endpoint(host, port))
+            case "carry_and_wait", [str(host), int(port), sock]:
+                await tunnel.carry_and_wait(sock, Endpoint(host, port))
             case "open_remote", [int(number), command, bool(with_agent), sock, callers_end]:
                 with self._room_for(sock, callers_end):
                     remote = await tunnel.open_remote(command, RemoteCommand, with_agent)

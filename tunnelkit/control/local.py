@@ -1,5 +1,7 @@
 """The handle of a tunnel whose engine runs on this loop."""
 
+import asyncio
+import socket
 import time
 from collections.abc import Callable, Mapping, Sequence
 
@@ -7,11 +9,12 @@ import anyio
 
 from tunnelkit.config.plan import Plan
 from tunnelkit.control.handle import Remote, TunnelHandle
+from tunnelkit.control.routed import RoutedSockets
 from tunnelkit.engine.engine import Engine
 from tunnelkit.engine.reload import reload
 from tunnelkit.errors import GatewayError, TunnelError
 from tunnelkit.forward.base import Forward
-from tunnelkit.model.addresses import ForwardSpec, Target
+from tunnelkit.model.addresses import Endpoint, ForwardSpec, Target
 from tunnelkit.model.events import Audience, EventHandler, PromptHandler
 from tunnelkit.model.status import ForwardStatus, Reloaded, Status
 from tunnelkit.relay.stream import Stream
@@ -41,6 +44,7 @@ class LocalHandle(TunnelHandle):
         """The forwards that `release` removes."""
         self._memory = memory or PortMemory()
         self._since = time.monotonic()
+        self._routed = RoutedSockets(engine, self.lent)
 
     @classmethod
     async def open(cls, plan: Plan, on_event: EventHandler | None, on_prompt: PromptHandler | None) -> "LocalHandle":
@@ -94,6 +98,15 @@ class LocalHandle(TunnelHandle):
 
     async def connect(self, target: Target) -> Stream:
         return await self.engine.connect(target)
+
+    def carry(self, sock: socket.socket, target: Endpoint) -> None:
+        self._routed.carry(sock, target, None)
+
+    async def carry_and_wait(self, sock: socket.socket, target: Endpoint) -> None:
+        outcome: asyncio.Queue[TunnelError | None] = asyncio.Queue()
+        self._routed.carry(sock, target, outcome.put_nowait)
+        if error := await outcome.get():
+            raise error
 
     async def open_remote(self, command: str | Sequence[str], kind: type[Remote], with_agent: bool = True) -> Remote:
         return await self.engine.open_remote(command, kind, with_agent)

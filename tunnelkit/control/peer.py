@@ -98,10 +98,12 @@ class Peer:
             raise reply["error"]
         return reply["result"]
 
-    def notify(self, name: str, *arguments: object) -> None:
+    def notify(self, name: str, *arguments: object, sockets: Sequence[socket.socket] = ()) -> None:
         """Make a call without waiting. It is dropped if the other side is far behind, as that may be blocked on us."""
         if len(self._unsent) < MAX_UNSENT_NOTICES:
-            self._send({"call": name, "args": arguments})
+            self._send({"call": name, "args": arguments}, sockets)
+        else:
+            _close_all(sockets)
 
     async def wait_closed(self) -> None:
         """Return once either side has hung up."""

@@ -5,9 +5,10 @@ import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from tunnelkit.config.settings import ROUTING_SETTINGS
 from tunnelkit.control.handle import TunnelHandle
-from tunnelkit.doctor.forwards import ForwardChecks
 from tunnelkit.doctor.hops import Doctor
+from tunnelkit.doctor.routes import RouteChecks, sort_arguments
 from tunnelkit.doctor.steps import Step
 from tunnelkit.errors import ListenError, TunnelError
 from tunnelkit.model.addresses import named, parse_forward
@@ -28,7 +29,7 @@ async def examine(
     """
     async with contextlib.AsyncExitStack() as held:
         # A running tunnel need not have the typed targets: they are checked beside its own.
-        found = await borrow_or_plan(held, replace(request, targets=()), Need.LINK)
+        found = await borrow_or_plan(held, replace(request, targets=(), own_settings=ROUTING_SETTINGS), Need.LINK)
         if isinstance(found, TunnelHandle):
             status = await found.status()
             if status.state in ("up", "idle"):
@@ -36,8 +37,9 @@ async def examine(
             # Only a dial of our own can show at which step the tunnel's dials fail.
             log.warning("%s is running, but has no link. %s\nLogging in separately.", status.name, status.reason)
     plan = found.asked if isinstance(found, TunnelHandle) else found[0]
-    specs = named([*plan.forwards, *map(parse_forward, request.targets)])
-    return await Doctor(replace(plan, forwards=tuple(specs)), on_step, on_prompt).examine()
+    hosts, forwards = sort_arguments(request.targets, plan.settings)
+    specs = named([*plan.forwards, *map(parse_forward, forwards)])
+    return await Doctor(replace(plan, forwards=tuple(specs)), on_step, on_prompt, hosts).examine()
 
 
 async def _examine_running(
@@ -45,10 +47,12 @@ async def _examine_running(
 ) -> TunnelError | None:
     hop = f"gateway {status.gateway}"
     on_step(Step("login", hop, True, 0.0, f"the running tunnel {status.name} is {status.state}"))
-    checks = ForwardChecks(tunnel, hop, on_step)
+    hosts, forwards = sort_arguments(more, tunnel.asked.settings)
+    checks = RouteChecks(tunnel, hop, on_step)
+    await checks.examine_routes(tunnel.asked.settings, hosts)
     for forward in status.forwards:
         await checks.examine_held(forward)
-    failure = await checks.examine([*map(parse_forward, more)])
+    failure = await checks.examine([*map(parse_forward, forwards)])
     if failure is None and status.reason is not None:  # A reverse forward is still waiting for its port.
         failure = ListenError(status.reason)
         on_step(Step("listen", hop, False, 0.0, status.reason))

@@ -1,6 +1,6 @@
 """Walking the way to a gateway and its targets step by step, to find those that fail."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from tunnelkit.config import values
@@ -8,10 +8,11 @@ from tunnelkit.config.plan import ONE_ATTEMPT, Plan
 from tunnelkit.config.setting import revealed
 from tunnelkit.config.settings import SETTINGS
 from tunnelkit.control.local import LocalHandle
-from tunnelkit.doctor.forwards import ForwardChecks
+from tunnelkit.doctor.routes import RouteChecks
 from tunnelkit.doctor.steps import SettingInForce, Step, Stopwatch
 from tunnelkit.engine.engine import Engine
 from tunnelkit.errors import AuthError, HostKeyError, SettingsError, TunnelError
+from tunnelkit.model.addresses import Endpoint
 from tunnelkit.model.events import PromptHandler
 from tunnelkit.runtime.threads import in_thread
 from tunnelkit.ssh.chain import Hop, plan_chains
@@ -44,8 +45,15 @@ _SHOWN_KEYWORDS = {
 class Doctor:
     """One examination of a plan by logging in. It owns the steps that are still ahead, and the time since the last."""
 
-    def __init__(self, plan: Plan, on_step: Callable[[Step], None], on_prompt: PromptHandler | None) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        on_step: Callable[[Step], None],
+        on_prompt: PromptHandler | None,
+        hosts: Sequence[Endpoint] = (),
+    ) -> None:
         self._plan = plan
+        self._hosts = hosts
         self._on_step = on_step
         self._on_prompt = on_prompt
         self._stopwatch = Stopwatch()
@@ -80,7 +88,9 @@ class Doctor:
             self._ahead += [(chain[-1], "resume")] * plan.settings.resume
             await engine.start(trace=self._traced)
             self._traced(chain[-1], "resume", "the far end runs, and its socket can be reached")
-            return await ForwardChecks(LocalHandle(engine), str(chain[-1]), self._on_step).examine(specs)
+            checks = RouteChecks(LocalHandle(engine), str(chain[-1]), self._on_step)
+            await checks.examine_routes(plan.settings, self._hosts)
+            return await checks.examine(specs)
         except TunnelError as error:
             return self._failed(error)
         finally:

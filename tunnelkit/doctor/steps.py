@@ -18,7 +18,7 @@ class Step:
     """One step on the way, and how it went."""
 
     step: str
-    """config, note, dns, tcp, host key, login, resume, listen, forwarding or target."""
+    """config, note, dns, tcp, host key, login, resume, routing, route, listen, forwarding or target."""
     hop: str | None
     ok: bool
     seconds: float

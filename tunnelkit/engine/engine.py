@@ -94,6 +94,7 @@ class Engine:
         """Returns the ports that no forward may take as a new free port."""
         self.resources = Resources(
             settings,
+            lambda: self.plan.settings,
             self.opener,
             self.admission,
             self._commons,

@@ -1,5 +1,6 @@
 """How many clients a tunnel has at once."""
 
+import asyncio
 import os
 from collections.abc import Callable
 from enum import Enum, auto
@@ -26,6 +27,7 @@ class Admission:
     def __init__(self, limit: int) -> None:
         self.taken = 0
         self._limit = limit
+        self._queued = 0
         self._latest_descriptor = 0
         self._waiting: dict[Callable[[], None], None] = {}
 
@@ -33,12 +35,23 @@ class Admission:
         if self.taken >= self._limit:
             return Shortage.CONNECTIONS
         # One client is always let in: the program itself may be living close to its limit.
-        if self.taken and not self._has_spare_descriptor():
+        if self.taken and not self.has_spare_descriptor():
             return Shortage.DESCRIPTORS
         return None
 
     def take(self) -> None:
         self.taken += 1
+
+    async def wait_for_turn(self) -> None:
+        """Hold back a client that has no backlog to wait in, and so has taken a slot that may be beyond the limit."""
+        self._queued += 1
+        try:
+            while self.taken - self._queued >= self._limit:
+                released = asyncio.Event()
+                self.when_released(released.set)
+                await released.wait()
+        finally:
+            self._queued -= 1
 
     def note_descriptor(self, number: int) -> None:
         """A client has been given this one."""
@@ -55,7 +68,7 @@ class Admission:
         """Call it once, when the next slot comes free."""
         self._waiting[callback] = None
 
-    def _has_spare_descriptor(self) -> bool:
+    def has_spare_descriptor(self) -> bool:
         """The system hands out the lowest free number, so a high one shows that all below it are in use."""
         limit = descriptor_limit()
         ceiling = limit - min(RESERVE, limit // 4)

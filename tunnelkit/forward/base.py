@@ -29,6 +29,8 @@ class Resources:
     """The parts of a tunnel that each of its forwards uses."""
 
     settings: TunnelSettings
+    current_settings: Callable[[], TunnelSettings]
+    """Returns the settings as the latest reload has left them. `settings` stays as it was at the start."""
     opener: Opener
     admission: Admission
     commons: RelayCommons

@@ -2,11 +2,12 @@
 
 import asyncio
 import socket
+from collections.abc import Sequence
 from typing import cast
 
 from tunnelkit.errors import GatewayError, TargetError
 from tunnelkit.model.addresses import Endpoint
-from tunnelkit.model.routes import address_of, is_loopback, normal_name
+from tunnelkit.model.routes import Routes, address_of, is_loopback, normal_name
 from tunnelkit.relay.counters import Counters
 from tunnelkit.relay.upstream import READ_SIZE, Upstream
 from tunnelkit.runtime import sockets
@@ -14,30 +15,37 @@ from tunnelkit.runtime.hosts import read_hosts
 from tunnelkit.runtime.threads import in_thread
 
 
-class Bypass:
-    """The hosts that a command's proxy reaches without the gateway: this machine's own loopback."""
+class ThisMachine:
+    """The names and addresses that mean this machine's own loopback, among them those that its hosts file gives."""
 
-    def __init__(self, timeout: float) -> None:
-        self._timeout = timeout
-        self._own_names = {name for name, text in read_hosts() if (address := address_of(text)) and address.is_loopback}
+    def __init__(self, routes: Routes) -> None:
+        named = Routes(routes.names - {"*"})  # A route that names a host beats a line that was written for a forward.
+        own = {name for name, text in read_hosts() if (address := address_of(text)) and address.is_loopback}
+        self._names = {name for name in own if not named.covers_name(name)}
 
-    def covers(self, host: str) -> bool:
-        """Whether connections to this host are made from this machine."""
-        return is_loopback(host) or normal_name(host) in self._own_names
+    def loopback_for(self, host: str) -> str | None:
+        """Return what to connect to for a host that is this machine, or None for any other."""
+        if is_loopback(host):
+            return str(address_of(host) or "localhost")  # Not every resolver knows the names under `localhost`.
+        return host if normal_name(host) in self._names else None
 
-    async def open(self, target: Endpoint) -> Upstream:
-        """Connect from this machine. Raises TargetError, which is not counted, as the tunnel has no part in it."""
-        # Not every resolver knows that the names under `localhost` are loopback.
-        host = str(address_of(target.host) or ("localhost" if is_loopback(target.host) else target.host))
-        try:
-            sock = await in_thread(socket.create_connection, (host, target.port), self._timeout)
-        except TimeoutError:
+
+async def connect(target: Endpoint, hosts: Sequence[str], timeout: float) -> Upstream:
+    """Connect from this machine to the target's port, at the first of these `hosts` that answers.
+
+    Raises TargetError, which is not counted, as the tunnel has no part in it.
+    """
+    try:
+        sock = await in_thread(socket.create_connection, (hosts[0], target.port), timeout)
+    except OSError as error:
+        if hosts[1:]:
+            return await connect(target, hosts[1:], timeout)
+        if isinstance(error, TimeoutError):
             raise TargetError(f"Connecting to {target} from this machine timed out.", "timeout") from None
-        except OSError as error:
-            message = f"This machine cannot connect to {target}: {error.strerror}."
-            raise TargetError(message, "refused" if isinstance(error, ConnectionError) else "unreachable") from None
-        _, upstream = await asyncio.get_running_loop().create_connection(lambda: DirectUpstream(sock), sock=sock)
-        return upstream
+        message = f"This machine cannot connect to {target}: {error.strerror}."
+        raise TargetError(message, "refused" if isinstance(error, ConnectionError) else "unreachable") from None
+    _, upstream = await asyncio.get_running_loop().create_connection(lambda: DirectUpstream(sock), sock=sock)
+    return upstream
 
 
 class DirectUpstream(Upstream, asyncio.Protocol):
@@ -92,16 +100,18 @@ class DirectUpstream(Upstream, asyncio.Protocol):
                 self._transport.abort()
 
     def close(self) -> None:
-        self._transport.close()
+        if not self._transport.is_closing():
+            sockets.reset_on_close(self._sock, not self._has_sent_eof)  # A plain close would pass for an EOF.
+            self._transport.close()
 
     def _let_go(self, flush: bool) -> None:
         if flush:
-            self._transport.close()
+            self.close()
         elif not self._transport.is_closing():
             sockets.reset_on_close(self._sock)
             self._transport.abort()
 
-    # The loop calls these.
+    # The event loop calls these.
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)

@@ -1,4 +1,7 @@
-"""What a proxy protocol must do: read where a client wants to go, and say how to answer it. It does no I/O itself."""
+"""What the proxy protocols have in common. Each reads where a client wants to go, and says how to answer that client.
+
+A handshake is given functions to read and write with, so that it works over a socket and over a channel alike.
+"""
 
 import hmac
 from collections.abc import Awaitable, Callable
@@ -14,12 +17,12 @@ from tunnelkit.relay.upstream import Upstream
 HANDSHAKE_TIMEOUT = 10.0
 
 Read = Callable[[int], Awaitable[bytes]]
-"""Gives exactly so many bytes, so that what a client sends early is left for the relay."""
+"""A function that returns exactly so many bytes, so that what a client sends early is left for the relay."""
 Write = Callable[[bytes], Awaitable[None]]
 
 
 class BadRequest(Exception):
-    """Why a client is turned away, and the `reply` that tells it so."""
+    """A client is turned away. The message says why, and `reply` tells the client so in its own protocol."""
 
     def __init__(self, why: str, reply: bytes = b"") -> None:
         super().__init__(why)
@@ -43,15 +46,15 @@ class ProxyRequest:
     success: bytes
     refusal: Callable[[TunnelError], bytes]
     adapt: Callable[[Upstream], Upstream] = lambda upstream: upstream
-    """Gives what the client is joined to, for a protocol that has more to do than to pass bytes on."""
+    """This wraps the upstream, for a protocol that has more to do than to pass bytes on."""
 
 
 Handshake = Callable[[Read, Write], Awaitable[ProxyRequest]]
-"""Raises BadRequest."""
+"""A function that reads a request in one protocol, or raises BadRequest."""
 
 
 async def read_in_time(handshake: Handshake, read: Read, write: Write, counters: Counters) -> ProxyRequest:
-    """Raises BadRequest or TimeoutError, and counts either."""
+    """Run a handshake within HANDSHAKE_TIMEOUT. Raises BadRequest or TimeoutError, having counted the failure."""
     try:
         with anyio.fail_after(HANDSHAKE_TIMEOUT):
             return await handshake(read, write)

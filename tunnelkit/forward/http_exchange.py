@@ -87,6 +87,14 @@ class Exchange(Upstream):
         return self._upstream.unsent
 
     @property
+    def is_delivered(self) -> bool:
+        return self._upstream.is_delivered
+
+    @property
+    def round_trip(self) -> float:
+        return self._upstream.round_trip
+
+    @property
     def accepts_data(self) -> bool:
         has_sent_all = self._client.their_state in (h11.DONE, h11.MUST_CLOSE)
         return not has_sent_all and not self.closed and self._upstream.accepts_data

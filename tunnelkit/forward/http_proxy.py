@@ -1,11 +1,13 @@
-"""The head of a request to an HTTP proxy: CONNECT, or a plain request for an http:// URL. It does no I/O.
+"""The handshake of an HTTP proxy, which is the head of a client's request. This module does no I/O of its own.
 
-It reads at most MAX_HEAD bytes, and nothing beyond the head.
+A request is a CONNECT, a plain request for an http:// URL (which http_exchange.py then carries out), or a request for
+the proxy's own /proxy.pac. At most MAX_HEAD bytes are read, and nothing beyond the head.
 """
 
 import base64
 import contextlib
 import re
+from collections.abc import Callable
 from functools import partial
 
 import h11
@@ -13,24 +15,36 @@ import h11
 from tunnelkit.errors import TargetError, TunnelError
 from tunnelkit.forward.handshake import Answered, BadRequest, ProxyRequest, Read, is_password
 from tunnelkit.forward.http_exchange import MAX_HEAD, Exchange, error_response, onward_headers
-from tunnelkit.model.addresses import Endpoint, is_host
+from tunnelkit.model.addresses import Endpoint, host_and_port, is_ip_address
+from tunnelkit.model.routes import is_loopback
 
 _ESTABLISHED = b"HTTP/1.1 200 Connection established\r\n\r\n"
 _CHALLENGE = error_response(407, "This proxy needs its password.", 'Proxy-Authenticate: Basic realm="tunnelkit"\r\n')
 _HTTP_PORT = 80
 _URL = re.compile(rb"http://(?:[^/?#]*@)?([^/?#]*)([^#]*).*", re.IGNORECASE)
-_AUTHORITY = re.compile(r"(?:\[([^\]]+)\]|([^:]+))(?::([0-9]{0,5}))?")
+_PAC_HEAD = (
+    b"HTTP/1.1 200 OK\r\nContent-Type: application/x-ns-proxy-autoconfig\r\nCache-Control: no-cache\r\n"
+    b"Content-Length: %d\r\nConnection: close\r\n\r\n"
+)
+
+PacScript = Callable[[Endpoint], str]
+"""Returns the script for a browser that reaches the proxy at this address."""
 
 
-async def read_request(read: Read, password: str | None = None) -> ProxyRequest:
-    """Read the head of a client's request. Raises BadRequest, also if it lacks the port's `password`."""
+async def read_request(read: Read, password: str | None = None, script: PacScript | None = None) -> ProxyRequest:
+    """Read the head of a client's request. Raises BadRequest, also if it lacks the port's `password`.
+
+    The `script` is served without the password, because a browser cannot give one when it fetches that.
+    """
     client = h11.Connection(h11.SERVER, max_incomplete_event_size=MAX_HEAD)
     client.receive_data(await _read_head(read))
     try:
         request = client.next_event()
-    except h11.RemoteProtocolError as error:  # Its text quotes the request, which may hold a secret.
+    except h11.RemoteProtocolError as error:  # The error's text quotes the request, which may hold a secret.
         raise _bad("its HTTP request is malformed", error.error_status_hint) from None
     assert isinstance(request, h11.Request)
+    if request.method == b"GET" and request.target.partition(b"?")[0] == b"/proxy.pac":
+        raise Answered("it asked for /proxy.pac", _pac_response(request, script))
     if password is not None:
         _check_password(request, password)
     if request.method == b"CONNECT":
@@ -56,7 +70,18 @@ async def _read_head(read: Read) -> bytes:
         head += await read(1)
     if b"\nhost:" in head.lower():
         return bytes(head)
-    return bytes(head).replace(b"\n", b"\nHost: none\r\n", 1)  # h11 insists on one, but only the first line counts.
+    return bytes(head).replace(b"\n", b"\nHost: none\r\n", 1)  # h11 insists on a Host, which is not used.
+
+
+def _pac_response(request: h11.Request, script: PacScript | None) -> bytes:
+    if script is None:
+        return error_response(404, "This port has no /proxy.pac, which takes a -D port and the `route` setting.")
+    proxy = _target(dict(request.headers)[b"host"], _HTTP_PORT)
+    # Under any other name, the request may be that of a web page whose own name has been pointed at this port.
+    if not is_ip_address(proxy.host) and not is_loopback(proxy.host):
+        return error_response(403, "Ask for /proxy.pac at an IP address, or at localhost.")
+    body = script(proxy).encode()
+    return _PAC_HEAD % len(body) + body
 
 
 def _check_password(request: h11.Request, password: str) -> None:
@@ -71,12 +96,10 @@ def _check_password(request: h11.Request, password: str) -> None:
 
 
 def _target(authority: bytes, default_port: int = 0) -> Endpoint:
-    if match := _AUTHORITY.fullmatch(authority.decode("latin-1")):
-        host = match[1] or match[2]
-        port = int(match[3] or default_port)
-        if is_host(host) and 0 < port < 65536:
-            return Endpoint(host, port)
-    raise _bad("it asked for an invalid name or port")
+    target = host_and_port(authority.decode("latin-1"), default_port)
+    if target is None or not target.port:
+        raise _bad("it asked for an invalid name or port")
+    return target
 
 
 def _bad(why: str, status: int = 400) -> BadRequest:

@@ -6,7 +6,8 @@ from dataclasses import replace
 from tunnelkit.forward.base import Forward, Resources
 from tunnelkit.forward.instances import Instances, ServiceTarget
 from tunnelkit.forward.listener import Listener
-from tunnelkit.forward.targets import FixedTarget, ProxyTargets, TargetSource
+from tunnelkit.forward.proxy import ProxyTargets
+from tunnelkit.forward.targets import FixedTarget, TargetSource
 from tunnelkit.model.addresses import ForwardSpec, Service
 from tunnelkit.model.status import ForwardStatus
 from tunnelkit.ssh.link import Link
@@ -56,7 +57,7 @@ class LocalForward(Forward):
     async def _find_targets(self) -> TargetSource:
         target = self.spec.target
         if target is None:
-            return ProxyTargets(self.spec, self._resources.settings, self._resources.opener, self.counters)
+            return ProxyTargets(self.spec.private, self._resources, self.counters)
         if isinstance(target, Service):
             self._instances = await self._resources.follow(target)
             return ServiceTarget(self._instances, self.counters)

@@ -15,7 +15,7 @@ from tunnelkit.ssh.ssh_config import permits_remote_open
 
 
 class ReverseProxy(ReverseForward):
-    """Owns the clients that have yet to say where they want to go."""
+    """A reverse forward that asks each client for its target. It owns the clients that have yet to name one."""
 
     def __init__(self, spec: ForwardSpec, resources: Resources) -> None:
         super().__init__(spec, resources)
@@ -37,7 +37,7 @@ class ReverseProxy(ReverseForward):
         try:
             target = await self._negotiate(channel)
         except (BadRequest, TargetError, OSError):
-            pass  # It has been counted, and the client told.
+            pass  # The failure has been counted, and the client has been told.
         finally:
             del self._greeting[channel]
             if target is None:
@@ -47,7 +47,7 @@ class ReverseProxy(ReverseForward):
             self._relay(target, channel)
 
     async def _negotiate(self, channel: Channel) -> socket.socket:
-        client = _Client(channel)
+        client = _ChannelClient(channel)
         try:
             request = await read_in_time(socks.read_request, client.read, client.write, self.counters)
         except BadRequest as problem:
@@ -69,8 +69,8 @@ class ReverseProxy(ReverseForward):
             raise TargetError(message, "prohibited")
 
 
-class _Client:
-    """A channel, read and written as a handshake does it. What comes after the handshake is left in its backlog."""
+class _ChannelClient:
+    """The `read` and `write` of a handshake over a channel. What follows the handshake stays in the backlog."""
 
     def __init__(self, channel: Channel) -> None:
         self._channel = channel

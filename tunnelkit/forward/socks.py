@@ -1,4 +1,4 @@
-"""The server's side of a CONNECT in SOCKS5 (RFC 1928), 4 and 4a. It does no I/O of its own.
+"""The server's side of a CONNECT in SOCKS5 (RFC 1928), 4 and 4a. This module does no I/O of its own.
 
 A request is at most 520 bytes, and a SOCKS5 login (RFC 1929) at most 513 more.
 """
@@ -77,8 +77,8 @@ async def _read_version_5(read: Read) -> ProxyRequest:
 async def _read_version_4(read: Read, command: int) -> ProxyRequest:
     port = int.from_bytes(await read(2))
     address = await read(4)
-    await _read_text(read)  # The user's name proves nothing.
-    has_name = address[:3] == bytes(3) and address[3] != 0  # This is 4a.
+    await _read_text(read)  # This is the user's name, which proves nothing and is ignored.
+    has_name = address[:3] == bytes(3) and address[3] != 0  # In SOCKS4a, the address 0.0.0.x says that a name follows.
     host = await _read_text(read) if has_name else str(ipaddress.ip_address(address))
     if command != _CONNECT:
         raise BadRequest("only CONNECT is supported", _REJECTED_4)

@@ -26,6 +26,7 @@ ForwardKind = Literal["local", "reverse", "socks"]
 
 _NAME = re.compile(r"[a-z][a-z0-9_]{0,63}")
 _HOST = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,252}")
+_HOST_AND_PORT = re.compile(r"(?:\[([^\]]+)\]|([^:]+))(?::([0-9]{0,5}))?")
 _ALIAS = re.compile(r"""(?!-)[^\s'`"$\\;&<>|(){}@\[\]]+""")
 """What ssh takes as a host on its command line."""
 _SERVICE = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,255}")
@@ -82,9 +83,13 @@ class PrivateProxy:
     """What sets the proxy that `run` adds for its command apart from a `-D` port.
 
     It asks for a password of its own, and connects to this machine's loopback where a `-D` port reaches the gateway's.
+    If it has routes, it also connects from this machine to whatever they do not cover.
     """
 
     password: str = field(repr=False)
+    route: tuple[str, ...] = ()
+    dns: str | None = None
+    """Like `route`, this is the command's setting, which need not be the tunnel's."""
 
 
 @dataclass(frozen=True)
@@ -212,6 +217,14 @@ def named(specs: Sequence[ForwardSpec], taken: Iterable[str] = ()) -> list[Forwa
             used.add(name)
         result.append(replace(spec, name=name))
     return result
+
+
+def host_and_port(text: str, default_port: int = 0) -> Endpoint | None:
+    """Parse `HOST[:PORT]`, or return None if the text is anything else. An IPv6 address with a port has brackets."""
+    match = _HOST_AND_PORT.fullmatch(f"[{text}]" if is_ip_address(text) else text)
+    if match and is_host(host := match[1] or match[2]) and (port := int(match[3] or default_port)) < 65536:
+        return Endpoint(host, port)
+    return None
 
 
 def is_ip_address(host: str) -> bool:

@@ -1,7 +1,7 @@
 """What a command asks for, and the plan and the identity that follow from it."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 
@@ -49,6 +49,8 @@ class Request:
     """The plan, if the command has made it by rules of its own. It replaces the gateway, targets and flags."""
     asks_consul: bool = False
     """Whether the command will connect to a `consul://` target that is not one of the forwards."""
+    own_settings: Collection[str] = ()
+    """The settings that the command applies by itself. They are not compared with a running tunnel's."""
     for_login: Callable[[Plan], Plan] = lambda plan: plan
     """Changes the plan only if `acquire` has to log in."""
 
@@ -114,7 +116,9 @@ class Request:
             typed = [spec for spec in given.forwards if spec.name in given.typed]
             forwards = (*(spec for spec in running.forwards if spec.name not in given.typed), *typed)
             variables = running.variables if self.gateway is None else given.variables
-            own = wanted = replace(running, forwards=forwards, variables=variables).taking(self.flags, given)
+            added = [*self.flags, *(name for name in self.own_settings if name in given.origins)]
+            own = wanted = replace(running, forwards=forwards, variables=variables).taking(added, given)
+        running = running.taking(self.own_settings, wanted)
         match = matches(running, wanted, flags=self.additions, uses_ports=uses_ports, asks_consul=self.asks_consul)
         return match, wanted, own
 

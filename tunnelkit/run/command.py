@@ -1,20 +1,28 @@
 """A tunnel for the life of a local command: `tunnelkit run`."""
 
+import contextlib
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import anyio
 
+from tunnelkit.config.plan import Plan
+from tunnelkit.config.settings import ROUTING_SETTINGS
 from tunnelkit.control.handle import TunnelHandle
 from tunnelkit.model.events import Prompt, PromptHandler, ask
+from tunnelkit.model.routes import routes_of
 from tunnelkit.model.secrets import public_environ
 from tunnelkit.model.status import ForwardStatus
 from tunnelkit.named.acquire import acquire
 from tunnelkit.named.request import Need, Request
-from tunnelkit.run.local_command import PASSED_SIGNALS, LocalCommand
-from tunnelkit.run.proxy import CommandProxy
+from tunnelkit.run.local_command import PASSED_SIGNALS, ChildProcess, LocalCommand
+from tunnelkit.run.proxy import CommandProxy, past_other_proxies
+from tunnelkit.run.routing.launcher import RoutedProcess
 from tunnelkit.run.variables import fill_in, shared, variables
 from tunnelkit.runtime import signals
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -36,6 +44,8 @@ async def run_with_tunnel(
     command = LocalCommand()
     interruption = anyio.CancelScope()
     exit_code: int | None = None
+    routed: RoutedProcess | None = None
+    held = contextlib.ExitStack()
 
     def on_signal(number: int) -> None:
         nonlocal exit_code
@@ -47,10 +57,22 @@ async def run_with_tunnel(
     async def ask_until_started(prompt: Prompt) -> str | None:
         return await ask(on_prompt, prompt) if command.process is None else None  # Then the terminal is the command's.
 
-    with signals.handling(PASSED_SIGNALS, on_signal), interruption:
+    def prepare_routing(plan: Plan) -> Plan:
+        """Start the supervisor. Before a login, this spares the user a prompt if the machine cannot route."""
+        nonlocal routed
+        if routed is None and plan.settings.route and not surroundings.has_proxy:
+            routed = RoutedProcess(plan.settings)
+            held.callback(routed.close)
+        return plan
+
+    request = replace(request, own_settings=ROUTING_SETTINGS, for_login=prepare_routing)
+    with signals.handling(PASSED_SIGNALS, on_signal), held, interruption:
         async with acquire(request, Need.PORTS, ask_until_started) as tunnel:
+            prepare_routing(tunnel.asked)
             forwards, added = await _prepare(tunnel, surroundings)
-            exit_code = await command.run([fill_in(word, forwards) for word in words], public_environ() | added)
+            process = routed.through(tunnel) if routed else ChildProcess()
+            filled_in = [fill_in(word, forwards) for word in words]
+            exit_code = await command.run(filled_in, public_environ() | added, process)
     assert exit_code is not None
     return exit_code
 
@@ -59,7 +81,10 @@ async def _prepare(tunnel: TunnelHandle, surroundings: Surroundings) -> tuple[li
     """Return the forwards as the command is to see them, and its variables."""
     forwards = shared((await tunnel.status()).forwards)
     proxy = await CommandProxy.add_to(tunnel) if surroundings.has_proxy else None
-    result = {}
+    routes = routes_of(tunnel.asked.settings.route)
+    if "dns" in tunnel.asked.origins and not routes.names:
+        log.warning("`dns` is asked only for routed names, and no route is a name, such as '*.internal'.")
+    result = past_other_proxies(routes)
     if proxy is not None:
         is_free = all(each.name != "socks" for each in forwards)
         forwards.append(replace(proxy.forward, name="socks") if is_free else proxy.forward)

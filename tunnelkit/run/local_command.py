@@ -8,6 +8,7 @@ import select
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
+from typing import Protocol
 
 from tunnelkit.runtime import signals
 from tunnelkit.runtime.limits import raise_descriptor_limit
@@ -23,6 +24,39 @@ _CANNOT_RUN = 126
 _NOT_FOUND = 127
 
 
+class Process(Protocol):
+    """A command's process, however it is started."""
+
+    pid: int
+
+    async def start(self, words: Sequence[str], environment: Mapping[str, str]) -> None:
+        """Start the command. Raises OSError if it cannot be executed."""
+
+    def send_signal(self, number: int) -> None:
+        """Signal the command, unless it has ended."""
+
+    async def wait(self) -> int:
+        """Return the command's exit status, or -N if signal N has ended it."""
+
+
+class ChildProcess:
+    """A Process that is tunnelkit's own child."""
+
+    pid: int
+    _child: subprocess.Popen[bytes]
+
+    async def start(self, words: Sequence[str], environment: Mapping[str, str]) -> None:
+        # Descriptors that tunnelkit inherited are meant for the command. Its own are not inheritable.
+        self._child = subprocess.Popen(words, env=environment, close_fds=False)
+        self.pid = self._child.pid
+
+    def send_signal(self, number: int) -> None:
+        self._child.send_signal(number)
+
+    async def wait(self) -> int:
+        return await in_thread(self._child.wait)
+
+
 class LocalCommand:
     """Owns a local command, and a witness process that tells which signals the command has already had.
 
@@ -32,23 +66,24 @@ class LocalCommand:
     """
 
     def __init__(self) -> None:
-        self.process: subprocess.Popen[bytes] | None = None
+        self.process: Process | None = None
+        """The command's process, once it has started."""
         self.witness: subprocess.Popen[bytes] | None = None
         self._pending: set[int] = set()
 
-    async def run(self, words: Sequence[str], environment: Mapping[str, str]) -> int:
+    async def run(self, words: Sequence[str], environment: Mapping[str, str], process: Process) -> int:
         """Run the command, and return its status as a shell does: 128 + N for signal N, 126 or 127 if it cannot run."""
         self._start_witness()
         try:
             try:
-                # Descriptors that tunnelkit inherited are meant for the command. Its own are not inheritable.
-                self.process = subprocess.Popen(words, env=environment, close_fds=False)
+                await process.start(words, environment)
             except OSError as error:
                 missing = isinstance(error, FileNotFoundError)
                 log.error("Cannot run %r: %s.", words[0], "command not found" if missing else error.strerror)
                 return _NOT_FOUND if missing else _CANNOT_RUN
+            self.process = process
             raise_descriptor_limit()  # This comes after the start, so the command keeps the limit that its user set.
-            status = await in_thread(self.process.wait)
+            status = await process.wait()
             return status if status >= 0 else signals.exit_code(-status)
         finally:
             self._stop_witness()
@@ -63,7 +98,7 @@ class LocalCommand:
         """Send the command each signal that tunnelkit has had and the command has not."""
         pending = self._pending
         self._pending = set()
-        if self.process is None or self.process.returncode is not None or sys.platform == "win32":
+        if self.process is None or sys.platform == "win32":
             return
         with contextlib.suppress(ProcessLookupError):
             if (died := self._witness_status()) is not None:
@@ -72,7 +107,7 @@ class LocalCommand:
                 if os.getpgid(self.process.pid) == os.getpgrp():
                     pending.discard(-died)
             for number in pending:
-                os.kill(self.process.pid, number)
+                self.process.send_signal(number)
 
     def _witness_status(self) -> int | None:
         """Return the witness's exit status, or None if it lives.
