@@ -1,5 +1,6 @@
 import pytest
 
+from tests import soak_endings
 from tests.soak import Soak
 
 
@@ -19,3 +20,9 @@ def test_a_short_soak_in_which_gateways_are_lost():
 def test_with_resume_no_link_fault_breaks_a_connection(links):
     soak = Soak(links, 1500, 8, resume=True, links=links).run()
     assert soak.violations == [] and soak.outcomes["complete"] > 1000
+
+
+@pytest.mark.parametrize("resume", [False, True])
+def test_no_ending_loses_an_upload_without_a_word(resume):
+    outcomes = soak_endings.soak(seed=1, rounds=3, resume=resume)
+    assert [outcome for outcome in outcomes if "VIOLATION" in outcome] == [] and outcomes["delivered"]
