@@ -182,7 +182,7 @@ class Relay(asyncio.BufferedProtocol):
             self._is_wound_down = True
             self._upstream.close()
             if not (self._unflushed or self._upstream.backlog or sockets.unsent(self.sock)):
-                if not self.eof_passed:
+                if not self.eof_passed and not self.client_eof:
                     self.counters.failed("closed")
                 self._transport.abort()
             elif self.eof_passed and self._upstream.closed:
