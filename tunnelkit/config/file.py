@@ -21,7 +21,7 @@ _VARIABLE = re.compile(r"\$\$\{|\$\{(?:([A-Za-z_][A-Za-z0-9_]*)(?::-([^{}]*))?\}
 
 
 @dataclass(frozen=True, repr=False)
-class Entry:
+class FileEntry:
     """One `[tunnels.NAME]` table, checked, with the `[defaults]` of its file."""
 
     gateways: tuple[str, ...]
@@ -39,7 +39,7 @@ class _Unset(SettingsError):
 
 def read_file(
     given: str | None, wanted: Collection[str] = (), environ: Mapping[str, str] = os.environ
-) -> dict[str, Entry]:
+) -> dict[str, FileEntry]:
     """Check the whole file, and return its entries. Raises SettingsError.
 
     Only `[defaults]` and the `wanted` entries need their variables set. In the others, what is unset is left out.
@@ -72,7 +72,7 @@ def read_file(
             specs = [parse_forward(text, base=folder) for text in _target_texts(targets)]
             named(specs + extra_forwards(defaults | layer))
             variables = shared_reader.used | reader.used
-            entries[name] = Entry(gateways, tuple(specs), layer, defaults, variables, _autostart(autostart))
+            entries[name] = FileEntry(gateways, tuple(specs), layer, defaults, variables, _autostart(autostart))
         except SettingsError as problem:
             raise SettingsError(f"In {reader.where}: {problem}") from None
     return entries

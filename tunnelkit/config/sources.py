@@ -8,7 +8,7 @@ from pydantic.fields import FieldInfo
 from pydantic_settings import BaseSettings, InitSettingsSource, PydanticBaseSettingsSource, SettingsConfigDict
 
 from tunnelkit.config.environment import PREFIX, secret_variable, variable
-from tunnelkit.config.file import Entry, extra_forwards, read_file
+from tunnelkit.config.file import FileEntry, extra_forwards, read_file
 from tunnelkit.config.layers import Layer, Source, parse_layer
 from tunnelkit.config.plan import CONSUL_PREFIX, Plan
 from tunnelkit.config.project import real_path
@@ -75,7 +75,7 @@ def make_plan(
     elif file is not None:
         raise SettingsError("A file was given, but none of its tunnels. Write @NAME in place of the gateway.")
     else:
-        entry = Entry(parse_gateways(gateway))
+        entry = FileEntry(parse_gateways(gateway))
 
     layers: dict[str, Layer] = {
         Source.ENTRY: _in_address(entry.gateways) | entry.settings,

@@ -1,7 +1,7 @@
 """The caller's side of a stream that another process's tunnel carries. loans.py is the tunnel's side.
 
 The bytes go through a socket pair. A unix socket has no reset, so its end of file does not say whether the stream was
-whole: when the socket ends, the caller asks the tunnel for the stream's `Ending`.
+whole: when the socket ends, the caller asks the tunnel for the stream's `StreamEnd`.
 """
 
 import asyncio
@@ -16,7 +16,7 @@ from tunnelkit.relay.counters import Counters
 from tunnelkit.relay.remote import STDERR, Session
 from tunnelkit.relay.upstream import READ_SIZE, Stderr, Upstream
 from tunnelkit.runtime.fork import keep_from_forks
-from tunnelkit.runtime.tasks import Changes, TaskScope
+from tunnelkit.runtime.tasks import Notifier, TaskScope
 
 OUTPUT_HEADER = struct.Struct("!BI")
 """What comes before each chunk of a remote command's output: its descriptor, and its length."""
@@ -27,7 +27,7 @@ _MAX_BACKLOG = 8
 """The socket is not read while this many chunks wait, so a reader that stalls holds back the target."""
 
 
-class Ending(TypedDict):
+class StreamEnd(TypedDict):
     """What the tunnel knows of a stream whose socket has ended."""
 
     is_whole: bool
@@ -43,7 +43,7 @@ class BorrowedUpstream(Upstream):
     It owns the socket until `hang_up`, which follows `close` once the tunnel has taken all that was written.
     """
 
-    def __init__(self, sock: socket.socket, peer: Peer, number: int, tasks: TaskScope, changes: Changes) -> None:
+    def __init__(self, sock: socket.socket, peer: Peer, number: int, tasks: TaskScope, changes: Notifier) -> None:
         super().__init__(Counters())  # They stay empty, because the running tunnel does the counting.
         self._sock = sock
         self._peer = peer
@@ -165,9 +165,9 @@ class BorrowedUpstream(Upstream):
     async def _learn_ending(self) -> None:
         is_broken = self._is_broken  # A write that fails after this question asks it again.
         try:
-            ending: Ending = await self._peer.ask("ending", self._number)
+            ending: StreamEnd = await self._peer.ask("ending", self._number)
         except TunnelError:
-            ending = Ending(is_whole=self.eof, was_reset=False, cut_by="The running tunnel has ended.")
+            ending = StreamEnd(is_whole=self.eof, was_reset=False, cut_by="The running tunnel has ended.")
         self.eof = ending["is_whole"]
         self.was_reset = ending["was_reset"]
         if ending["cut_by"] is not None:

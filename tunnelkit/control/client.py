@@ -21,7 +21,7 @@ from tunnelkit.model.status import ForwardStatus, Reloaded, Status
 from tunnelkit.relay.counters import Counters
 from tunnelkit.relay.stream import Stream, StreamSet
 from tunnelkit.runtime.fork import Owner
-from tunnelkit.runtime.tasks import Changes, TaskScope
+from tunnelkit.runtime.tasks import Notifier, TaskScope
 
 Borrowed = TypeVar("Borrowed", bound=BorrowedUpstream)
 
@@ -41,7 +41,7 @@ class SocketHandle(TunnelHandle):
         self._numbers = itertools.count()
         self._streams = StreamSet(Counters())
         self._upstreams: weakref.WeakSet[BorrowedUpstream] = weakref.WeakSet()
-        self._writes = Changes()
+        self._writes = Notifier()
         self._tasks = TaskScope(on_crash=lambda error: peer.close())  # A crash fails this handle, and all its streams.
         self._is_closed = False
         self._owner = Owner()

@@ -11,10 +11,10 @@ from abc import ABC, abstractmethod
 import anyio
 import anyio.abc
 
-from tunnelkit.control.borrowed import OUTPUT_HEADER, Ending
+from tunnelkit.control.borrowed import OUTPUT_HEADER, StreamEnd
 from tunnelkit.engine.engine import Engine
 from tunnelkit.errors import GatewayError
-from tunnelkit.forward.base import Forward
+from tunnelkit.forward.base import BaseForward
 from tunnelkit.model.addresses import Endpoint, ForwardSpec
 from tunnelkit.relay.relay import Relay
 from tunnelkit.relay.remote import RemoteCommand
@@ -26,7 +26,7 @@ _CLOSED = "The running tunnel was closed."
 _TICK = 0.05
 
 
-class PassedSockets(Forward):
+class PassedSockets(BaseForward):
     """A forward whose clients are the sockets of one caller, so that they are counted, drained and ended like any.
 
     It listens nowhere, and no status lists it.
@@ -76,7 +76,7 @@ class Loan(ABC):
         """Whether the caller's EOF has been read, or nothing more will be."""
 
     @abstractmethod
-    def ending(self) -> Ending:
+    def ending(self) -> StreamEnd:
         """Return why the caller's socket has ended."""
 
     async def release(self) -> None:
@@ -106,11 +106,11 @@ class ConnectionLoan(Loan):
     def has_taken_all(self) -> bool:
         return self._relay.client_eof or self._relay.is_ending
 
-    def ending(self) -> Ending:
+    def ending(self) -> StreamEnd:
         upstream = self._upstream
         is_whole = self._relay.eof_passed
         cut_by = str(upstream.error) if upstream.cut else None if is_whole or upstream.was_reset else _CLOSED
-        return Ending(is_whole=is_whole, was_reset=upstream.was_reset, cut_by=cut_by)
+        return StreamEnd(is_whole=is_whole, was_reset=upstream.was_reset, cut_by=cut_by)
 
     async def abort(self) -> None:
         with contextlib.closing(self):
@@ -136,9 +136,9 @@ class CommandLoan(Loan):
     def has_taken_all(self) -> bool:
         return self._has_fed_all or self._ended.is_set()
 
-    def ending(self) -> Ending:
+    def ending(self) -> StreamEnd:
         is_whole = self._has_sent_all
-        return Ending(is_whole=is_whole, was_reset=False, cut_by=None if is_whole else str(self._outcome))
+        return StreamEnd(is_whole=is_whole, was_reset=False, cut_by=None if is_whole else str(self._outcome))
 
     async def exit_status(self) -> int:
         """Wait for the command to end, and return its status. Raises GatewayError if it was cut off."""

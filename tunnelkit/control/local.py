@@ -13,7 +13,7 @@ from tunnelkit.control.routed import RoutedSockets
 from tunnelkit.engine.engine import Engine
 from tunnelkit.engine.reload import reload
 from tunnelkit.errors import GatewayError, TunnelError
-from tunnelkit.forward.base import Forward
+from tunnelkit.forward.base import BaseForward
 from tunnelkit.model.addresses import Endpoint, ForwardSpec, Target
 from tunnelkit.model.events import Audience, EventHandler, PromptHandler
 from tunnelkit.model.status import ForwardStatus, Reloaded, Status
@@ -40,7 +40,7 @@ class LocalHandle(TunnelHandle):
     def __init__(self, engine: Engine, memory: PortMemory | None = None) -> None:
         self.engine = engine
         self.plan = self.asked = engine.plan
-        self.lent: set[Forward] = set()
+        self.lent: set[BaseForward] = set()
         """The forwards that `release` removes."""
         self._memory = memory or PortMemory()
         self._since = time.monotonic()

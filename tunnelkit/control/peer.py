@@ -24,7 +24,7 @@ from tunnelkit.control import messages
 from tunnelkit.control.messages import Message
 from tunnelkit.errors import TunnelError, our_bug
 from tunnelkit.runtime.fork import keep_from_forks
-from tunnelkit.runtime.tasks import Changes, Job, TaskScope
+from tunnelkit.runtime.tasks import Job, Notifier, TaskScope
 
 log = logging.getLogger(__name__)
 
@@ -68,7 +68,7 @@ class Peer:
         self._ids = itertools.count(1)
         self._replies: dict[int, Message | None] = {}
         self._answers: dict[int, Job] = {}
-        self._changes = Changes()
+        self._changes = Notifier()
         self._tasks = TaskScope(on_crash=lambda error: self.close())  # The other side must not wait for ever.
         self._unsent: deque[tuple[memoryview, list[socket.socket]]] = deque()
         self._received = bytearray()

@@ -7,7 +7,7 @@ from functools import partial
 from tunnelkit.control.loans import PassedSockets
 from tunnelkit.engine.engine import Engine
 from tunnelkit.errors import TunnelError, tunnel_closed
-from tunnelkit.forward.base import Forward
+from tunnelkit.forward.base import BaseForward
 from tunnelkit.model.addresses import Endpoint
 from tunnelkit.relay.upstream import Upstream
 from tunnelkit.runtime import sockets
@@ -18,7 +18,7 @@ _NO_DESCRIPTOR = "A routed connection was refused, as tunnelkit is running out o
 class RoutedSockets(PassedSockets):
     """A forward whose clients are one command's routed connections, each of which comes with its own target."""
 
-    def __init__(self, engine: Engine, lent: set[Forward]) -> None:
+    def __init__(self, engine: Engine, lent: set[BaseForward]) -> None:
         """With its first client, the forward joins the engine, and the set of those that its handle has been `lent`."""
         super().__init__(engine)
         self.counters.name = "routes"

@@ -8,7 +8,7 @@ import anyio
 
 from tunnelkit.engine.forwards import ForwardSet
 from tunnelkit.errors import ListenError, tunnel_closed
-from tunnelkit.forward.base import Forward
+from tunnelkit.forward.base import BaseForward
 from tunnelkit.model.addresses import ForwardSpec, named
 from tunnelkit.ssh.link import Link
 
@@ -26,7 +26,7 @@ class ForwardChange:
     def __init__(
         self,
         forwards: ForwardSet,
-        leaving: Sequence[Forward],
+        leaving: Sequence[BaseForward],
         specs: Sequence[ForwardSpec],
         remembered: Mapping[str, int],
     ) -> None:
@@ -34,7 +34,7 @@ class ForwardChange:
         self._leaving = leaving
         self._specs = named(specs, [*forwards.reserved, *(each.name for each in forwards if each not in leaving)])
         self._ports = {**remembered, **{each.name: each.listening_on.port for each in leaving if _is_here(each.spec)}}
-        self._made: list[Forward] = []
+        self._made: list[BaseForward] = []
 
     def __enter__(self) -> Self:
         self._forwards.reserved.update(spec.name for spec in self._specs)
@@ -53,7 +53,7 @@ class ForwardChange:
         """Bind the new forwards and set them up, on `link` or the tunnel's own. If this raises, all is as before."""
         if self._forwards.is_stopped:
             raise tunnel_closed()
-        stopped: list[Forward] = []
+        stopped: list[BaseForward] = []
         try:
             # Forwards that disturb nothing come first, so that most failures are found before any listener stops.
             for spec in sorted(self._specs, key=lambda spec: bool(self._in_the_way_of(spec))):
@@ -70,7 +70,7 @@ class ForwardChange:
                 await self._undo(stopped)
             raise
 
-    async def commit(self, drain: float = 0) -> list[Forward]:
+    async def commit(self, drain: float = 0) -> list[BaseForward]:
         """Remove the leaving forwards, giving their uploads `drain` seconds, and return the new ones.
 
         The change is completed even if this is cancelled, or if it raises UndeliveredError.
@@ -87,7 +87,7 @@ class ForwardChange:
                     self._forwards.admit(forward)
         return made
 
-    def _in_the_way_of(self, spec: ForwardSpec) -> list[Forward]:
+    def _in_the_way_of(self, spec: ForwardSpec) -> list[BaseForward]:
         """Return the leaving forwards that listen where `spec` is to."""
         port = spec.listen.port or (self._ports.get(spec.name) if _is_here(spec) else None)
         return [
@@ -99,7 +99,7 @@ class ForwardChange:
             )
         ]
 
-    async def _undo(self, stopped: Sequence[Forward]) -> None:
+    async def _undo(self, stopped: Sequence[BaseForward]) -> None:
         for forward in self._made:
             self._forwards.drop(forward)
             await forward.wait_until_free()

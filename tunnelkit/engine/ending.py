@@ -13,7 +13,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequen
 import anyio
 
 from tunnelkit.errors import UndeliveredError
-from tunnelkit.forward.base import Forward
+from tunnelkit.forward.base import BaseForward
 from tunnelkit.links.pool import LinkPool
 from tunnelkit.relay.opener import Opener
 from tunnelkit.relay.relay import Relay
@@ -41,7 +41,7 @@ class Ending:
     """
 
     def __init__(
-        self, forwards: Sequence[Forward], opener: Opener, pool: LinkPool, streams: StreamSet | None = None
+        self, forwards: Sequence[BaseForward], opener: Opener, pool: LinkPool, streams: StreamSet | None = None
     ) -> None:
         self._forwards = forwards
         self._opener = opener
@@ -103,7 +103,7 @@ class Ending:
         return [carrier.buffered for carrier in busy], [link.wire.unsent // _NOISE for link in self._pool.all_links]
 
 
-async def settle(forwards: Sequence[Forward], opener: Opener, pool: LinkPool, since: float, seconds: float) -> None:
+async def settle(forwards: Sequence[BaseForward], opener: Opener, pool: LinkPool, since: float, seconds: float) -> None:
     """Wait for the uploads of the clients that came after `since` and have closed. Raises UndeliveredError."""
     await anyio.sleep(_TICK)  # A client that has only just closed may still be in a listener's backlog.
     relays = [each for forward in forwards for each in forward.relays if each.opened_at >= since and not each.is_ending]

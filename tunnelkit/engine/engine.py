@@ -32,7 +32,7 @@ from tunnelkit.errors import (
     tunnel_forked,
 )
 from tunnelkit.forward.admission import Admission
-from tunnelkit.forward.base import Forward, Resources
+from tunnelkit.forward.base import BaseForward, Resources
 from tunnelkit.links.keeper import LinkChange
 from tunnelkit.links.pool import LinkPool
 from tunnelkit.model.addresses import ForwardSpec, Service, Target
@@ -46,7 +46,7 @@ from tunnelkit.relay.sessions import Sessions
 from tunnelkit.relay.stream import Stream, StreamSet
 from tunnelkit.relay.upstream import Upstream
 from tunnelkit.runtime.fork import Owner, keep_loop_from_forks
-from tunnelkit.runtime.tasks import Arguments, Changes, TaskScope
+from tunnelkit.runtime.tasks import Arguments, Notifier, TaskScope
 from tunnelkit.runtime.threads import in_thread
 from tunnelkit.ssh.carrier import Trace
 from tunnelkit.ssh.chain import plan_chains
@@ -103,7 +103,7 @@ class Engine:
             self._services.follow,
             lambda: self.reserved_ports(),
         )
-        self._changes = Changes()
+        self._changes = Notifier()
         self.forwards = ForwardSet(self.resources, self.pool, self._changes)
         self._streams = StreamSet(Counters(report=report))
         self._sessions = Sessions(self.opener, self.pool, self._streams)
@@ -122,7 +122,7 @@ class Engine:
             self.opener.detour = self._resumer
             self.forwards.free_ports = self._resumer.end_lost_sessions
         self._closer = TaskScope(self.crash)
-        """For `close_in_background`. Closing waits for all of `tasks`, so it cannot be one of them."""
+        """The scope of `close_in_background`. Closing waits for all of `tasks`, so it cannot be one of them."""
         self._owner = Owner()
 
     @property
@@ -159,14 +159,14 @@ class Engine:
         self.lifecycle.enter(Phase.RUNNING)
         self.tasks.spawn(self._hang_up_when_idle if self.plan.settings.on_demand else self._close_when_idle)
 
-    async def add(self, *specs: ForwardSpec, remembered: Mapping[str, int] | None = None) -> list[Forward]:
+    async def add(self, *specs: ForwardSpec, remembered: Mapping[str, int] | None = None) -> list[BaseForward]:
         """Add forwards and set them up. If this raises or is cancelled, none of them was added."""
         self._check_open()
         with ForwardChange(self.forwards, [], specs, remembered or {}) as change:
             await change.prepare()
             return await change.commit()
 
-    async def remove(self, *forwards: Forward) -> None:
+    async def remove(self, *forwards: BaseForward) -> None:
         """Close some forwards, as `close` does all. The others are untouched. Raises UndeliveredError."""
         if not self._owner.was_forked:
             await self.forwards.remove(forwards, self.plan.settings.drain)
@@ -179,7 +179,7 @@ class Engine:
         await settle(list(self.forwards), self.opener, self.pool, since, self.plan.settings.drain)
 
     def borrow(self) -> contextlib.AbstractContextManager[None]:
-        """Within this, the tunnel is in use even with no connection, and so is not idle."""
+        """Return a block within which the tunnel counts as in use, even with no connection."""
         return self._idleness.borrowed()
 
     async def probe(self, target: Target) -> None:
@@ -230,7 +230,7 @@ class Engine:
         )
 
     async def wait_ready(self) -> None:
-        """Raises TunnelError if the tunnel fails or closes instead."""
+        """Return once the tunnel is ready. Raises TunnelError if it fails or closes instead."""
         while self._why_not_ready() is not None:
             self._raise_any_failure()
             self._check_open()
@@ -350,7 +350,7 @@ class Engine:
             await self._hang_up(GatewayError("The tunnel is idle."))
 
     async def _release(self) -> None:
-        """Both `start` and `close` may come here, when the tunnel is closed while it starts."""
+        """Reset the clients and close the links. Both `start` and `close` may call this, if one interrupts the other."""
         if not self.lifecycle.is_ending:
             self.lifecycle.enter(Phase.CLOSING)
         self.forwards.stop_listening()

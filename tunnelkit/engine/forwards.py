@@ -8,14 +8,14 @@ import anyio
 
 from tunnelkit.engine.ending import Ending
 from tunnelkit.errors import ListenError, SettingsError, TunnelError, tunnel_closed
-from tunnelkit.forward.base import Forward, Resources
+from tunnelkit.forward.base import BaseForward, Resources
 from tunnelkit.forward.local import LocalForward
 from tunnelkit.forward.reverse import ReverseForward
 from tunnelkit.forward.reverse_proxy import ReverseProxy
 from tunnelkit.links.pool import LinkPool
 from tunnelkit.model.addresses import ForwardSpec
 from tunnelkit.relay.counters import Counters
-from tunnelkit.runtime.tasks import Changes
+from tunnelkit.runtime.tasks import Notifier
 from tunnelkit.ssh.link import Link
 
 log = logging.getLogger(__name__)
@@ -29,7 +29,7 @@ class ForwardSet:
     `changes` is notified when a forward comes, goes or is set up. Its owner notifies it when the links change.
     """
 
-    def __init__(self, resources: Resources, pool: LinkPool, changes: Changes) -> None:
+    def __init__(self, resources: Resources, pool: LinkPool, changes: Notifier) -> None:
         self.changes = changes
         self.reserved: set[str] = set()
         """The names of forwards that are being added, and are not in the set yet."""
@@ -40,13 +40,13 @@ class ForwardSet:
         """Called when the gateway will not listen, in case one of the tunnel's own lost links holds the port."""
         self._resources = resources
         self._pool = pool
-        self._by_name: dict[str, Forward] = {}
+        self._by_name: dict[str, BaseForward] = {}
         self._removed = Counters()
 
-    def __iter__(self) -> Iterator[Forward]:
+    def __iter__(self) -> Iterator[BaseForward]:
         return iter(list(self._by_name.values()))
 
-    def get(self, name: str) -> Forward | None:
+    def get(self, name: str) -> BaseForward | None:
         return self._by_name.get(name)
 
     @property
@@ -54,11 +54,11 @@ class ForwardSet:
         return [self._removed, *(forward.counters for forward in self)]
 
     @property
-    def waiting(self) -> list[Forward]:
+    def waiting(self) -> list[BaseForward]:
         """The forwards that are not set up on any live link."""
         return [forward for forward in self if not forward.is_set_up]
 
-    async def make(self, spec: ForwardSpec, remembered_port: int) -> Forward:
+    async def make(self, spec: ForwardSpec, remembered_port: int) -> BaseForward:
         """Return a bound forward, which the caller must `admit` or `drop`. Raises ListenError or SettingsError."""
         if spec.kind == "reverse" and self._resources.settings.on_demand:
             raise SettingsError(
@@ -69,7 +69,7 @@ class ForwardSet:
         await forward.bind(remembered_port)
         return forward
 
-    def admit(self, forward: Forward) -> None:
+    def admit(self, forward: BaseForward) -> None:
         """Add a forward that `make` gave. If the tunnel is closing, drop it and raise GatewayError."""
         if self.is_stopped:
             self.drop(forward)
@@ -77,7 +77,7 @@ class ForwardSet:
         self._by_name[forward.name] = forward
         self.changes.notify()
 
-    def drop(self, forward: Forward) -> None:
+    def drop(self, forward: BaseForward) -> None:
         """Stop a forward at once, resetting its clients."""
         forward.stop_listening()
         forward.reset_clients()
@@ -87,7 +87,7 @@ class ForwardSet:
             self._removed.connections = 0
             self.changes.notify()
 
-    async def remove(self, forwards: Sequence[Forward], seconds: float) -> None:
+    async def remove(self, forwards: Sequence[BaseForward], seconds: float) -> None:
         """Stop forwards once their uploads are delivered, or after `seconds`. Then raises UndeliveredError, if due."""
         for forward in forwards:
             forward.stop_listening(serve_waiting=True)
@@ -103,7 +103,7 @@ class ForwardSet:
         if loss is not None:
             raise loss
 
-    async def set_up(self, forward: Forward) -> None:
+    async def set_up(self, forward: BaseForward) -> None:
         """Set a new forward up on a live link, waiting for one as a client would. Raises TunnelError."""
         deadline = self._resources.opener.hold_deadline()
         while not forward.is_set_up and self._pool.state != "idle":
@@ -141,7 +141,7 @@ class ForwardSet:
         for forward in self:
             forward.stop_listening(serve_waiting)
 
-    async def _try(self, forward: Forward, link: Link, must_succeed: bool, retries: float) -> None:
+    async def _try(self, forward: BaseForward, link: Link, must_succeed: bool, retries: float) -> None:
         known = forward.problem
         try:
             await forward.set_up(link)
@@ -156,7 +156,7 @@ class ForwardSet:
                 log.warning("%s Trying again.", error)
 
 
-def _class_for(spec: ForwardSpec) -> type[Forward]:
+def _class_for(spec: ForwardSpec) -> type[BaseForward]:
     if spec.kind != "reverse":
         return LocalForward
     return ReverseProxy if spec.target is None else ReverseForward

@@ -1,4 +1,4 @@
-"""How many clients a tunnel has at once."""
+"""The limit on how many clients a tunnel has at once."""
 
 import asyncio
 import os
@@ -8,7 +8,7 @@ from enum import Enum, auto
 from tunnelkit.runtime.limits import descriptor_limit
 
 RESERVE = 32
-"""Descriptors that clients leave free for the next dial, or a quarter of a small limit."""
+"""How many descriptors clients leave free for the next dial. Under a small limit it is a quarter of that limit."""
 
 
 class Shortage(Enum):
@@ -32,6 +32,7 @@ class Admission:
         self._waiting: dict[Callable[[], None], None] = {}
 
     def shortage(self) -> Shortage | None:
+        """Return what another client would be short of, or None if there is room for it."""
         if self.taken >= self._limit:
             return Shortage.CONNECTIONS
         # One client is always let in: the program itself may be living close to its limit.
@@ -54,7 +55,7 @@ class Admission:
             self._queued -= 1
 
     def note_descriptor(self, number: int) -> None:
-        """A client has been given this one."""
+        """Note the descriptor that the latest client was given, which shows how many are in use."""
         self._latest_descriptor = number
 
     def release(self) -> None:
@@ -65,7 +66,7 @@ class Admission:
             callback()
 
     def when_released(self, callback: Callable[[], None]) -> None:
-        """Call it once, when the next slot comes free."""
+        """Call `callback` once, when the next slot comes free."""
         self._waiting[callback] = None
 
     def has_spare_descriptor(self) -> bool:

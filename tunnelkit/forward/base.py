@@ -41,7 +41,7 @@ class Resources:
     reserved_ports: Callable[[], Collection[int]]
 
 
-class Forward(ABC):
+class BaseForward(ABC):
     """A listener and the relays of its clients. Whatever goes wrong for one client resets that client alone."""
 
     is_listed = True

@@ -15,7 +15,7 @@ from tunnelkit.runtime.files import OwnFile
 from tunnelkit.runtime.fork import keep_from_forks
 
 BACKLOG = 65535
-"""The kernel lowers this to its own limit."""
+"""How many clients may wait to be accepted. The kernel lowers this to its own limit."""
 
 _NO_SUCH_FAMILY = (errno.EAFNOSUPPORT, errno.EADDRNOTAVAIL, errno.EPROTONOSUPPORT)
 _FREE_PORT_TRIES = 20
@@ -69,6 +69,7 @@ def bind_path(path: str) -> tuple[socket.socket, OwnFile]:
 
 
 def tcp_socket(host: str, port: int) -> socket.socket:
+    """Return a non-blocking socket that listens on one address. Raises OSError."""
     with contextlib.ExitStack() as undo:
         sock = undo.enter_context(socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET))
         keep_from_forks(sock)
@@ -88,7 +89,7 @@ def tcp_socket(host: str, port: int) -> socket.socket:
 
 
 def _bind_all(hosts: Sequence[str], port: int) -> list[socket.socket]:
-    """All or none, but an address family that this machine lacks is left out."""
+    """Listen on one port of all the hosts or of none, leaving out an address family that this machine lacks."""
     bound: list[socket.socket] = []
     with contextlib.ExitStack() as undo:
         for host in hosts:

@@ -24,7 +24,7 @@ from tunnelkit.relay.counters import Counters
 from tunnelkit.relay.opener import Opener, count_failure
 from tunnelkit.relay.upstream import Upstream
 from tunnelkit.runtime import sockets
-from tunnelkit.runtime.tasks import Changes
+from tunnelkit.runtime.tasks import Notifier
 from tunnelkit.ssh.link import Link
 
 log = logging.getLogger(__name__)
@@ -64,7 +64,7 @@ class Instances:
         self._credit: dict[Endpoint, float] = {}
         self._failed_at: dict[Endpoint, float] = {}
         self._interruptible: set[anyio.CancelScope] = set()
-        self._changes = Changes()
+        self._changes = Notifier()
 
     def note_answer(self, healthy: Mapping[Endpoint, int], as_of: float) -> None:
         """Take Consul's answer, which has missed no change up to the monotonic time `as_of`."""

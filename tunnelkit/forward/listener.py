@@ -1,4 +1,4 @@
-"""A listening port or socket. It belongs to the tunnel, and nothing but `close` ends it."""
+"""A listening port or socket on this machine. It belongs to the tunnel, and only `close` ends it."""
 
 import asyncio
 import contextlib
@@ -20,9 +20,9 @@ from tunnelkit.runtime.files import OUT_OF_DESCRIPTORS, OwnFile
 log = logging.getLogger(__name__)
 
 _BATCH = 64
-"""Clients accepted in one turn of the loop, so that a flood does not starve the relays."""
+"""How many clients are accepted in one turn of the loop, so that a flood does not starve the relays."""
 _RETRY = 0.1
-"""Descriptors that the program itself frees are noticed only by looking again."""
+"""The seconds between looks for a free descriptor. Nothing tells us when the program itself frees one."""
 _WINDOWS_POLL = 0.02
 _EXHAUSTED = (*OUT_OF_DESCRIPTORS, errno.ENOBUFS, errno.ENOMEM)
 
@@ -117,7 +117,7 @@ class Listener:
                 return self._admission.when_released(self._resume)
 
     def _accept_one(self, sock: socket.socket) -> bool:
-        """False if there was no client, or none can be taken."""
+        """Accept a client. Returns False if none is waiting, or none can be taken."""
         try:
             client, peer = sock.accept()
         except OSError as error:

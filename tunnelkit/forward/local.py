@@ -3,7 +3,7 @@
 import socket
 from dataclasses import replace
 
-from tunnelkit.forward.base import Forward, Resources
+from tunnelkit.forward.base import BaseForward, Resources
 from tunnelkit.forward.instances import Instances, ServiceTarget
 from tunnelkit.forward.listener import Listener
 from tunnelkit.forward.proxy import ProxyTargets
@@ -13,11 +13,11 @@ from tunnelkit.model.status import ForwardStatus
 from tunnelkit.ssh.link import Link
 
 
-class LocalForward(Forward):
-    """Its listener has nothing to do with any link, which is how the port outlives them."""
+class LocalForward(BaseForward):
+    """A forward that listens on this machine. Its listener needs no link, which is how the port outlives them all."""
 
     _targets: TargetSource
-    """Set by `bind`."""
+    """Where clients are led. `bind` sets this."""
 
     def __init__(self, spec: ForwardSpec, resources: Resources) -> None:
         super().__init__(spec, resources)
@@ -46,7 +46,7 @@ class LocalForward(Forward):
         await self.bind(self.listening_on.port)
 
     async def wait_until_free(self) -> None:
-        """It is free at once."""
+        """Return at once, because a local port is free as soon as its socket is closed."""
 
     async def _set_up_on(self, link: Link) -> None:
         if self._resources.settings.check:

@@ -11,7 +11,7 @@ import asyncssh
 
 from tunnelkit.errors import TargetError, TargetReason, TunnelError
 from tunnelkit.forward.admission import Shortage
-from tunnelkit.forward.base import Forward, Resources
+from tunnelkit.forward.base import BaseForward, Resources
 from tunnelkit.forward.gateway_listener import listen_on_gateway, listen_refused
 from tunnelkit.model.addresses import Endpoint, ForwardSpec
 from tunnelkit.model.routes import is_loopback
@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 _RELEASE_PATIENCE = 1.5
 
 
-class ReverseForward(Forward):
+class ReverseForward(BaseForward):
     """A forward whose listener is on the gateway. That goes with its link, and is asked for again on the next."""
 
     def __init__(self, spec: ForwardSpec, resources: Resources) -> None:

@@ -9,13 +9,13 @@ from tunnelkit.forward.handshake import BadRequest, read_in_time
 from tunnelkit.forward.reverse import ReverseForward
 from tunnelkit.model.addresses import Endpoint, ForwardSpec
 from tunnelkit.relay.channel import Channel
-from tunnelkit.runtime.tasks import Changes, Job
+from tunnelkit.runtime.tasks import Job, Notifier
 from tunnelkit.ssh.link import Link
 from tunnelkit.ssh.ssh_config import permits_remote_open
 
 
 class ReverseProxy(ReverseForward):
-    """A reverse forward that asks each client for its target. It owns the clients that have yet to name one."""
+    """A SOCKS proxy on the gateway. Beside its relays, it owns the clients that have yet to name their target."""
 
     def __init__(self, spec: ForwardSpec, resources: Resources) -> None:
         super().__init__(spec, resources)
@@ -74,7 +74,7 @@ class _ChannelClient:
 
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
-        self._changes = Changes()
+        self._changes = Notifier()
         channel.on_change = self._changes.notify
 
     async def read(self, size: int) -> bytes:

@@ -12,7 +12,7 @@ from tunnelkit.errors import GatewayError, TunnelError
 from tunnelkit.links.dialler import Dialler
 from tunnelkit.links.keeper import LinkChange, LinkKeeper
 from tunnelkit.model.status import LinkStatus, State
-from tunnelkit.runtime.tasks import Changes, TaskScope, alongside
+from tunnelkit.runtime.tasks import Notifier, TaskScope, alongside
 from tunnelkit.ssh.gateway import Gateway
 from tunnelkit.ssh.link import Link
 
@@ -35,7 +35,7 @@ class LinkPool:
         self._waiting_on: dict[anyio.CancelScope, Link] = {}
         self.members: dict[Link, Gateway] = {}
         """Each link, with its gateway. Only the keeper changes this; it takes a link out just after it has died."""
-        self.changes = Changes()
+        self.changes = Notifier()
         """This is notified when a link comes, goes or falls silent, and when a first client has to be held."""
         self.keeper = LinkKeeper(self, tasks, links)
 

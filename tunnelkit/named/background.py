@@ -11,7 +11,7 @@ from tunnelkit.named.foreground import Stopper
 from tunnelkit.named.service import keep_named
 from tunnelkit.named.state import Claim, Identity, StateFiles
 from tunnelkit.runtime import loops, signals
-from tunnelkit.runtime.tasks import Changes, TaskScope
+from tunnelkit.runtime.tasks import Notifier, TaskScope
 
 
 class Background:
@@ -23,7 +23,7 @@ class Background:
         # By the time that this task crashes it has closed the engine, and the process ends with it.
         self._keeping = TaskScope(on_crash=lambda error: self._started(our_bug(error)))
         self._outcome: Status | TunnelError | None = None
-        self._changes = Changes()
+        self._changes = Notifier()
 
     async def run(self) -> None:
         """Serve the parent while it is there, and return when the tunnel has ended."""

@@ -58,7 +58,7 @@ class LinkOvertaken(LinkDied):
     """The request was given up because its link had fallen silent or been replaced, and another link was answering."""
 
 
-class Detour(Protocol):
+class UpstreamSource(Protocol):
     """A way to reach targets other than by one SSH channel each. `resume` provides one."""
 
     async def open(
@@ -129,7 +129,7 @@ class Opener:
         self.budget = Budget(settings.window_budget)
         self.channels: set[Upstream] = set()
         """Every upstream that is open."""
-        self.detour: Detour | None = None
+        self.detour: UpstreamSource | None = None
         """If this is set, it opens every client's upstream in place of a plain channel."""
         self._settings = settings
         self._pool = pool

@@ -9,7 +9,7 @@ import anyio.lowlevel
 from tunnelkit.errors import GatewayError, TargetError
 from tunnelkit.relay.counters import Counters
 from tunnelkit.relay.upstream import READ_SIZE, Upstream
-from tunnelkit.runtime.tasks import Changes
+from tunnelkit.runtime.tasks import Notifier
 
 
 class LinkLost(GatewayError, anyio.BrokenResourceError):
@@ -25,7 +25,7 @@ class StreamSet:
 
     def __init__(self, counters: Counters) -> None:
         self.counters = counters
-        self.endings = Changes()
+        self.endings = Notifier()
         self._open: set[Callable[[], None]] = set()
         self._is_closed = False
 
@@ -65,7 +65,7 @@ class Stream(anyio.abc.ByteStream):
     def __init__(self, upstream: Upstream, streams: StreamSet) -> None:
         self._upstream = upstream
         self._streams = streams
-        self._changes = Changes()
+        self._changes = Notifier()
         self._rest = b""
         self._closed = False
         self._sent_eof = False

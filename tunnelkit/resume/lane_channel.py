@@ -12,7 +12,7 @@ from tunnelkit.relay.pipe import Pipe
 from tunnelkit.resume.protocol.delivery import Lane
 from tunnelkit.resume.protocol.frames import HELLO, NONCE_SIZE, PROOF_SIZE, ProtocolError, proof
 from tunnelkit.resume.protocol.streams import Streams
-from tunnelkit.runtime.tasks import Changes
+from tunnelkit.runtime.tasks import Notifier
 from tunnelkit.ssh.link import Link
 
 log = logging.getLogger(__name__)
@@ -32,7 +32,7 @@ class LaneChannel:
         self._streams = streams
         self._on_heard = on_heard
         self._greeting = b""
-        self._changes = Changes()
+        self._changes = Notifier()
         self._is_closed = False
         self._pipe = Pipe(link, self._note_greeting)
         self._pipe.on_change = self._changes.notify

@@ -14,7 +14,7 @@ from tunnelkit.model.secrets import printable
 from tunnelkit.relay.channel import Channel
 from tunnelkit.relay.opener import LinkDied
 from tunnelkit.relay.sessions import Sessions
-from tunnelkit.runtime.tasks import Changes
+from tunnelkit.runtime.tasks import Notifier
 from tunnelkit.runtime.threads import in_thread
 from tunnelkit.ssh.link import Link
 
@@ -123,7 +123,7 @@ class _Launch:
         self._timeout = timeout
         self._output = b""
         self._has_python = False
-        self._changes = Changes()
+        self._changes = Notifier()
         channel.on_change = self._changes.notify
 
     async def expect(self, pattern: re.Pattern[bytes]) -> re.Match[bytes]:

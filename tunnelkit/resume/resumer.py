@@ -20,7 +20,7 @@ from tunnelkit.resume.lanes import Whereabouts
 from tunnelkit.resume.launch import cannot_resume, launched
 from tunnelkit.resume.near_end import NearEnd, patience
 from tunnelkit.resume.protocol.frames import END_SESSION, Frame
-from tunnelkit.runtime.tasks import Changes
+from tunnelkit.runtime.tasks import Notifier
 from tunnelkit.ssh.gateway import Gateway
 from tunnelkit.ssh.link import Link
 
@@ -40,7 +40,7 @@ _SOCKET_REFUSED = (
 
 
 class Resumer:
-    """The owner of a tunnel's near ends. As the opener's `Detour`, it opens every client's upstream.
+    """The owner of a tunnel's near ends. As the opener's `UpstreamSource`, it opens every client's upstream.
 
     `on_change` is called when `why_not_ready` may have changed, and `on_crash` gets any bug in its background work.
     """
@@ -199,7 +199,7 @@ class Resumer:
 
     async def _is_reached(self, connection: Connection, end: NearEnd) -> bool:
         """Wait for the target. Returns False if the connection must be opened anew, as `end` is no longer in use."""
-        changes = Changes()
+        changes = Notifier()
         connection.on_change = changes.notify
         try:
             while not (connection.is_open or connection.closed) and self._current is end:

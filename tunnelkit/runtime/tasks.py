@@ -34,8 +34,8 @@ async def alongside(*jobs: Callable[[], Coroutine[None, None, object]]) -> Async
         raise errors.exceptions[0] from errors.exceptions[0].__cause__
 
 
-class Changes:
-    """Wakes every task that is waiting for something to change."""
+class Notifier:
+    """Wakes every task that is waiting for some state to change. The state itself is kept by whoever notifies."""
 
     def __init__(self) -> None:
         self._event = asyncio.Event()
@@ -48,6 +48,7 @@ class Changes:
         await self._event.wait()
 
     async def until(self, condition: Callable[[], object]) -> None:
+        """Return once `condition` is true, testing it now and after each `notify`."""
         while not condition():
             await self._event.wait()
 
@@ -79,7 +80,7 @@ class TaskScope:
         self._on_crash = on_crash
         self._jobs: set[Job] = set()
         self._unstarted: deque[Job] = deque()
-        self._changes = Changes()
+        self._changes = Notifier()
         self._owner: asyncio.Task[None] | None = None
         self._cancelled = False
 

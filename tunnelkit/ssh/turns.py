@@ -2,7 +2,7 @@
 
 import anyio
 
-from tunnelkit.runtime.tasks import Changes
+from tunnelkit.runtime.tasks import Notifier
 
 
 class Turns:
@@ -10,7 +10,7 @@ class Turns:
 
     def __init__(self) -> None:
         self.holder: object = None
-        self._changes = Changes()
+        self._changes = Notifier()
 
     async def take(self, taker: object) -> None:
         """Wait until `taker` has the turn."""

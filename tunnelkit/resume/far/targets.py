@@ -16,7 +16,7 @@ from tunnelkit.relay.window import STREAM_GROWTH, Window
 from tunnelkit.resume.far.connector import Connector
 from tunnelkit.resume.far.folder import Folder
 from tunnelkit.resume.protocol.frames import CLOSE, EOF, NO_DESCRIPTOR, NO_SLOT, OPENED, RESET, TIMED_OUT
-from tunnelkit.resume.protocol.streams import FIRST_CREDIT, Stream, Streams
+from tunnelkit.resume.protocol.streams import FIRST_CREDIT, FrameStream, Streams
 from tunnelkit.runtime import sockets
 from tunnelkit.runtime.limits import descriptor_limit
 
@@ -59,7 +59,7 @@ class Targets:
         self.round_trip = 0.0
         self.writes = 0
 
-    def accept(self, streams: Streams, stream: Stream) -> None:
+    def accept(self, streams: Streams, stream: FrameStream) -> None:
         target = Target(self, streams, stream)
         self.open.add(target)
         stream.on_change = target.sync
@@ -83,7 +83,7 @@ class Targets:
 class Target:
     """One stream joined to its target's socket. It reads only what the stream has room for, so no reply waits here."""
 
-    def __init__(self, targets: Targets, streams: Streams, stream: Stream) -> None:
+    def __init__(self, targets: Targets, streams: Streams, stream: FrameStream) -> None:
         self._targets = targets
         self._streams = streams
         self._stream = stream

@@ -38,7 +38,7 @@ def _weight(kind: int, payload: bytes) -> int:
     return len(payload) if kind == DATA else kind == EOF
 
 
-class Stream:
+class FrameStream:
     """Both directions of one connection. Its one user sets `on_change`, and looks at its state when that is called."""
 
     def __init__(self, streams: "Streams", number: int) -> None:
@@ -166,26 +166,26 @@ class Streams:
         self,
         on_output: Callable[[], None],
         on_notice: Callable[[Frame], None],
-        on_stream: "Callable[[Stream], None] | None" = None,
+        on_stream: "Callable[[FrameStream], None] | None" = None,
     ) -> None:
         self.delivery = Delivery(on_output, self._on_receipt)
-        self.open_streams: dict[int, Stream] = {}
+        self.open_streams: dict[int, FrameStream] = {}
         self._on_notice = on_notice
         self._on_stream = on_stream
         self._next_number = 1
         """At the far end, every stream below this has been seen, as have those in `_seen_early`."""
         self._seen_early: set[int] = set()
-        self._turns: dict[Stream, None] = {}
-        self._changed: dict[Stream, None] = {}
+        self._turns: dict[FrameStream, None] = {}
+        self._changed: dict[FrameStream, None] = {}
 
-    def open(self, request: bytes) -> Stream:
+    def open(self, request: bytes) -> FrameStream:
         """Start a new stream to the target that `request` names. Only the near end does this."""
-        stream = self.open_streams[self._next_number] = Stream(self, self._next_number)
+        stream = self.open_streams[self._next_number] = FrameStream(self, self._next_number)
         self._next_number += 1
         stream.say(OPEN, request)
         return stream
 
-    def forget(self, stream: Stream) -> None:
+    def forget(self, stream: FrameStream) -> None:
         """Take no more frames for a stream. What it has queued within its credit is still sent."""
         self.open_streams.pop(stream.number, None)
         stream.on_change = _nobody
@@ -211,7 +211,7 @@ class Streams:
             for stream in changed:
                 stream.on_change()
 
-    def schedule(self, stream: Stream) -> None:
+    def schedule(self, stream: FrameStream) -> None:
         """Send what a stream has queued, or give it a turn if the lanes are full or other streams are waiting."""
         while stream.has_queue:
             lane = None if self._turns else self.delivery.free_lane()
@@ -244,7 +244,7 @@ class Streams:
             if stream.has_queue:
                 self._turns[stream] = None
 
-    def _accept(self, number: int) -> "Stream | None":
+    def _accept(self, number: int) -> "FrameStream | None":
         """Make the far end's side of a new stream. Returns None for a late frame of a stream that was forgotten."""
         if self._on_stream is None or number < self._next_number or number in self._seen_early:
             return None
@@ -254,6 +254,6 @@ class Streams:
         while self._next_number in self._seen_early:
             self._seen_early.remove(self._next_number)
             self._next_number += 1
-        stream = self.open_streams[number] = Stream(self, number)
+        stream = self.open_streams[number] = FrameStream(self, number)
         self._on_stream(stream)
         return stream

@@ -22,7 +22,7 @@ from tunnelkit.model.routes import describe_way, routes_of
 from tunnelkit.model.secrets import public_environ
 from tunnelkit.run.routing.checks import CannotRoute, check_names, check_system
 from tunnelkit.run.routing.pipe import MessagePipe, Orders
-from tunnelkit.runtime.tasks import Changes, TaskScope
+from tunnelkit.runtime.tasks import Notifier, TaskScope
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +53,7 @@ class RoutedProcess:
         self._pidfd: int | None = None
         self._failure: Exception | None = None
         self._is_last = False
-        self._changes = Changes()
+        self._changes = Notifier()
         self._tasks = TaskScope(self._on_crash)
         ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         with theirs:
