@@ -350,7 +350,7 @@ class Engine:
             await self._hang_up(GatewayError("The tunnel is idle."))
 
     async def _release(self) -> None:
-        """Reset the clients and close the links. Both `start` and `close` may call this, if one interrupts the other."""
+        """Reset the clients and close the links. If a close interrupts the start, both call this."""
         if not self.lifecycle.is_ending:
             self.lifecycle.enter(Phase.CLOSING)
         self.forwards.stop_listening()
