@@ -3,6 +3,7 @@
 import os
 import socket
 import subprocess
+import sys
 
 import pytest
 
@@ -55,7 +56,8 @@ def test_unix_sockets_datagrams_and_listening_work_as_usual(shell):
     assert shell.python(code).splitlines() == ["1", "b'laptop' ('127.0.0.1', 7)", "b'laptop'", "EFAULT", "EBADF"]
 
 
-def test_what_cannot_be_carried_is_refused(shell):
+def test_what_cannot_be_carried_is_refused(networks, shell):
+    networks.laptop.run("sh", "-c", "echo 0 0 >/proc/sys/net/ipv4/ping_group_range")
     code = """
         for host in ("10.0.0.5", socket.gethostbyname("web.internal")):
             print(outcome(udp().connect, (host, 7)))
@@ -63,6 +65,8 @@ def test_what_cannot_be_carried_is_refused(shell):
             print(outcome(udp().sendto, query("a.example"), (host, 53)))
             print(outcome(udp().sendmsg, [b"x"], [], 0, (host, 7)))
             print(outcome(udp(socket.AF_INET6).sendto, b"x", ("::ffff:" + host, 7)))
+            ping = socket.socket(socket.AF_INET, socket.SOCK_DGRAM, socket.IPPROTO_ICMP)
+            print(outcome(ping.sendto, b"\\x08" + bytes(7), (host, 0)))
             sock = udp()
             print(c_call("sendto", sock.fileno(), b"x", 1, 0, sockaddr(host, 7, socket.AF_UNSPEC), 16))
             for hosts in ([host, "127.0.0.1"], ["127.0.0.1", host]):
@@ -70,7 +74,7 @@ def test_what_cannot_be_carried_is_refused(shell):
                 print(c_call("sendmmsg", sock.fileno(), messages.array, 2, 0))
         print(outcome(udp(socket.AF_INET6).sendto, b"x", ("fd00::5", 7)))
     """
-    assert shell.python(code).split() == ["ENETUNREACH"] * 17
+    assert shell.python(code).split() == ["ENETUNREACH"] * 19
     until(lambda: "cannot send a datagram to web.internal:7: only TCP is routed" in shell.log)
 
 
@@ -79,10 +83,11 @@ def test_fast_open_and_io_uring_make_way_for_a_plain_connect(shell):
         sock = socket.socket()
         print(outcome(sock.sendto, b"x", socket.MSG_FASTOPEN, ("10.0.0.5", 80)))
         sock.setsockopt(socket.IPPROTO_TCP, 30, 1)  # TCP_FASTOPEN_CONNECT
-        sock.connect(("10.0.0.5", 80)); print(ask(sock))
+        print(outcome(sock.sendto, b"x", ("10.0.0.5", 80)))
+        sock.connect(("10.0.0.5", 80)); sock.sendto(b"", ("10.0.0.6", 80)); print(ask(sock))
         print(c_call("syscall", 425, 1, ctypes.create_string_buffer(120)))
     """
-    assert shell.python(code).splitlines() == ["ENOTSUP", "site 10.0.0.5", "ENOSYS"]
+    assert shell.python(code).splitlines() == ["ENOTSUP", "EPIPE", "site 10.0.0.5", "ENOSYS"]
 
 
 @pytest.mark.skipif(os.uname().machine != "x86_64", reason="the program is in x86's assembly language")
@@ -221,3 +226,24 @@ def test_a_process_that_changes_its_user_keeps_its_ordinary_network(shared_shell
         print(where("127.0.0.1"), where("www.example"), outcome(where, "10.0.0.5"), sep=",")
     """
     assert shared_shell("docker-root").python(code) == f"laptop 127.0.0.1,laptop {PUBLIC},EACCES"
+
+
+def test_memory_is_not_trusted_once_its_thread_has_stopped_waiting(networks):
+    """The thread's id might be another's by then. Here an answer ends the wait, so that the memory is still there."""
+    code = """if True:
+        import os, socket
+        from concurrent.futures import ThreadPoolExecutor
+        from tunnelkit.run.routing import call_filter, kernel, memory
+        abi, filtered = call_filter.ABIS[os.uname().machine], ThreadPoolExecutor(1)
+        program = call_filter.build_filter(abi, answers_names=False, swaps_sockets=False)
+        listener = filtered.submit(kernel.install_filter, abi, program).result()
+        connecting = filtered.submit(socket.socket(socket.AF_UNIX).connect_ex, "nowhere")
+        call = kernel.TrappedCall.receive(listener)
+        with memory.Memories().open(call) as opened:
+            print(opened.read(call.arguments[1] + 2, 7))
+            call.fail(1); connecting.result()
+            try: opened.read(call.arguments[1] + 2, 7)
+            except FileNotFoundError: print("refused")
+    """
+    done = subprocess.run(networks.on_laptop(sys.executable, "-c", code), capture_output=True, text=True)
+    assert done.stdout == "b'nowhere'\nrefused\n", done.stderr

@@ -51,8 +51,9 @@ class RouteChecks(ForwardChecks):
                 return self._failed("target", error)
             is_routed = False
         if not is_routed:
-            self._passed("route", f"{host} is not routed, so a command reaches it from this machine")
-            return await self._reach(target) if target.port else None  # It may be meant for a forward.
+            detail = f"{host} is not routed, so a command reaches it from this machine"
+            self._passed("route", detail + "; it is tried from the gateway, as for a forward" * bool(target.port))
+            return await self._reach(target) if target.port else None
         self._passed("route", f"{host} is routed" + f", at {found[0]}" * (found[0] != host))
         if target.port:
             return await self._reach(Endpoint(found[0], target.port))

@@ -129,33 +129,38 @@ class Decisions:
 
     def _send_to(self, call: TrappedCall) -> None:
         with self._memories.open(call) as memory:
-            to = _destination(memory.read_address(call.arguments[4], call.integer(5)))
-            if to is None or not self._is_ours(to):
+            to = self._diverted(call, memory.read_address(call.arguments[4], call.integer(5)), call.integer(3))
+            if to is None:
                 return call.proceed()
-            call.succeed(self._send(call, to, call.integer(3), memory, [(call.arguments[1], call.arguments[2])]))
+            call.succeed(self._send(call, to, memory, [(call.arguments[1], call.arguments[2])]))
 
     def _send_messages(self, call: TrappedCall, count: int | None, flags: int) -> None:
         """Answer `sendmmsg` with its `count`, or `sendmsg`."""
         with self._memories.open(call) as memory:
             headers = memory.read_headers(call.arguments[1], 1 if count is None else count)
-            places = [_destination(memory.read_address(each.address, each.address_length)) for each in headers]
-            ours = [to if to is not None and self._is_ours(to) else None for to in places]
+            places = [memory.read_address(each.address, each.address_length) for each in headers]
+            ours = [self._diverted(call, raw, flags) for raw in places if raw]
             if not any(ours):
                 return call.proceed()
-            if ours[0] is None:  # The kernel cannot be told to send only some of the messages.
+            if not places[0] or ours[0] is None:  # The kernel cannot be told to send only some of the messages.
                 return call.fail(errno.ENETUNREACH)
-            size = self._send(call, ours[0], flags, memory, memory.read_pieces(headers[0]))
+            size = self._send(call, ours[0], memory, memory.read_pieces(headers[0]))
             if count is None:
                 return call.succeed(size)
             memory.write(headers[0].sent_at, size.to_bytes(4, "little"))
             call.succeed(1)  # The program calls again for the other messages.
 
-    def _send(
-        self, call: TrappedCall, to: SocketAddress, flags: int, memory: CallerMemory, pieces: list[tuple[int, int]]
-    ) -> int:
-        """Take a DNS query and return its size. Anything else that `_is_ours` cannot be carried, and raises OSError."""
+    def _diverted(self, call: TrappedCall, raw: bytes, flags: int) -> SocketAddress | None:
+        """Return the address of a sending call, if the kernel must not be left to send there. Raises OSError."""
+        to = SocketAddress.parse(raw, family_of(raw) or socket.AF_INET)  # Linux takes AF_UNSPEC for AF_INET here.
+        if to is None or not (self._target_of(to) or (to.port == DNS_PORT and self._responder)):
+            return None
         if flags & socket.MSG_FASTOPEN:  # A kernel without TCP Fast Open says this, and programs then use `connect`.
             raise OSError(errno.EOPNOTSUPP, "TCP Fast Open is not routed")
+        return None if inspect(call).type == socket.SOCK_STREAM else to  # Otherwise TCP ignores the address.
+
+    def _send(self, call: TrappedCall, to: SocketAddress, memory: CallerMemory, pieces: list[tuple[int, int]]) -> int:
+        """Take a DNS query and return its size. No other datagram can be carried, so that raises OSError."""
         target = self._target_of(to)
         if target is not None or self._responder is None or (facts := inspect(call)).type != socket.SOCK_DGRAM:
             self._report(call, f"cannot send a datagram to {target or to.host}: only TCP is routed")
@@ -191,10 +196,6 @@ class Decisions:
             self._memories.keep(call)
         call.proceed()
 
-    def _is_ours(self, to: SocketAddress) -> bool:
-        """Whether the kernel must not be left to send to this address."""
-        return self._target_of(to) is not None or (to.port == DNS_PORT and self._responder is not None)
-
     def _target_of(self, to: SocketAddress) -> Endpoint | None:
         """Return what the gateway should connect to, or None if the address is not routed."""
         if host := self._stand_ins.host_of(to.address):
@@ -220,8 +221,3 @@ class Decisions:
             if (process, problem) not in self._reported:
                 self._reported[process, problem] = None
                 log.warning("%s (process %s) %s.", printable(name), process, problem)
-
-
-def _destination(raw: bytes) -> SocketAddress | None:
-    """Parse a datagram's address. For an IPv4 socket, Linux takes the family AF_UNSPEC for AF_INET."""
-    return SocketAddress.parse(raw, family_of(raw) or socket.AF_INET)

@@ -21,7 +21,7 @@ MAX_SETS = 256
 
 _ADD = 1
 _EVENT = struct.Struct("=IQ" if os.uname().machine == "x86_64" else "=I4xQ")
-_ENTRY = r"tfd: +(\d+) events: +(\w+) data: +(\w+) +pos:0 ino:%x "
+_ENTRY = re.compile(r"tfd: +(\d+) events: +(\w+) data: +(\w+)")
 
 
 class Registration(NamedTuple):
@@ -89,11 +89,13 @@ def _lent_number(number: int, descriptor: int) -> Iterator[None]:
 
 
 def _registrations(thread: int | str, number: int, inode: int) -> list[Registration]:
-    entries = re.findall(_ENTRY % inode, _describe(thread, number))
+    # A set may have thousands of lines, so only those that end with the socket's inode are parsed.
+    lines = [text.rpartition("\n")[2] for text in _describe(thread, number).split(f" ino:{inode:x} ")[:-1]]
+    entries = _ENTRY.findall("\n".join(lines))
     return [Registration(int(fd), int(events, 16), int(data, 16)) for fd, events, data in entries]
 
 
 def _describe(thread: int | str, number: int) -> str:
-    with contextlib.suppress(FileNotFoundError), open(f"/proc/{thread}/fdinfo/{number}") as file:
-        return file.read()
+    with contextlib.suppress(FileNotFoundError), open(f"/proc/{thread}/fdinfo/{number}", "rb", 0) as file:
+        return file.read().decode()
     return ""  # Another thread has just closed it.
