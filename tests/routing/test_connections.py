@@ -228,6 +228,14 @@ def test_a_process_that_changes_its_user_keeps_its_ordinary_network(shared_shell
     assert shared_shell("docker-root").python(code) == f"laptop 127.0.0.1,laptop {PUBLIC},EACCES"
 
 
+def test_in_a_container_root_can_route_a_program_that_it_starts_as_another_user(shared_shell):
+    as_nobody = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups", "env", "-C", "/", "HOME=/"]
+    script = "curl -s web.internal; echo; curl -s www.example; echo; dig +short www.example"
+    shell = shared_shell("docker-root")
+    assert shell.run(*as_nobody, "sh", "-c", script).splitlines() == ["site 10.0.0.5", f"laptop {PUBLIC}", PUBLIC]
+    assert shell.python('print(where("web.internal"))') == "site 10.0.0.5"
+
+
 def test_memory_is_not_trusted_once_its_thread_has_stopped_waiting(networks):
     """The thread's id might be another's by then. Here an answer ends the wait, so that the memory is still there."""
     code = """if True:

@@ -51,6 +51,7 @@ class Decisions:
         self._connections = connections
         self._responder = responder
         self._memories = Memories()
+        self._has_other_users = False
         self._reported: Recent[tuple[int, str], None] = Recent()
         self._targets: Recent[bytes, Endpoint] = Recent()
         """The routed addresses that have been connected to, as programs wrote them. It saves parsing them again."""
@@ -74,7 +75,8 @@ class Decisions:
     def decide(self, call: TrappedCall) -> None:
         """Answer a call, or arrange for it to be answered. It raises nothing."""
         try:
-            self._handlers[call.number](call)
+            with call.as_its_user() if self._has_other_users else contextlib.nullcontext():
+                self._handlers[call.number](call)
         except Unreadable:
             self._report(call, f"is refused every call with an address: {_HIDDEN}")
             call.fail(errno.EACCES)
@@ -192,6 +194,7 @@ class Decisions:
         call.proceed()
 
     def _before_hiding(self, call: TrappedCall) -> None:
+        self._has_other_users = os.geteuid() == 0
         with contextlib.suppress(OSError):
             self._memories.keep(call)
         call.proceed()

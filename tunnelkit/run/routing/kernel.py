@@ -11,6 +11,7 @@ import fcntl
 import os
 import signal
 import struct
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tunnelkit.run.routing.call_filter import Abi
@@ -151,6 +152,20 @@ class TrappedCall:
         A thread can be killed at any moment, and its id be given to another.
         """
         fcntl.ioctl(self.listener, _ID_VALID, struct.pack("=Q", self.id))
+
+    @contextlib.contextmanager
+    def as_its_user(self) -> Iterator[None]:
+        """Open files as the user whose process this is, for the block. Only root can, and it is then root again.
+
+        Root in a container may change its user, but may not look into another user's processes.
+        """
+        owner = os.stat(f"/proc/{self.thread}/mem")
+        group, user = _libc.setfsgid(owner.st_gid), _libc.setfsuid(owner.st_uid)
+        try:
+            yield
+        finally:
+            _libc.setfsuid(user)
+            _libc.setfsgid(group)
 
     def proceed(self) -> None:
         """Let the kernel perform the call as the program made it."""
