@@ -1,11 +1,11 @@
 """The `tunnelkit` command. It is not a Python API.
 
-Each command has a module of its own name, which parses its arguments, calls the library and prints. main.py loads only
-the module of the command in use. The other modules are shared:
+Each command is a function in a module of the same name, which takes its arguments, calls the library and prints. It
+may be async. main.py loads only the module of the command in use. The other modules are shared:
 
 arguments.py   the arguments that name a tunnel, which completion.py completes
 options.py     the flags of the settings, and the `Request` that they add up to
-output.py      printing and the log; help.py lays out `--help`, and hints.py adds to errors
+output.py      printing, the log and the report of errors; help.py lays out `--help`
 terminal.py    questions for the person at the terminal
 adapters.py    what `consul` and `fleet` share, and inputs.py the files that they read
 

@@ -8,17 +8,12 @@ import typer
 from tunnelkit.errors import SettingsError
 from tunnelkit.model.addresses import ForwardKind, parse_forward
 from tunnelkit.named import changes, registry
-from tunnelkit.runtime import loops
 from tunnelkit_cli import output
 from tunnelkit_cli.arguments import File, Name
-from tunnelkit_cli.help import App
 from tunnelkit_cli.options import Local, Targets
 
-app = App()
 
-
-@app.command()
-def add(
+async def add(
     name: Name,
     targets: Targets = None,
     local: Local = None,
@@ -48,5 +43,5 @@ def add(
     specs = [parse_forward(text, kind) for kind, texts in typed.items() for text in texts]
     if not specs:
         raise SettingsError("Say what to add, as in: tunnelkit add staging redis:6379")
-    added, status = loops.run(changes.add(registry.find(name, file), specs))
+    added, status = await changes.add(registry.find(name, file), specs)
     output.print_ready(status if as_json else replace(status, forwards=added), as_json)

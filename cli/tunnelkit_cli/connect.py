@@ -6,18 +6,13 @@ import typer
 
 from tunnelkit.model.addresses import is_ip_address, parse_target
 from tunnelkit.run.stdio import run_connect
-from tunnelkit.runtime import loops
 from tunnelkit_cli import output
-from tunnelkit_cli.help import App
 from tunnelkit_cli.options import LISTENER_SETTINGS, Flags, Gateway, with_flags
 from tunnelkit_cli.terminal import prompter
 
-app = App()
 
-
-@app.command()
 @with_flags(without=[name for name in LISTENER_SETTINGS if name not in ("consul_addr", "drain")])
-def connect(
+async def connect(
     flags: Flags,
     gateway: Gateway,
     target: Annotated[str, typer.Argument(metavar="TARGET", help="HOST:PORT, a socket's path, or consul://SERVICE.")],
@@ -35,4 +30,4 @@ def connect(
     if is_ip_address(host):  # ssh's %h gives an IPv6 address without brackets.
         target = f"[{host}]:{port}"
     with output.failed_connections_unlogged():
-        return loops.run(run_connect(flags.request(gateway), parse_target(target), prompter()))
+        return await run_connect(flags.request(gateway), parse_target(target), prompter())

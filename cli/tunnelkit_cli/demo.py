@@ -8,8 +8,6 @@ import threading
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-import typer
-
 import tunnelkit
 from tunnelkit.runtime import loops
 from tunnelkit_cli import output
@@ -19,7 +17,6 @@ if TYPE_CHECKING:
 
     from tunnelkit.testing import Gateway
 
-app = typer.Typer()
 
 _MIB = 1024 * 1024
 _DOWNLOAD_MIB = 128
@@ -31,7 +28,6 @@ with urlopen("http://web.internal/", timeout=30) as response:
 """
 
 
-@app.command()
 def demo() -> None:
     """See a port and a download survive a dropped link, and a route.
 

@@ -12,21 +12,16 @@ from tunnelkit.config.environment import variable
 from tunnelkit.config.project import find_file
 from tunnelkit.doctor.steps import Step
 from tunnelkit.errors import SettingsError
-from tunnelkit.runtime import loops
 from tunnelkit_cli import completion, output
-from tunnelkit_cli.help import App
 from tunnelkit_cli.options import Flags, Targets, with_flags
 from tunnelkit_cli.terminal import prompter
 from tunnelkit_cli.up import requests_of
 
-app = App()
-
 _INDENT = " " * 8
 
 
-@app.command()
 @with_flags()
-def doctor(
+async def doctor(
     flags: Flags,
     gateway: Annotated[
         str | None,
@@ -59,7 +54,7 @@ def doctor(
     if gateway is None and not variable("gateway") and find_file(flags.file) is None:
         raise SettingsError("Which gateway? Name one, set TUNNELKIT_GATEWAY, or run this where a tunnelkit.toml is.")
     requests = requests_of(flags, [], None) if gateway is None else [flags.request(gateway, targets or ())]
-    failures = [loops.run(examine(request, on_step, prompter())) for request in requests]
+    failures = [await examine(request, on_step, prompter()) for request in requests]
     failure = next(filter(None, failures), None)
     if as_json:
         output.print_json({"ok": failure is None, "steps": [asdict(step) for step in steps]})

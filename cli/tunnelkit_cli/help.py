@@ -12,13 +12,13 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 OWN_OPTIONS = "Options"
 FILE_AND_LOG = "File and log"
 GROUPS = (OWN_OPTIONS, "Gateway", "Login", "Host keys", "Listeners", "The link", FILE_AND_LOG)
-"""In the order that they are shown."""
+"""The headings of the options, in the order that they are shown."""
 
 _NAME_COLUMN = 26
 
 
 class Command(TyperCommand):
-    """A command with this layout."""
+    """A command whose help has this layout. A module may define a subclass `Parser` to read its words another way."""
 
     def collect_usage_pieces(self, ctx: Any) -> list[str]:
         arguments = [_in_usage(each) for each in self.params if isinstance(each, TyperArgument)]
@@ -29,7 +29,9 @@ class Command(TyperCommand):
 
 
 class TakesCommand(Command):
-    """One whose own arguments are followed by a command line."""
+    """A command whose own arguments are followed by a command line."""
+
+    allow_extra_args = True  # The command can then say that its `--` is missing.
 
     def collect_usage_pieces(self, ctx: Any) -> list[str]:
         return [*super().collect_usage_pieces(ctx), "-- COMMAND..."]

@@ -12,14 +12,12 @@ import typer
 from tunnelkit.named import registry
 from tunnelkit.named.state import StateFiles
 from tunnelkit_cli.arguments import Name
-from tunnelkit_cli.help import FILE_AND_LOG, App, Command
-
-app = App()
+from tunnelkit_cli.help import FILE_AND_LOG, Command
 
 _FOLLOW_INTERVAL = 0.2
 
 
-class _TwoKindsOfDashF(Command):
+class Parser(Command):
     """`-f` names the file, as in other commands, if the word after it is not needed as the name. Else it follows."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
@@ -29,7 +27,6 @@ class _TwoKindsOfDashF(Command):
         return super().parse_args(ctx, spelt if len(words) > 1 else args)
 
 
-@app.command(cls=_TwoKindsOfDashF)
 def logs(
     name: Name,
     follow: Annotated[bool, typer.Option("-f", "--follow", help="Keep printing new lines.")] = False,

@@ -18,9 +18,6 @@ from tunnelkit.named.registry import Ended
 from tunnelkit.named.state import known_identities
 from tunnelkit.runtime import loops
 from tunnelkit_cli import output
-from tunnelkit_cli.help import App
-
-app = App()
 
 _WATCH_INTERVAL = 1.0
 _MAX_REASON = 1000
@@ -31,7 +28,6 @@ Amounts = Callable[[Status, ForwardStatus], list[str]]
 """Gives what a forward has sent and received, as two cells of a table."""
 
 
-@app.command()
 def ls(
     every: Annotated[bool, typer.Option("-a", "--all", help="Also those that have ended, with the reason.")] = False,
     watch: Annotated[bool, typer.Option("-w", "--watch", help="Keep showing it, with byte rates. q quits.")] = False,

@@ -3,19 +3,19 @@
 import gc
 import importlib
 import io
-import logging
+import itertools
 import os
 import sys
+from collections.abc import Coroutine
 from typing import Annotated, NoReturn
 
 import typer
 
 import tunnelkit
+from tunnelkit.config.document import entry_names
 from tunnelkit.model.secrets import is_key_text
-from tunnelkit_cli import completion, hints, output
-from tunnelkit_cli.help import App
-
-log = logging.getLogger("tunnelkit.cli")
+from tunnelkit_cli import completion, output
+from tunnelkit_cli.help import App, Command
 
 OWN_FAILURE = 125
 """The exit code for every failure of `run` and `remote` themselves. Their other codes are their command's."""
@@ -67,8 +67,11 @@ def build(command: str | None = None) -> typer.Typer:
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
     )
     for name in [command] if command in _COMMANDS else _COMMANDS:
-        module = f"{name}.group" if name in _GROUPS else name
-        app.add_typer(importlib.import_module(f"tunnelkit_cli.{module}").app)
+        if name in _GROUPS:
+            app.add_typer(importlib.import_module(f"tunnelkit_cli.{name}.group").app)
+        else:
+            module = importlib.import_module(f"tunnelkit_cli.{name}")
+            app.command(name, cls=getattr(module, "Parser", Command))(getattr(module, name))
     return app
 
 
@@ -102,8 +105,12 @@ def main() -> NoReturn:
     output.configure()
     try:
         code = _load(command, arguments)(arguments, prog_name="tunnelkit", standalone_mode=False, obj=words)
+        if isinstance(code, Coroutine):
+            from tunnelkit.runtime import loops  # It loads anyio, which `--help` and a health check do without.
+
+            code = loops.run(code)
         if code == tunnelkit.GatewayError.exit_code and not passes_status:
-            hints.entry_for_gateway(arguments)
+            _hint_at_entry(arguments)
         if sys.stdout is not None:  # It is None if the process started with it closed.
             sys.stdout.flush()
     except typer.TyperException as error:
@@ -114,12 +121,12 @@ def main() -> NoReturn:
             message += "\nWrite the command after --, so that its options are not taken for ours."
         place = getattr(getattr(error, "ctx", None), "command_path", None)
         place = place or (f"tunnelkit {command}" if command in _COMMANDS else "tunnelkit")
-        log.error("%s\nSee `%s --help`.", message, place)
+        output.log.error("%s\nSee `%s --help`.", message, place)
         code = OWN_FAILURE if passes_status else 2
     except tunnelkit.TunnelError as error:
-        output.report(hints.with_holder(error))
+        output.report(error)
         if isinstance(error, tunnelkit.GatewayError):
-            hints.entry_for_gateway(arguments)
+            _hint_at_entry(arguments)
         code = OWN_FAILURE if passes_status else error.exit_code
     except (KeyboardInterrupt, typer.Abort):
         code = 130
@@ -130,3 +137,12 @@ def main() -> NoReturn:
         output.report(error, f"Unexpected {type(error).__name__}. This is a bug: run again with -vv, and report it.")
         code = OWN_FAILURE if passes_status else 1
     sys.exit(code if isinstance(code, int) else 0)
+
+
+def _hint_at_entry(arguments: list[str]) -> None:
+    """Say so if the gateway that could not be reached was the name of an entry, typed without its @."""
+    if {"up", "reload", "restart", "add", "wait"}.intersection(arguments):  # These take names, and no gateway.
+        return
+    words = [word.rpartition("=")[2] for before, word in itertools.pairwise(arguments) if before != "--name"]
+    for name in set(entry_names()).intersection(words):
+        output.log.error("%s was taken for a host. For the tunnel in tunnelkit.toml, write @%s.", name, name)

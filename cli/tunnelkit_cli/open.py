@@ -18,15 +18,12 @@ from tunnelkit.named.request import Request
 from tunnelkit.runtime import loops
 from tunnelkit.runtime.signals import leave_pid_1_to_an_init
 from tunnelkit_cli import output
-from tunnelkit_cli.help import App, Command
+from tunnelkit_cli.help import Command
 from tunnelkit_cli.options import Detach, Flags, Gateway, Health, Local, NewName, Targets, with_flags
 from tunnelkit_cli.terminal import prompter
 
-log = logging.getLogger("tunnelkit.cli")
-app = App()
 
-
-class _MindsDashF(Command):
+class Parser(Command):
     """To ssh, -f means the background. Here it takes the tunnelkit.toml, which is only of use with a name."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
@@ -45,9 +42,8 @@ class _MindsDashF(Command):
         return super().parse_args(ctx, args)
 
 
-@app.command("open", cls=_MindsDashF)
 @with_flags(level=logging.INFO)
-def open_tunnel(
+def open(
     flags: Flags,
     gateway: Gateway,
     targets: Targets = None,
@@ -99,7 +95,7 @@ async def detach_one(request: Request, as_json: bool, prefix: str = "") -> int:
     """Start or reuse a background tunnel, and print its forwards, each name after the `prefix`."""
     status = await detach(request, prompter())
     _print_ready(request, as_json, status, prefix)
-    log.info("Running in the background. End it with `tunnelkit close %s`.", as_typed(status.name, status.file))
+    output.log.info("Running in the background. End it with `tunnelkit close %s`.", as_typed(status.name, status.file))
     return 0
 
 
@@ -108,4 +104,4 @@ def _print_ready(request: Request, as_json: bool, status: Status, prefix: str = 
     if as_json or not (as_ssh and as_ssh.command):
         return output.print_ready(status, as_json, prefix)
     for line in output.forward_table(status).splitlines():  # stdout is the remote command's.
-        log.info("%s", line)
+        output.log.info("%s", line)

@@ -11,17 +11,13 @@ import typer
 
 from tunnelkit.config import values
 from tunnelkit.config.environment import misspelt_variables, variable
-from tunnelkit.config.plan import Plan
 from tunnelkit.config.setting import Topic
 from tunnelkit.config.settings import SETTINGS
-from tunnelkit.config.sources import make_plan
 from tunnelkit.errors import SettingsError
 from tunnelkit.named.request import Request
 from tunnelkit_cli import completion, output
 from tunnelkit_cli.arguments import File
 from tunnelkit_cli.help import FILE_AND_LOG
-
-log = logging.getLogger("tunnelkit.cli")
 
 Gateway = Annotated[
     str,
@@ -66,10 +62,6 @@ class Flags:
     settings: dict[str, object]
     file: str | None
 
-    def plan(self, gateway: str) -> Plan:
-        """Return the plan of a gateway or `@NAME` with these options, whatever is running. Raises SettingsError."""
-        return make_plan(gateway, (), self.settings, file=self.file, origin=flag_of)
-
     def request(self, gateway: str | None, targets: Sequence[str] = (), name: str | None = None) -> Request:
         """Return the request for a gateway or `@NAME` with these options."""
         return Request(gateway, targets, self.settings, self.file, name, flag_of)
@@ -100,7 +92,7 @@ def with_flags(
                 raise SettingsError("--log-format (TUNNELKIT_LOG_FORMAT) is either text or json.")
             output.configure(verbose, logging.ERROR if quiet else level, log_format == "json")
             for warning in misspelt_variables(SETTINGS):
-                log.warning("%s", warning)
+                output.log.warning("%s", warning)
             settings = {name: value for name in names if (value := given.pop(name)) not in (None, [])}
             if any(values.is_inline_key(key) for key in settings.get("key", ())):
                 raise SettingsError("--key takes a path, as others can see arguments. Put key text in TUNNELKIT_KEY.")

@@ -74,7 +74,7 @@ def name_tunnels(wanted: bool) -> None:
 
 @contextlib.contextmanager
 def failed_connections_unlogged() -> Iterator[None]:
-    """For a command in which a connection that fails is either raised or made up for, so its warning is only noise."""
+    """Keep failed connections out of the log, for a command that raises each such failure or tries again."""
 
     def wanted(record: logging.LogRecord) -> bool:
         return record.levelno > logging.WARNING or connections.isEnabledFor(logging.DEBUG)
@@ -88,29 +88,50 @@ def failed_connections_unlogged() -> Iterator[None]:
 
 
 def report(error: BaseException, message: str | None = None) -> None:
+    """Log an error, or a `message` in its place. With -vv the error's traceback follows."""
     log.error("%s", message or error, exc_info=error if log.isEnabledFor(logs.TRACE) else None)
 
 
+class Failures:
+    """Lets a command that works on several tunnels go on after one fails. `code` is that of the first failure."""
+
+    code = 0
+
+    @contextlib.contextmanager
+    def reported(self) -> Iterator[None]:
+        """Report a TunnelError that ends the block."""
+        try:
+            yield
+        except tunnelkit.TunnelError as error:
+            self.note(error)
+
+    def note(self, error: tunnelkit.TunnelError, outcome: str = "") -> None:
+        """Report one failure, followed by a line that gives its `outcome`."""
+        report(error, f"{error}\n{outcome}".strip())
+        self.code = self.code or error.exit_code
+
+
 def print_version(wanted: bool) -> None:
-    """The callback of --version."""
+    """Print the version and exit, if `--version` was given."""
     if wanted:
         print(f"tunnelkit {tunnelkit.__version__}")
         raise typer.Exit
 
 
 def print_json(value: object) -> None:
+    """Print a value as one line of JSON."""
     print(json.dumps(value), flush=True)
 
 
 def table(rows: Sequence[Sequence[object]]) -> str:
-    """Left-aligned columns that `cut` and `awk` can read, as nothing is wrapped or cut."""
+    """Return left-aligned columns. Nothing is wrapped or cut, so `cut` and `awk` can read them."""
     cells = [[printable(str(cell), 10_000) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 
 
 def fitted(rows: Sequence[Sequence[object]], indent: str = "") -> str:
-    """A table. If it is too wide for the terminal, its widest column moves to lines of its own."""
+    """Return a table. If it is too wide for the terminal, its widest column moves to lines of its own."""
     whole = textwrap.indent(table(rows), indent)
     if not sys.stdout.isatty() or max(map(len, whole.splitlines())) <= shutil.get_terminal_size().columns:
         return whole
@@ -122,7 +143,7 @@ def fitted(rows: Sequence[Sequence[object]], indent: str = "") -> str:
 
 
 def wrapped(text: str, indent: str = "") -> str:
-    """Indented and, on a terminal, broken between words."""
+    """Return text indented and, on a terminal, broken between words."""
     if sys.stdout.isatty():
         width = shutil.get_terminal_size().columns - len(indent)
         wrapper = textwrap.TextWrapper(width, break_long_words=False, break_on_hyphens=False)
@@ -132,12 +153,13 @@ def wrapped(text: str, indent: str = "") -> str:
 
 
 def coloured(text: str, colour: str, stream: TextIO | None = None) -> str:
-    """For `stream`, or else for stdout."""
+    """Return text in colour if `stream`, by default stdout, is a terminal that wants colour."""
     is_wanted = (stream or sys.stdout).isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
     return typer.style(text, fg=colour) if is_wanted else text
 
 
 def size(count: float) -> str:
+    """Return a number of bytes for a person, such as `2.5MB`."""
     for unit in ("B", "kB", "MB", "GB"):
         if count < 999.5:
             return f"{count:.3g}{unit}"
@@ -146,6 +168,7 @@ def size(count: float) -> str:
 
 
 def duration(seconds: float) -> str:
+    """Return a length of time for a person, in its two largest units."""
     minutes, seconds = divmod(max(int(seconds), 0), 60)
     hours, minutes = divmod(minutes, 60)
     days, hours = divmod(hours, 24)
@@ -157,7 +180,7 @@ def duration(seconds: float) -> str:
 
 
 def print_ready(status: Status, as_json: bool, prefix: str = "") -> None:
-    """One line for each forward, or one line of JSON."""
+    """Print a tunnel that has become ready: a line for each forward, or one line of JSON."""
     if not status.forwards:
         log.warning("The tunnel leads nowhere: give a target such as consul:8500, or LocalForward in ssh_config.")
     if as_json:
@@ -167,6 +190,7 @@ def print_ready(status: Status, as_json: bool, prefix: str = "") -> None:
 
 
 def forward_table(status: Status, prefix: str = "") -> str:
+    """Return a line for each forward: its name after the `prefix`, where it listens and where it leads."""
     rows = [
         (prefix + f.name, f.listen + (" (on the gateway)" if f.kind == "reverse" else ""), "->", f.target or "SOCKS")
         for f in status.forwards

@@ -1,7 +1,5 @@
 """`tunnelkit reload`."""
 
-import logging
-
 from tunnelkit.config.file import read_file
 from tunnelkit.config.project import find_file, real_path
 from tunnelkit.errors import TunnelError, UndeliveredError
@@ -9,36 +7,27 @@ from tunnelkit.model.status import Reloaded, Status
 from tunnelkit.named import changes, registry
 from tunnelkit.named.identity import as_typed
 from tunnelkit.named.state import Identity, is_running, of_project
-from tunnelkit.runtime import loops
-from tunnelkit_cli import hints, output
+from tunnelkit_cli import output
 from tunnelkit_cli.arguments import File, Names
-from tunnelkit_cli.help import App
 from tunnelkit_cli.terminal import prompter
 
-log = logging.getLogger("tunnelkit.cli")
-app = App()
 
-_NEEDS_RESTART = 1
-
-
-@app.command()
-def reload(names: Names = None, file: File = None, as_json: output.Json = False) -> int:
+async def reload(names: Names = None, file: File = None, as_json: output.Json = False) -> int:
     """Bring running tunnels in line with tunnelkit.toml.
 
     With no name, it takes all of this project's. Forwards that did not change keep their ports and connections. A
     changed gateway or login gets a new link behind the same ports. If anything fails, the tunnel stays as it was.
     """
     identities = [registry.find(name, file) for name in names] if names else _running_entries(file)
-    plans = {identity: loops.run(changes.plan_to_reload(identity, file)) for identity in identities}
-    code = 0
+    plans = {identity: await changes.plan_to_reload(identity, file) for identity in identities}
+    failures = output.Failures()
     for identity, plan in plans.items():
         name = identity.name
         try:
-            done, status = loops.run(changes.reload(identity, plan, prompter()))
+            done, status = await changes.reload(identity, plan, prompter())
         except TunnelError as error:
             outcome = "has been reloaded" if isinstance(error, UndeliveredError) else "is unchanged"
-            output.report(error, f"{hints.with_holder(error)}\nThe tunnel {name} {outcome}.")
-            code = code or error.exit_code
+            failures.note(error, f"The tunnel {name} {outcome}.")
             continue
         if as_json:
             output.print_json(status.to_json() | {"changes": done})
@@ -47,16 +36,15 @@ def reload(names: Names = None, file: File = None, as_json: output.Json = False)
         if done["needs_restart"]:
             settings = ", ".join(done["needs_restart"])
             words = as_typed(name, identity.project)
-            log.warning("%s cannot change %s as it runs. Run `tunnelkit restart %s`.", name, settings, words)
-            code = code or _NEEDS_RESTART
-    return code
+            failures.note(TunnelError(f"{name} cannot change {settings} as it runs. Run `tunnelkit restart {words}`."))
+    return failures.code
 
 
 def _running_entries(file: str | None) -> list[Identity]:
     entries = read_file(file)
     running = [each for each in of_project(real_path(file)) if is_running(each)]
     for name in [each.name for each in running if each.name not in entries]:
-        log.warning("%s is no longer in the file. It runs on until `tunnelkit close %s`.", name, name)
+        output.log.warning("%s is no longer in the file. It runs on until `tunnelkit close %s`.", name, name)
     if not any(each.name in entries for each in running):
         registry.check_none_earlier(entries)
         raise TunnelError(f"No tunnel of {find_file(file)} is running. Start them with `tunnelkit up --detach`.")

@@ -4,17 +4,15 @@ import typer
 
 from tunnelkit.errors import SettingsError
 from tunnelkit.run.stdio import run_remote
-from tunnelkit.runtime import loops
-from tunnelkit_cli.help import App, TakesCommand
+from tunnelkit_cli.help import TakesCommand
 from tunnelkit_cli.options import LISTENER_SETTINGS, Flags, Gateway, with_flags
 from tunnelkit_cli.terminal import prompter
 
-app = App()
+Parser = TakesCommand
 
 
-@app.command(cls=TakesCommand, context_settings={"allow_extra_args": True})
 @with_flags(without=LISTENER_SETTINGS)
-def remote(flags: Flags, context: typer.Context, gateway: Gateway) -> int:
+async def remote(flags: Flags, context: typer.Context, gateway: Gateway) -> int:
     """Run a command on the gateway.
 
     One argument is read by the remote shell; several reach the command exactly as they are. The exit status is the
@@ -29,4 +27,4 @@ def remote(flags: Flags, context: typer.Context, gateway: Gateway) -> int:
     words = context.obj
     if not words or context.args:
         raise SettingsError("Write the command after --, as in: tunnelkit remote jumpbox -- uptime")
-    return loops.run(run_remote(flags.request(gateway), words[0] if len(words) == 1 else words, prompter()))
+    return await run_remote(flags.request(gateway), words[0] if len(words) == 1 else words, prompter())

@@ -6,17 +6,11 @@ from typing import Annotated
 import typer
 
 from tunnelkit.named import changes, registry
-from tunnelkit.runtime import loops
 from tunnelkit_cli import completion, output
 from tunnelkit_cli.arguments import File, Name
-from tunnelkit_cli.help import App
-
-log = logging.getLogger("tunnelkit.cli")
-app = App()
 
 
-@app.command()
-def remove(
+async def remove(
     name: Name,
     forwards: Annotated[
         list[str],
@@ -30,7 +24,7 @@ def remove(
     Their open connections are ended. Those of other forwards are untouched.
     """
     output.configure(level=logging.INFO)
-    status = loops.run(changes.remove(registry.find(name, file), forwards))
-    log.info("Removed %s from %s.", ", ".join(dict.fromkeys(forwards)), status.name)
+    status = await changes.remove(registry.find(name, file), forwards)
+    output.log.info("Removed %s from %s.", ", ".join(dict.fromkeys(forwards)), status.name)
     if as_json:
         output.print_json(status.to_json())

@@ -9,18 +9,16 @@ from tunnelkit.config.sidecar import targets_of_environment
 from tunnelkit.errors import SettingsError
 from tunnelkit.named.request import Request
 from tunnelkit.run.command import Surroundings, run_with_tunnel
-from tunnelkit.runtime import loops
 from tunnelkit_cli import completion
-from tunnelkit_cli.help import App, TakesCommand
+from tunnelkit_cli.help import TakesCommand
 from tunnelkit_cli.options import Flags, Local, NewName, Targets, with_flags
 from tunnelkit_cli.terminal import prompter
 
-app = App()
+Parser = TakesCommand
 
 
-@app.command(cls=TakesCommand)
 @with_flags()
-def run(
+async def run(
     flags: Flags,
     context: typer.Context,
     gateway: Annotated[
@@ -49,7 +47,7 @@ def run(
     Examples:
       tunnelkit run jumpbox db:5432 -- psql -h {db.host} -p {db.port}
       tunnelkit run jumpbox db:5432 --env PGPORT={db.port} -- ./migrate.sh
-      tunnelkit run jumpbox --route '*.internal' --route 10.0.0.0/8 -- terraform apply
+      tunnelkit run jumpbox --route '*.internal' -- terraform apply
       tunnelkit run --proxy jumpbox -- curl https://api.internal/
       tunnelkit run @staging -- terraform plan
     """
@@ -59,7 +57,7 @@ def run(
         raise SettingsError("--env takes KEY=VALUE.")
     variables = dict(pair.split("=", 1) for pair in env or ())
     request = _request(flags, gateway, [*(targets or ()), *(local or ())], name)
-    return loops.run(run_with_tunnel(request, context.obj, Surroundings(variables, proxy), prompter()))
+    return await run_with_tunnel(request, context.obj, Surroundings(variables, proxy), prompter())
 
 
 def _request(flags: Flags, gateway: str | None, targets: list[str], name: str | None) -> Request:

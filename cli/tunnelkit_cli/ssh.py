@@ -14,17 +14,17 @@ from tunnelkit.named.request import Request
 from tunnelkit.ssh.chain import plan_chain
 from tunnelkit.ssh.ssh_config import HostConfig
 from tunnelkit_cli import output
-from tunnelkit_cli.help import App, Command
+from tunnelkit_cli.help import Command
 from tunnelkit_cli.open import keep_open
 from tunnelkit_cli.options import Detach, Flags, Health, NewName, flag_of, with_flags
 from tunnelkit_cli.ssh_arguments import SshArguments, read_arguments
 
-log = logging.getLogger("tunnelkit.cli")
-app = App()
 
-
-class _ReadsAsSsh(Command):
+class Parser(Command):
     """Leaves only the long options to typer. The rest becomes the context's `obj`."""
+
+    def collect_usage_pieces(self, ctx: Any) -> list[str]:
+        return ["[SSH'S OPTIONS] [OPTIONS] GATEWAY [COMMAND…]"]
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         takes_value = [p for p in self.params if not (getattr(p, "is_flag", False) or getattr(p, "count", False))]
@@ -32,7 +32,6 @@ class _ReadsAsSsh(Command):
         return super().parse_args(ctx, ctx.obj.ours)
 
 
-@app.command(cls=_ReadsAsSsh, options_metavar="[SSH'S OPTIONS] [OPTIONS] GATEWAY [COMMAND…]")
 @with_flags(without=["file"], level=logging.INFO, short=False)
 def ssh(
     flags: Flags,
@@ -55,7 +54,7 @@ def ssh(
     """
     arguments: SshArguments = context.obj
     for warning in arguments.warnings:
-        log.warning("%s", warning)
+        output.log.warning("%s", warning)
     plan = _plan(arguments, flags)
     config = plan_chain(plan, plan.gateway)[-1].config
     plan = replace(plan, as_ssh=AsSsh(_command(arguments, config)))
@@ -78,7 +77,10 @@ def _plan(arguments: SshArguments, flags: Flags) -> Plan:
 
 
 def _command(arguments: SshArguments, config: HostConfig) -> str | None:
-    """As in ssh, its words are joined by spaces for the remote shell. Where ssh would open a shell, there is none."""
+    """Return the remote command, with its words joined by spaces as ssh joins them, or None if there is none.
+
+    Where ssh would open an interactive shell, a tunnel runs nothing.
+    """
     if config.session_type == "none":
         return None
     if arguments.command and config.remote_command:

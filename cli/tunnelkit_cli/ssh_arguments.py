@@ -69,7 +69,10 @@ class SshArguments:
 
 
 def read_arguments(words: Sequence[str], long_with_value: Collection[str] = ()) -> SshArguments:
-    """`long_with_value` are those of our own options that take the next word. The program's name may lead."""
+    """Return what the words ask for. They may begin with `ssh` or `autossh`, as when a whole line is pasted.
+
+    `long_with_value` lists those of tunnelkit's own options that take the next word as their value.
+    """
     if words and words[0] in ("ssh", "autossh"):
         pasted = _Reader(words[1:], long_with_value).read()
         if pasted.gateway:  # Otherwise it is the name of a host.
@@ -86,7 +89,7 @@ class _Reader:
         self._found = SshArguments()
 
     def read(self) -> SshArguments:
-        """Options may stand before and after the gateway. The next word that is none begins the command."""
+        """Read the words. Options may stand before and after the gateway, and any other word starts the command."""
         has_ended = self._read_options()
         if self._words:
             self._read_gateway(self._words.pop(0))
@@ -96,7 +99,7 @@ class _Reader:
         return self._found
 
     def _read_options(self) -> bool:
-        """Returns whether `--` has ended them for good."""
+        """Read options up to the next other word, and return whether `--` has ended them for good."""
         while self._words and self._words[0].startswith("-") and self._words[0] != "-":
             word = self._words.pop(0)
             if word == "--":
@@ -169,7 +172,7 @@ class _Reader:
 
 
 def _quoted(letter: str, value: str) -> str:
-    """The value as one word of ssh_config."""
+    """Return the value of a flag as one word of ssh_config."""
     if not value.isprintable() or is_key_text(value):
         raise SettingsError(f"Bad value {shown(value)} for -{letter}. Key text belongs in TUNNELKIT_KEY.")
     if re.fullmatch(r"""[^\s"'\\#=]+""", value):

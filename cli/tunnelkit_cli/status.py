@@ -1,6 +1,5 @@
 """`tunnelkit status`."""
 
-import logging
 import time
 from typing import Annotated
 
@@ -12,17 +11,11 @@ from tunnelkit.model.status import ForwardStatus, Status
 from tunnelkit.named import registry
 from tunnelkit.named.identity import identify, project_in_force
 from tunnelkit.named.state import is_running, of_project
-from tunnelkit.runtime import loops
 from tunnelkit_cli import completion, output
 from tunnelkit_cli.arguments import File
-from tunnelkit_cli.help import App
-
-log = logging.getLogger("tunnelkit.cli")
-app = App()
 
 
-@app.command()
-def status(
+async def status(
     name: Annotated[
         str | None,
         typer.Argument(metavar="NAME", autocompletion=completion.names, help="Default: this project's tunnels."),
@@ -31,32 +24,34 @@ def status(
     as_json: output.Json = False,
 ) -> None:
     """Show a tunnel's state, forwards and counters."""
-    tunnels = _of_project(file) if name is None else [_named(name, file)]
+    tunnels = await _of_project(file) if name is None else [await _named(name, file)]
     if as_json:
         output.print_json([each.to_json() for each in tunnels] if name is None else tunnels[0].to_json())
     else:
         print("\n\n".join(map(_description, tunnels)))
 
 
-def _named(name: str, file: str | None) -> Status:
+async def _named(name: str, file: str | None) -> Status:
     identity = identify(name, file)
     if not is_running(identity) and (earlier := registry.earlier_namesake(identity)):
-        log.warning("An earlier release started this %s, so it is not known to be this project's.", identity.name)
+        output.log.warning(
+            "An earlier release started this %s, so it is not known to be this project's.", identity.name
+        )
         identity = earlier
     registry.check_known(identity, file)
-    return loops.run(registry.status(identity))
+    return await registry.status(identity)
 
 
-def _of_project(file: str | None) -> list[Status]:
+async def _of_project(file: str | None) -> list[Status]:
     """Return the project's running tunnels or, where there is no file, all that are running."""
     project = project_in_force(file)
-    tunnels = loops.run(registry.statuses(of_project(project) if project else None))
+    tunnels = await registry.statuses(of_project(project) if project else None)
     missing = [name for name in entry_names(file) if all(each.name != name for each in tunnels)]
     if not tunnels:
         registry.check_none_earlier(missing)
         raise TunnelError(f"No tunnel of {project} is running." if project else "No tunnel is running.")
     if missing:
-        log.warning("Not running: %s.", ", ".join(missing))
+        output.log.warning("Not running: %s.", ", ".join(missing))
     return tunnels
 
 

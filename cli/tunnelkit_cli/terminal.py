@@ -15,7 +15,7 @@ _POLL = 0.03
 
 
 def prompter() -> PromptHandler | None:
-    """An `on_prompt` for the terminal or SSH_ASKPASS, or None where nobody can be asked."""
+    """Return an `on_prompt` that asks at the terminal or through SSH_ASKPASS, or None if nobody can be asked."""
     has_terminal = os.isatty(0) or os.isatty(2)
     put = askpass.ask if askpass.is_wanted(has_terminal) else _ask
     if put is _ask and not has_terminal:
@@ -40,7 +40,7 @@ async def _ask(prompt: Prompt) -> str | None:
 
     with open(os.dup(0) if os.isatty(0) else "/dev/tty", "rb", buffering=0) as terminal:
         with contextlib.suppress(OSError):
-            if os.tcgetpgrp(terminal.fileno()) != os.getpgrp():  # a background job would be stopped by reading
+            if os.tcgetpgrp(terminal.fileno()) != os.getpgrp():  # Reading would stop a background job.
                 return None
         before = termios.tcgetattr(terminal)
         hidden = [*before[:3], before[3] & ~termios.ECHO, *before[4:]]
@@ -48,7 +48,7 @@ async def _ask(prompt: Prompt) -> str | None:
             termios.tcsetattr(terminal, termios.TCSANOW, before if prompt.echo else hidden)
             with contextlib.nullcontext(sys.stderr) if os.isatty(2) else open(os.ttyname(0), "w") as screen:
                 print(prompt.text, end="", file=screen, flush=True)
-                # Polled: a thread left reading after a question was given up would steal the next answer.
+                # This polls, as a thread that read on after a question was given up would steal the next answer.
                 while not select.select([terminal], [], [], 0)[0]:
                     await asyncio.sleep(_POLL)
                 line = os.read(terminal.fileno(), MAX_ANSWER)

@@ -12,7 +12,6 @@ from tunnelkit.named.detach import detach
 from tunnelkit.named.request import Request
 from tunnelkit.runtime import loops
 from tunnelkit_cli import output
-from tunnelkit_cli.help import App
 from tunnelkit_cli.inputs import parse_json, read_text
 
 IDLE_TIMEOUT = 3600.0
@@ -20,10 +19,7 @@ IDLE_TIMEOUT = 3600.0
 _OWN_KEYS = ("gateway", "target", "name", "file")
 _EXAMPLE = '{"gateway": "jumpbox", "target": "consul:8500"}'
 
-app = App()
 
-
-@app.command()
 def terraform() -> None:
     """Be the program of Terraform's `external` data source.
 

@@ -1,23 +1,15 @@
 """`tunnelkit trust`."""
 
-import logging
 from dataclasses import replace
 
-from tunnelkit.errors import TunnelError
-from tunnelkit.runtime import loops
 from tunnelkit.ssh.chain import Hop, plan_chains
 from tunnelkit_cli import output
-from tunnelkit_cli.help import App
 from tunnelkit_cli.options import LISTENER_SETTINGS, Flags, Gateway, with_flags
 from tunnelkit_cli.terminal import prompter
 
-log = logging.getLogger("tunnelkit.cli")
-app = App()
 
-
-@app.command()
 @with_flags(without=LISTENER_SETTINGS)
-def trust(flags: Flags, gateway: Gateway, as_json: output.Json = False) -> int:
+async def trust(flags: Flags, gateway: Gateway, as_json: output.Json = False) -> int:
     """Record a gateway's host key, without logging in to it.
 
     With --host-key, only that key is recorded. Without it, a terminal asks first, and a script records the key
@@ -28,18 +20,14 @@ def trust(flags: Flags, gateway: Gateway, as_json: output.Json = False) -> int:
       tunnelkit trust jumpbox
       tunnelkit trust jumpbox --host-key SHA256:…
     """
-    plan = flags.plan(gateway)
-    code = 0
-    for chain in plan_chains(plan):
-        try:
-            _trust(chain, as_json)
-        except TunnelError as error:
-            output.report(error)
-            code = code or error.exit_code
-    return code
+    failures = output.Failures()
+    for chain in plan_chains(flags.request(gateway).plan()):
+        with failures.reported():
+            await _trust(chain, as_json)
+    return failures.code
 
 
-def _trust(chain: list[Hop], as_json: bool) -> None:
+async def _trust(chain: list[Hop], as_json: bool) -> None:
     from tunnelkit.ssh.dial import DialContext
     from tunnelkit.ssh.gateway import Gateway as SshGateway
     from tunnelkit.ssh.trust.judge import Basis
@@ -51,7 +39,7 @@ def _trust(chain: list[Hop], as_json: bool) -> None:
         policy = "ask" if on_prompt and not hop.config.batch_mode else "accept-new"
     unverified = policy == "accept-new" and not hop.pins
     hop = replace(hop, settings=hop.settings.model_copy(update={"host_key_policy": policy}))
-    check = loops.run(SshGateway([*jumps, hop], DialContext(on_prompt)).record_key())
+    check = await SshGateway([*jumps, hop], DialContext(on_prompt)).record_key()
     assert check.shown is not None and check.verdict is not None
     found = check.lookup
     kind = check.shown.key.get_algorithm()
@@ -64,4 +52,6 @@ def _trust(chain: list[Hop], as_json: bool) -> None:
     else:
         print(f"{found.name} {kind} {fingerprint}: {'' if recorded else 'already '}{check.verdict}")
     if recorded and unverified:
-        log.warning("Nobody has compared that fingerprint with the host's own. Next time, give it with --host-key.")
+        output.log.warning(
+            "Nobody has compared that fingerprint with the host's own. Next time, give it with --host-key."
+        )

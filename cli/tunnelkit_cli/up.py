@@ -11,27 +11,21 @@ from tunnelkit.config.file import read_file
 from tunnelkit.config.plan import Plan
 from tunnelkit.config.project import DEFAULT_FILE, find_file, real_path
 from tunnelkit.config.sidecar import sidecar_plan
-from tunnelkit.errors import SettingsError, TunnelError
+from tunnelkit.errors import SettingsError
 from tunnelkit.model.addresses import Endpoint
 from tunnelkit.model.status import Status
 from tunnelkit.named import logs
-from tunnelkit.named.holders import with_holder
 from tunnelkit.named.records import note_failure
 from tunnelkit.named.request import Request
 from tunnelkit.named.state import Identity
 from tunnelkit.runtime import loops
 from tunnelkit.runtime.signals import leave_pid_1_to_an_init
 from tunnelkit_cli import completion, output
-from tunnelkit_cli.help import App
 from tunnelkit_cli.open import detach_one
 from tunnelkit_cli.options import Detach, Flags, Health, flag_of, with_flags
 from tunnelkit_cli.terminal import prompter
 
-log = logging.getLogger("tunnelkit.cli")
-app = App()
 
-
-@app.command()
 @with_flags(level=logging.INFO)
 def up(
     flags: Flags,
@@ -67,9 +61,11 @@ def up(
     def on_ready(status: Status) -> None:
         output.print_ready(status, as_json or _logs_json(), f"{status.name}." if several else "")
         if status.name is None and _is_kept_to_loopback(plans[0]):
-            log.info("Ready, on loopback only. For other containers, set TUNNELKIT_BIND=0.0.0.0 and TUNNELKIT_ALLOW.")
+            output.log.info(
+                "Ready, on loopback only. For other containers, set TUNNELKIT_BIND=0.0.0.0 and TUNNELKIT_ALLOW."
+            )
         else:
-            log.info("Ready.")
+            output.log.info("Ready.")
 
     from tunnelkit.named.foreground import serve
 
@@ -82,7 +78,7 @@ def requests_of(flags: Flags, names: list[str], health: Endpoint | None) -> list
         plan = sidecar_plan(flags.settings, flag_of, health)
         return [Request(plan.gateways, prepared=plan)]
     if not names and not flags.file and variable("gateway") and variable("targets"):
-        log.warning("Using %s. TUNNELKIT_GATEWAY and TUNNELKIT_TARGETS count only with no file.", DEFAULT_FILE)
+        output.log.warning("Using %s. TUNNELKIT_GATEWAY and TUNNELKIT_TARGETS count only with no file.", DEFAULT_FILE)
     entries = read_file(flags.file)
     wanted = [name.removeprefix("@") for name in names] or [name for name, each in entries.items() if each.autostart]
     if not wanted:
@@ -112,12 +108,9 @@ def _is_kept_to_loopback(plan: Plan) -> bool:
 
 
 async def _detach_all(requests: list[Request], as_json: bool) -> int:
-    code = 0
+    failures = output.Failures()
     for request in requests:
         logs.current_tunnel.set(request.reference)
-        try:
+        with failures.reported():
             await detach_one(request, as_json, f"{request.reference}." if len(requests) > 1 else "")
-        except TunnelError as error:
-            output.report(await with_holder(error))
-            code = code or error.exit_code
-    return code
+    return failures.code

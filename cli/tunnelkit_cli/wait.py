@@ -1,7 +1,6 @@
 """`tunnelkit wait`. A container's health check runs it again and again, so it loads nothing to do with SSH."""
 
 import http.client
-import logging
 import threading
 import time
 from typing import Annotated
@@ -13,12 +12,8 @@ from tunnelkit.config import values
 from tunnelkit.config.environment import health_address
 from tunnelkit.errors import SettingsError, TunnelError
 from tunnelkit.model.secrets import printable, shown
-from tunnelkit_cli import completion
+from tunnelkit_cli import completion, output
 from tunnelkit_cli.arguments import File
-from tunnelkit_cli.help import App
-
-log = logging.getLogger("tunnelkit.cli")
-app = App()
 
 _POLL = 0.1
 _LEAST_PATIENCE = 2.0
@@ -27,7 +22,6 @@ _MOST_PATIENCE = 5.0
 _MAX_REASON = 2000
 
 
-@app.command()
 def wait(
     what: Annotated[
         str | None,
@@ -74,7 +68,7 @@ def wait(
             tunnels = tunnels or Awaited(what, file)
             own_reason = tunnels.why_not_ready()
             if failure := tunnels.failure():
-                log.error("The tunnel %s has failed. %s", failure.name, failure.reason)
+                output.log.error("The tunnel %s has failed. %s", failure.name, failure.reason)
                 return failure.exit_code
             reason = reason or own_reason
         if reason is None:

@@ -31,7 +31,10 @@ async def status_of(name):
 
 
 async def close_tunnel(name):
-    await registry.close(identify(name, None))
+    losses = []
+    assert await registry.close(identify(name, None), losses.append)
+    if losses:
+        raise losses[0]
 
 
 @pytest.fixture(autouse=True)

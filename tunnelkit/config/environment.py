@@ -1,4 +1,4 @@
-"""TUNNELKIT_* variables. An empty variable counts as unset."""
+"""Reading the TUNNELKIT_* variables. An empty variable counts as unset."""
 
 import os
 import re
@@ -20,14 +20,14 @@ _INJECTED = re.compile(r"TUNNELKIT_(\w+_)?(SERVICE_(HOST|PORT\w*)|PORT_\d+_(TCP|
 
 
 def variable(name: str) -> str | None:
-    """The value of TUNNELKIT_<NAME>, unless it is empty or is not meant for us."""
+    """Return the value of TUNNELKIT_<NAME>, unless it is empty or a container platform has injected it."""
     full_name = PREFIX + name.upper()
     value = os.environ.get(full_name, "")
     return value if value.strip() and not _is_injected(full_name, value) else None
 
 
 def secret_variable(name: str) -> tuple[str | None, str]:
-    """A secret from TUNNELKIT_<NAME>, or from the file that TUNNELKIT_<NAME>_FILE names, and which it was."""
+    """Return the secret in TUNNELKIT_<NAME>, or in the file that TUNNELKIT_<NAME>_FILE names, and that variable."""
     full_name = PREFIX + name.upper()
     value = variable(name)
     path = variable(f"{name}_file")
@@ -41,7 +41,7 @@ def secret_variable(name: str) -> tuple[str | None, str]:
 
 
 def health_address(given: str | None = None) -> Endpoint | None:
-    """Where to serve health: as `given`, or else as TUNNELKIT_HEALTH says. `:9090` is every interface."""
+    """Return where to serve health: as `given`, or else as TUNNELKIT_HEALTH says. `:9090` is every interface."""
     text = given or variable("health")
     if not text:
         return None
@@ -49,7 +49,7 @@ def health_address(given: str | None = None) -> Endpoint | None:
 
 
 def misspelt_variables(settings: Iterable[str]) -> list[str]:
-    """A warning for each TUNNELKIT_* variable that nothing reads."""
+    """Return a warning for each TUNNELKIT_* variable that nothing reads."""
     known = SECRET_VARIABLES | {PREFIX + name.upper() for name in (*settings, *_OTHER_VARIABLES)}
     return [
         f"{printable(name)} is not a setting, and is ignored.{suggestion(name, known)}"

@@ -42,12 +42,12 @@ def check_owners(path: str, owners: Iterable[int]) -> None:
 
 
 def real_path(path: str | None) -> str:
-    """What tells one project's file from another's, however it was named."""
+    """Return the real path of the file in force, which is what identifies its project."""
     return os.path.realpath(local_path(find_file(path) or DEFAULT_FILE))
 
 
 def _folders_up_to_root() -> list[Path]:
-    """Outside a repository there are none: nothing says where the project ends."""
+    """Return the folders from here up to the repository's root. Outside a repository none is searched."""
     try:
         here = Path.cwd()
     except OSError:

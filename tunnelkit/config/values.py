@@ -28,6 +28,7 @@ _PUBLIC_KEY = re.compile(r"(?:^|\s)(?:ssh|ecdsa|sk)-[\w@.-]+\s+(AAAA[A-Za-z0-9+/
 
 
 def text(value: object) -> str:
+    """Return any text, from a string, a path or bytes."""
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
     if isinstance(value, bytes):
@@ -40,6 +41,7 @@ def text(value: object) -> str:
 
 
 def word(value: object) -> str:
+    """Return one line of text, stripped. Key text is refused, because values of this kind are shown."""
     result = text(value).strip()
     if not result or not result.isprintable() or is_key_text(result):
         raise ValueError("expected one line of text that is not empty")
@@ -47,12 +49,13 @@ def word(value: object) -> str:
 
 
 def config_file(value: object) -> str:
+    """Return the path of an ssh_config file, or `none`."""
     path = word(value)
     return "none" if path.lower() == "none" else path
 
 
 def url(value: object) -> str:
-    """An address that may be shown. It is taken apart where it is used."""
+    """Return an address with no login or query in it, so that it may be shown. Its user takes it apart."""
     spelling = word(value)
     if re.search(r"[@?#\s]", spelling):
         raise ValueError("expected host:port or a URL, with no login or query")
@@ -60,6 +63,7 @@ def url(value: object) -> str:
 
 
 def boolean(value: object) -> bool:
+    """Return a switch, from true, yes, on, 1 or their opposites."""
     spelling = str(value).strip().lower()
     if spelling not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
         raise ValueError("expected true or false")
@@ -67,6 +71,8 @@ def boolean(value: object) -> bool:
 
 
 def integer(lowest: int, highest: int) -> Callable[[object], int]:
+    """Return a parser of whole numbers from `lowest` to `highest`."""
+
     def parse(value: object) -> int:
         digits = str(value).strip()
         if not (re.fullmatch(r"[0-9]{1,12}", digits) and lowest <= int(digits) <= highest):
@@ -77,6 +83,7 @@ def integer(lowest: int, highest: int) -> Callable[[object], int]:
 
 
 def retries(value: object) -> int | str:
+    """Return a count, or `forever`."""
     if str(value).strip().lower() == "forever":
         return "forever"
     try:
@@ -86,7 +93,7 @@ def retries(value: object) -> int | str:
 
 
 def duration(value: object) -> float:
-    """Seconds, from a number, a timedelta, or text such as 10, 500ms, 2m or 1h30m."""
+    """Return seconds, from a number, a timedelta, or text such as 10, 500ms, 2m or 1h30m."""
     spelling = str(value.total_seconds() if isinstance(value, timedelta) else value).strip().lower()
     if re.fullmatch(f"(?:{_DURATION} ?){{1,5}}", spelling):
         seconds = sum(float(number) * _SECONDS[unit] for number, unit in re.findall(_DURATION, spelling))
@@ -101,6 +108,7 @@ def duration(value: object) -> float:
 
 
 def timeout(value: object) -> float:
+    """Return a `duration` that is above zero."""
     seconds = duration(value)
     if not seconds:
         raise ValueError("expected a duration above zero, such as 10, 10s or 2m")
@@ -108,7 +116,7 @@ def timeout(value: object) -> float:
 
 
 def size(value: object) -> int:
-    """Bytes, from a number or text such as 512K or 64MiB. Units are powers of 1024."""
+    """Return bytes, from a number or text such as 512K or 64MiB. Units are powers of 1024."""
     match = re.fullmatch(r"([0-9]{1,12}) ?(?:([kmg])i?)?b?", str(value).strip().lower())
     if not match:
         raise ValueError("expected a size such as 64MiB")
@@ -116,6 +124,8 @@ def size(value: object) -> int:
 
 
 def choice(*options: str) -> Callable[[object], str]:
+    """Return a parser that takes one of these `options`, in any case and with `_` for `-`."""
+
     def parse(value: object) -> str:
         spelling = str(value).strip().lower().replace("_", "-")
         if spelling not in options:
@@ -128,7 +138,7 @@ def choice(*options: str) -> Callable[[object], str]:
 def several(
     parse: Callable[[object], str], separators: str = r"[,\s]+", whole: Callable[[str], bool] = lambda _: False
 ) -> Callable[[object], tuple[str, ...]]:
-    """A list of values. One string is split at `separators`, unless `whole` says that it is one value."""
+    """Return a parser of lists. It splits one string at `separators`, unless `whole` says that it is one value."""
 
     def parse_list(value: object) -> tuple[str, ...]:
         if isinstance(value, str) and value.strip() and not whole(value):
@@ -142,6 +152,7 @@ def several(
 
 
 def key(value: object) -> str:
+    """Return a private key's text as it is, or its path stripped."""
     result = text(value)
     if not result.strip():
         raise ValueError("expected a path or key text, but the value is empty")
@@ -149,22 +160,22 @@ def key(value: object) -> str:
 
 
 def is_inline_key(value: str) -> bool:
-    """Whether a `key` is the key itself (or, by mistake, its public half) and not a path."""
+    """Return whether a `key` is the key itself (or, by mistake, its public half) and not a path."""
     return is_key_text(value) or bool(_PUBLIC_KEY.search(value))
 
 
 def is_known_hosts_text(value: str) -> bool:
-    """Whether a `known_hosts` value is lines and not a path. Nothing at all is no lines: it trusts nobody."""
+    """Return whether a `known_hosts` value is lines and not a path. An empty one counts as lines, and trusts nobody."""
     return not value.strip() or " AAAA" in value.replace("\t", " ") or value.startswith("#") or is_key_text(value)
 
 
 def fingerprint(blob: bytes) -> str:
-    """The SHA256 fingerprint of a public key in wire format, as ssh prints it."""
+    """Return the SHA256 fingerprint of a public key in wire format, as ssh prints it."""
     return "SHA256:" + base64.b64encode(hashlib.sha256(blob).digest()).decode().rstrip("=")
 
 
 def key_id(value: object) -> str:
-    """A fingerprint, from a fingerprint or a public key."""
+    """Return a fingerprint, from a fingerprint or a public key."""
     spelling = text(value).strip().strip("\"'")
     if re.fullmatch(r"SHA256:[A-Za-z0-9+/]{43}=?", spelling):
         return spelling.rstrip("=")
@@ -175,7 +186,7 @@ def key_id(value: object) -> str:
 
 
 def pin(value: object) -> str:
-    """`[HOST=]SHA256:…`, from that or from `[HOST=]PUBLIC KEY`."""
+    """Return `[HOST=]SHA256:…`, from that or from `[HOST=]PUBLIC KEY`."""
     match = re.fullmatch(r"\s*(?!SHA256:)([^\s=]+)=(.+)", text(value), re.DOTALL)
     if not match:
         return key_id(value)
@@ -184,12 +195,13 @@ def pin(value: object) -> str:
 
 
 def agent_key(value: object) -> str:
-    """A fingerprint, or the path of a public key."""
+    """Return a fingerprint, or the path of a public key."""
     spelling = word(value)
     return key_id(spelling) if spelling.startswith("SHA256:") or _PUBLIC_KEY.search(spelling) else spelling
 
 
 def network(value: object) -> str:
+    """Return a network in its normal spelling. An address counts as a network of one."""
     try:
         return str(ipaddress.ip_network(word(value), strict=False))
     except ValueError:
@@ -197,7 +209,7 @@ def network(value: object) -> str:
 
 
 def proxy_password(value: object) -> str:
-    """A password that SOCKS5 can carry. An empty one is refused, because it would leave the proxy open."""
+    """Return a password that SOCKS5 can carry. An empty one is refused, because it would leave the proxy open."""
     password = text(value)
     if not 0 < len(password.encode(errors="replace")) <= 255:
         raise ValueError("expected from 1 to 255 bytes")
@@ -218,6 +230,7 @@ def dns_server(value: object) -> str:
 
 
 def bind_address(value: object) -> str:
+    """Return an address to listen on, without a port. `*` means 0.0.0.0."""
     host = word(value).removeprefix("[").removesuffix("]")
     if host != "*" and (host.isdigit() or not is_host(host)):
         raise ValueError("expected an address without a port, such as 127.0.0.1 or 0.0.0.0")
@@ -225,6 +238,7 @@ def bind_address(value: object) -> str:
 
 
 def jump(value: object) -> str:
+    """Return jump hosts joined by commas, or `none`."""
     hops = several(word)(value)
     for hop in hops:
         parse_gateway(hop, "jump host")
@@ -232,5 +246,5 @@ def jump(value: object) -> str:
 
 
 def address(value: object) -> str:
-    """The text of a forward; a bare port may be a number."""
+    """Return the text of a forward. A bare port may be given as a number."""
     return word(str(value) if type(value) is int else value)

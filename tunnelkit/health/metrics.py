@@ -14,10 +14,11 @@ from tunnelkit.model.status import Cause, State, Status
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 CAUSES = get_args(Cause)
-"""Reported from 0 on: to Prometheus, a series that first appears at 1 has not increased."""
+"""Every cause is reported even at 0, because to Prometheus a series that first appears at 1 has not increased."""
 
 
 def render(tunnels: Sequence[Status]) -> bytes:
+    """Return the `/metrics` page for these tunnels."""
     return generate_latest(_Snapshot(tunnels))
 
 

@@ -6,13 +6,13 @@ import sys
 
 
 def local_user() -> str | None:
-    """The login name: from the passwd entry, else USER or LOGNAME."""
+    """Return the login name, from the passwd entry or else from USER or LOGNAME."""
     name, _ = _passwd()
     return name or os.environ.get("USER") or os.environ.get("LOGNAME") or _on_windows("USERNAME")
 
 
 def home() -> str | None:
-    """The home directory: HOME, else from the passwd entry."""
+    """Return the home directory, from HOME or else from the passwd entry."""
     return os.environ.get("HOME") or _passwd()[1] or _on_windows("USERPROFILE")
 
 

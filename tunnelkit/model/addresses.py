@@ -31,7 +31,7 @@ _ALIAS = re.compile(r"""(?!-)[^\s'`"$\\;&<>|(){}@\[\]]+""")
 """What ssh takes as a host on its command line."""
 _SERVICE = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,255}")
 _SEPARATING_COMMA = re.compile(r",(?![^\[]*\])")
-"""One that is not in brackets."""
+"""A comma separates two gateways unless it is in brackets."""
 _FIELD = re.compile(r"(\[[^\]]*\]|[^:]*)(:|\Z)")
 
 
@@ -48,7 +48,7 @@ class Endpoint:
 
     @property
     def diallable(self) -> "Endpoint":
-        """Where to connect to reach a TCP listener at this address."""
+        """The address to connect to, to reach a TCP listener that is bound to this one."""
         loopback = {"": "127.0.0.1", EVERY_ADDRESS: "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}
         return replace(self, host=loopback.get(self.host, self.host))
 
@@ -228,6 +228,7 @@ def host_and_port(text: str, default_port: int = 0) -> Endpoint | None:
 
 
 def is_ip_address(host: str) -> bool:
+    """Return whether the text is an IPv4 or IPv6 address, without brackets."""
     try:
         ipaddress.ip_address(host)
     except ValueError:
@@ -236,6 +237,7 @@ def is_ip_address(host: str) -> bool:
 
 
 def is_host(host: str) -> bool:
+    """Return whether the text is an IP address, or a name that can be looked up."""
     if not all(0 < len(label) < 64 for label in host.removesuffix(".").split(".")):
         return False  # getaddrinfo would raise UnicodeError, where callers expect OSError
     _, percent, zone = host.partition("%")  # ipaddress lets a zone be any text at all
@@ -243,7 +245,7 @@ def is_host(host: str) -> bool:
 
 
 def local_path(path: str, base: str = "") -> str:
-    """An absolute path for one that was typed in the folder `base` (by default, the current one)."""
+    """Return the absolute form of a path that was typed in the folder `base`, by default the current one."""
     try:
         return os.path.abspath(os.path.join(base, expand_home(path)))
     except OSError:
@@ -333,7 +335,7 @@ def _host(part: str) -> str:
 
 
 def _alias(part: str) -> str:
-    """Brackets let a name hold a colon or a comma."""
+    """Return a gateway's host. In brackets, it may hold a colon or a comma."""
     name = part[1:-1] if part.startswith("[") and part.endswith("]") else part
     if not name:
         raise _Malformed("the host is missing")
@@ -349,7 +351,7 @@ def _port(part: str, lowest: int = 1) -> int:
 
 
 def _socket(part: str, base: str | None) -> Endpoint:
-    """A socket on this machine, or on the gateway if `base` is None."""
+    """Return a socket on this machine, relative to `base`, or one on the gateway if `base` is None."""
     if base is not None:
         return Endpoint(path=local_path(part, base))
     if not part.startswith("/"):

@@ -19,14 +19,17 @@ PromptKind = Literal["host_key", "passphrase", "password", "challenge"]
 
 @dataclass(frozen=True)
 class Event:
-    """Something happened. A change of state has the new state as its `kind`; more kinds may be added."""
+    """Something that happened to a tunnel, as `on_event` gets it.
+
+    A change of state has the new state as its `kind`. More kinds may be added.
+    """
 
     kind: EventKind
     message: str
     forward: str | None = None
     """The name of the forward that it concerns, if any."""
     time: float = field(default_factory=clock.time)
-    """Seconds since the epoch."""
+    """When it happened, in seconds since the epoch."""
     gateway: str | None = None
     """For `up` and `failover`, the gateway of the new link."""
 
@@ -53,10 +56,11 @@ class Notice(NamedTuple):
     was_prompted: bool = False
     """Whether the person has already seen it, as part of a question."""
     is_ours: bool = False
-    """Whether tunnelkit itself says it. That is no event."""
+    """Whether the text is tunnelkit's own. Such a notice is logged, but `on_event` does not get it."""
 
 
 def log_notice(notice: Notice) -> None:
+    """Log each line of a notice, unless the person has already seen it in a question."""
     for line in () if notice.was_prompted else notice.text.splitlines():
         logging.getLogger(NOTICE_LOGGER).info("%s%s", notice.speaker, line)
 
@@ -73,7 +77,10 @@ class Audience(NamedTuple):
 
 
 async def ask(handler: PromptHandler | None, prompt: Prompt) -> str | None:
-    """Put a question to `on_prompt`. A plain function may block, so it gets a thread."""
+    """Put a question to an `on_prompt` handler, and return its answer, or None if it gives none or fails.
+
+    A plain function may block, so it runs in a thread.
+    """
     if handler is None:
         return None
     try:

@@ -8,7 +8,7 @@ from tunnelkit.model.secrets import shown
 
 TUNNEL_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,47}")
 NOTICE_LOGGER = "tunnelkit.notice"
-"""It logs at INFO, and the command shows it at every level but --quiet."""
+"""The logger of what a server tells the person who logs in. The command shows its INFO lines unless it is --quiet."""
 
 _MAX_COMPARED = 100
 _LEAST_LIKENESS = 0.5
@@ -24,11 +24,11 @@ _ELSEWHERE_CALLED = {
     "host_key_policy": "strict_host_key_checking missing_host_key_policy",
     "forward_agent": "agent_forwarding",
 }
-"""What ssh, sshtunnel, paramiko and asyncssh call our settings. By spelling alone, these lead to the wrong ones."""
+"""What ssh, sshtunnel, paramiko and asyncssh call our settings. Likeness of spelling would suggest the wrong ones."""
 
 
 def check_tunnel_name(name: str) -> str:
-    """Tunnel names become file names, so they are kept plain."""
+    """Return the name, or raise SettingsError unless it is plain enough to become a file name."""
     if not TUNNEL_NAME.fullmatch(name):
         raise SettingsError(
             f"Bad tunnel name {shown(name)}: start with a letter or digit, "
@@ -38,7 +38,7 @@ def check_tunnel_name(name: str) -> str:
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:
-    """A sentence that names the nearest of `known`, or nothing."""
+    """Return a sentence that names the nearest of `known`, with a space before it, or "" if none is near."""
     import difflib
 
     names = list(known)

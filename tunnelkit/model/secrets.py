@@ -23,12 +23,12 @@ _MAX_SHOWN = 200
 
 
 def public_environ() -> dict[str, str]:
-    """The environment for a child process: ours, less the secret settings."""
+    """Return the environment for a child process: ours, without the secret settings."""
     return {name: value for name, value in os.environ.items() if name not in SECRET_VARIABLES}
 
 
 def is_key_text(value: str) -> bool:
-    """Whether a value that could be a path is better taken for key material, however mangled."""
+    """Return whether a value that could be a path is better taken for key material, however mangled."""
     if _KEY_MARK.search(value) or "\n" in value.strip() or len(value) > 1024:
         return True
     folder = os.path.dirname(value)
@@ -36,7 +36,7 @@ def is_key_text(value: str) -> bool:
 
 
 def _is_random_base64(value: str) -> bool:
-    """Whether text is a piece of a key. A long path or command may use the same characters, but it is made of words."""
+    """Return whether text looks like a piece of a key. A long path has the same characters, but is made of words."""
     if not re.fullmatch(r"(?:[A-Za-z0-9+/=\s]|\\n){64,}", value):
         return False
     if len(re.findall(r"[/ ]", value)) < _LEAST_SEPARATORS:
@@ -60,15 +60,15 @@ def shown(value: object) -> str:
 
 
 def masked_user(user: str) -> str:
-    """Some gateways take `name:target` as the user. But what follows the colon may also be a password."""
+    """Hide what follows a colon in a user name. Some gateways take `name:target`, but it may also be a password."""
     return re.sub(r":.+", ":***", user)
 
 
 def masked_address(text: str) -> str:
-    """`user:password@host`, less what may be a password."""
+    """Return `user:password@host` with what may be a password hidden."""
     return re.sub(r"(:(?!//)|%3[Aa]).+(?=@)", r"\1***", text)
 
 
 def printable(text: str, limit: int = 500) -> str:
-    """Text from another machine, made safe for one line of a log or a terminal."""
+    """Return text from another machine, made safe for one line of a log or a terminal."""
     return "".join(char if char.isprintable() else " " for char in text[:limit]).strip()

@@ -34,63 +34,69 @@ MAX_OUTPUT = 64 * 1024 * 1024
 
 @dataclass(frozen=True)
 class ForwardStatus:
-    """One forward, at one moment."""
+    """A snapshot of one forward, with its counters since it was added."""
 
     name: str
     target: str | None
-    """None for SOCKS, whose clients choose."""
+    """Where the forward leads, or None for a proxy, whose clients choose."""
     host: str | None
     port: int | None
-    """Like `host`, None if the listener is a unix socket."""
+    """`host` and `port` are None if the listener is a unix socket."""
     address: str
     kind: ForwardKind
     connections: int
-    """Open now, held ones included."""
+    """How many clients are connected now, including those that are waiting for a link."""
     connections_total: int
     bytes_sent: int
-    """Towards the gateway."""
+    """How many bytes have gone towards the gateway."""
     bytes_received: int
     errors: Mapping[str, int]
-    """Connections that failed, by cause."""
+    """How many connections have failed, by `Cause`."""
     instances: list[str] | None = None
-    """For a `consul://` target, the `host:port` of each healthy one."""
+    """For a `consul://` target, the `host:port` of each healthy instance."""
     listen: str = ""
     """Where the forward listens. Unlike `address`, which can be dialled, it shows a wildcard such as `0.0.0.0:8080`."""
 
 
 @dataclass(frozen=True)
 class LinkStatus:
-    """One live link, at one moment."""
+    """A snapshot of one SSH connection that a tunnel has to its gateway."""
 
     gateway: str
     state: LinkState
     round_trip_ms: float
-    """The shortest seen."""
+    """The shortest round trip that has been measured on the link."""
     connections: int
 
 
 def listener_of(status: ForwardStatus) -> Endpoint:
+    """Return the address at which a forward can be dialled."""
     return Endpoint(path=status.address) if status.host is None else Endpoint(status.host, status.port or 0)
 
 
 def url_of(kind: ForwardKind, listener: Endpoint) -> str:
+    """Return the URL of a forward of this `kind`: `socks5h` for a proxy, and `http` for any other."""
     return f"{'socks5h' if kind == 'socks' else 'http'}://{listener}"
 
 
 @dataclass(frozen=True)
 class Status:
-    """A tunnel, at one moment."""
+    """A snapshot of a tunnel. It does not change, so ask the tunnel for a new one."""
 
     name: str | None
     gateway: str
-    """As it was typed. Several are joined by commas."""
+    """The gateway as it was typed. Several are joined by commas."""
     pid: int
     state: State
     forwards: list[ForwardStatus]
     ready: bool
-    """It is idle; or a link is up, every forward is in place and, with `check`, every target has answered."""
+    """Whether a client that came now would be served.
+
+    That is so while an on-demand tunnel is idle, and when a link is up, every forward is in place and, with `check`,
+    every target has answered.
+    """
     reason: str | None
-    """Why it is not ready."""
+    """Why the tunnel is not ready, or None if it is."""
     reconnects: int
     connections: int
     """This and the other counters cover every forward, stream and remote command since the tunnel opened."""
@@ -104,12 +110,12 @@ class Status:
     resumed: int = 0
     """How often an open connection has outlived a link."""
     down_since: float | None = None
-    """While it is reconnecting, when the outage began, in seconds since the epoch."""
+    """While the tunnel is reconnecting, when the outage began, in seconds since the epoch."""
     file: str | None = None
     """The real path of the tunnelkit.toml whose project the tunnel belongs to."""
 
     def to_json(self) -> dict[str, Any]:
-        """The same as plain dicts and lists."""
+        """Return the status as plain dicts and lists, as `tunnelkit status --json` prints it."""
         return asdict(self)
 
 
@@ -130,6 +136,6 @@ class RemoteResult:
     """How a command on the gateway ended."""
 
     exit_status: int
-    """128 + N if signal N killed it, and 255 if the server did not say."""
+    """The command's status: 128 + N if signal N killed it, and 255 if the server did not say."""
     stdout: bytes
     stderr: bytes

@@ -69,7 +69,7 @@ async def borrow_or_plan(
 ) -> TunnelHandle | tuple[Plan, Claim | None]:
     """The first half of `acquire`: return the running tunnel, which `held` closes, or the plan for a login.
 
-    With the plan comes the claim on its name, which the caller closes, if the login is to take the remembered ports.
+    With the plan comes the claim on its name, which `held` closes too, if the login is to take the remembered ports.
     """
     request, identity = request.locate()
     if identity is None:
@@ -93,11 +93,8 @@ async def borrow_or_plan(
         return request.plan(), None
     if isinstance(found, TunnelHandle):
         return found
-    with contextlib.ExitStack() as undo:
-        undo.enter_context(found)
-        plan = request.plan()
-        undo.pop_all()
-    return plan, found
+    claim = held.enter_context(found)
+    return request.plan(), claim
 
 
 async def borrow_or_claim(
@@ -143,7 +140,9 @@ async def _borrow_matching(
         tunnel = await undo.enter_async_context(borrowed(identity))
         status = await tunnel.status()
         match, tunnel.asked, own = await request.compare(tunnel.plan, status, uses_ports=need is not Need.LINK)
-        if not match.obstacles and (need is not Need.PORTS or await tunnel.wait_ready()):
+        # Addresses hold through an outage, but a tunnel that is still connecting may not have chosen them yet.
+        must_wait = need is Need.PORTS or (need is Need.RUNNING and status.state == "connecting")
+        if not match.obstacles and (not must_wait or await tunnel.wait_ready()):
             if match.tuning and set(match.tuning) <= set(request.flags):
                 log.info("The running tunnel %s keeps its own %s.", identity.name, ", ".join(match.tuning))
             held.push_async_exit(undo.pop_all())

@@ -20,16 +20,17 @@ from tunnelkit.model.status import ForwardStatus, Reloaded, Status
 from tunnelkit.named.acquire import borrowed
 from tunnelkit.named.derived import derived_name
 from tunnelkit.named.detach import detach, start_in_background
+from tunnelkit.named.holders import naming_holder
 from tunnelkit.named.match import variables_for, with_start_arguments
 from tunnelkit.named.records import claim_name
-from tunnelkit.named.registry import NotRunning, check_none_earlier
+from tunnelkit.named.registry import NotRunning, check_known, check_none_earlier
 from tunnelkit.named.request import Request, resolved
 from tunnelkit.named.state import Identity
 
 
 async def add(identity: Identity, specs: Sequence[ForwardSpec]) -> tuple[list[ForwardStatus], Status]:
     """Add all of the forwards, or none. Return them, and the tunnel's status afterwards."""
-    async with borrowed(identity) as tunnel:
+    async with borrowed(identity) as tunnel, naming_holder():
         return await tunnel.add(specs, keep=True), await tunnel.status()
 
 
@@ -59,7 +60,7 @@ async def plan_to_reload(identity: Identity, file: str | None) -> Plan:
 
 async def reload(identity: Identity, plan: Plan, on_prompt: PromptHandler | None) -> tuple[Reloaded, Status]:
     """Give a running tunnel a new plan. Return what changed, and the tunnel's status afterwards."""
-    async with borrowed(identity, partial(answer_tunnel, None, on_prompt)) as tunnel:
+    async with borrowed(identity, partial(answer_tunnel, None, on_prompt)) as tunnel, naming_holder():
         return await tunnel.reload(plan, on_prompt is not None), await tunnel.status()
 
 
@@ -68,6 +69,8 @@ async def plan_to_restart(identity: Identity, file: str | None) -> Plan:
 
     An entry that is not running can still be started, but only a running tunnel of the user's own knows its settings.
     """
+    if identity.project is None:
+        check_known(identity, file)
     with contextlib.suppress(*[NotRunning] if identity.project else []):
         async with borrowed(identity) as tunnel:
             plan = await _entry_now(tunnel, file) if identity.project else tunnel.plan

@@ -10,7 +10,7 @@ from tunnelkit.model.events import PromptHandler
 from tunnelkit.model.status import Status
 from tunnelkit.named.acquire import Mismatch, borrow_or_claim
 from tunnelkit.named.derived import derived_identities
-from tunnelkit.named.records import claim_name, prepare_record
+from tunnelkit.named.records import claim_name
 from tunnelkit.named.request import Request, resolved
 from tunnelkit.named.state import Claim, Identity, StateFiles
 from tunnelkit.ssh import pace
@@ -40,7 +40,6 @@ async def start_in_background(plan: Plan, claim: Claim, on_prompt: PromptHandler
 
     The new process inherits the lock, so there is no moment at which a racing start could take the name.
     """
-    await prepare_record(claim, plan)
     async with pace.delegated(plan):  # A login that another entry's process has just had refused is not tried again.
         tunnel = await WorkerHandle.open(plan, None, on_prompt, module=_PROGRAM, lock=claim.descriptor)
     return tunnel.let_go()

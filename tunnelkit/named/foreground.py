@@ -18,8 +18,7 @@ from tunnelkit.model.events import PromptHandler
 from tunnelkit.model.status import Status
 from tunnelkit.named import logs
 from tunnelkit.named.derived import derived_identities
-from tunnelkit.named.holders import with_holder
-from tunnelkit.named.records import claim_name, prepare_record
+from tunnelkit.named.records import claim_name
 from tunnelkit.named.request import resolved
 from tunnelkit.named.service import keep, keep_named
 from tunnelkit.named.state import Claim, Identity, NoStateFolder, StateFiles, has_place
@@ -96,7 +95,7 @@ async def serve(
             # An error that is neither of these only says that the tunnel was closed on purpose, before it was ready.
             if is_loss or (stopper.signal is None and engine.lifecycle.failure is not None):
                 (losses if is_loss else codes).append(error.exit_code)
-                log.error("%s", await with_holder(error), exc_info=log.isEnabledFor(logs.TRACE))
+                log.error("%s", error, exc_info=log.isEnabledFor(logs.TRACE))
         finally:
             note_progress(engine, is_running=False)
             await engine.close()
@@ -146,11 +145,5 @@ async def _keep(engine: Engine, on_ready: Callable[[Status], None], is_service: 
 async def _claim(plan: Plan, is_service: bool) -> Claim | None:
     """Take the plan's name. The tunnel of the environment is listed under the name that `--detach` would give it."""
     if plan.name is not None:
-        claim: Claim | None = await claim_name(Identity.of(plan.name, plan.project))
-    else:
-        claim = StateFiles(derived_identities(await resolved(plan))[0]).claim() if is_service and has_place() else None
-    with contextlib.ExitStack() as undo:
-        if claim is not None:
-            await prepare_record(undo.enter_context(claim), plan)
-        undo.pop_all()
-    return claim
+        return await claim_name(Identity.of(plan.name, plan.project))
+    return StateFiles(derived_identities(await resolved(plan))[0]).claim() if is_service and has_place() else None

@@ -1,5 +1,8 @@
 """Finding out whether what holds a port is a tunnel of ours."""
 
+import contextlib
+from collections.abc import AsyncIterator
+
 import anyio
 
 from tunnelkit.errors import AddressInUse, TunnelError, reworded
@@ -34,3 +37,12 @@ async def with_holder(error: TunnelError) -> TunnelError:
         f"for {forward.name} -> {forward.target or 'SOCKS'}. Use that, choose another address, "
         f"or free it with `tunnelkit remove {as_typed(tunnel.name, tunnel.file)} {forward.name}`.",
     )
+
+
+@contextlib.asynccontextmanager
+async def naming_holder() -> AsyncIterator[None]:
+    """Make an AddressInUse from the block name the running tunnel that has the address."""
+    try:
+        yield
+    except AddressInUse as error:
+        raise await with_holder(error) from error.__cause__

@@ -1,15 +1,16 @@
 """Listing named tunnels, and the two calls that a running one of any release answers: its status, and closing it."""
 
+import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable
 from dataclasses import dataclass, replace
 
 import anyio
 
 from tunnelkit.config.document import entry_names
 from tunnelkit.control.peer import Handler, Peer, PeerLost, answer_nothing
-from tunnelkit.errors import SettingsError, TunnelError
+from tunnelkit.errors import SettingsError, TunnelError, UndeliveredError, reworded
 from tunnelkit.model.names import TUNNEL_NAME, suggestion
 from tunnelkit.model.status import Status
 from tunnelkit.named.identity import as_typed, identify
@@ -90,20 +91,16 @@ async def status(identity: Identity) -> Status:
 
 async def statuses(identities: Iterable[Identity] | None = None) -> list[Status]:
     """Return the status of each of these tunnels that is running, by default of all. One that is stuck is logged."""
-    found: dict[Identity, Status] = {}
 
-    async def look(identity: Identity) -> None:
+    async def look(identity: Identity) -> Status | None:
         try:
-            found[identity] = await status(identity)
-        except NotRunning:
-            pass
+            return await status(identity)
         except TunnelError as error:
-            log.warning("%s", error)
+            log.log(logging.DEBUG if isinstance(error, NotRunning) else logging.WARNING, "%s", error)
+        return None
 
-    async with anyio.create_task_group() as group:
-        for identity in known_identities() if identities is None else identities:
-            group.start_soon(look, identity)
-    return [found[identity] for identity in sorted(found)]
+    found = await asyncio.gather(*map(look, known_identities() if identities is None else identities))
+    return [each for each in found if each]
 
 
 def ended(identities: Iterable[Identity]) -> list[Ended]:
@@ -119,20 +116,22 @@ def ended(identities: Iterable[Identity]) -> list[Ended]:
     return found
 
 
-async def close(identity: Identity) -> None:
-    """Close a tunnel, draining it, and return once its ports and its name are free.
+async def close(identity: Identity, on_loss: Callable[[UndeliveredError], object]) -> bool:
+    """Close a tunnel, draining it, and return once its ports and its name are free: False if it was not running.
 
-    Raises NotRunning, or UndeliveredError after the tunnel has closed.
+    An upload that is cut off does not keep the tunnel from closing, so that error goes to `on_loss`.
     """
-    async with connected(identity) as (peer, _):
-        try:
-            await peer.ask("close")
-        except PeerLost:
-            return
-        except TunnelError:
+    with contextlib.suppress(NotRunning):
+        async with connected(identity) as (peer, _):
+            try:
+                await peer.ask("close")
+            except UndeliveredError as error:
+                on_loss(reworded(error, f"Closing {identity.name} lost data. {error}"))
+            except PeerLost:
+                pass
             await peer.wait_closed()
-            raise
-        await peer.wait_closed()
+            return True
+    return False
 
 
 @contextlib.asynccontextmanager

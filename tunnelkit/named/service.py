@@ -8,13 +8,14 @@ from collections.abc import Callable, Iterator
 import anyio
 
 from tunnelkit.config.plan import Plan
-from tunnelkit.control.local import LocalHandle
+from tunnelkit.control.local import LocalHandle, PortMemory
 from tunnelkit.control.server import ControlServer
 from tunnelkit.engine.engine import Engine
 from tunnelkit.errors import GatewayError, TunnelError, UndeliveredError
 from tunnelkit.model.events import Event, PromptHandler
 from tunnelkit.model.status import Status
 from tunnelkit.named import logs
+from tunnelkit.named.holders import naming_holder
 from tunnelkit.named.ports import RecordedPorts, remembered_ports
 from tunnelkit.named.records import prepare_record
 from tunnelkit.named.state import Claim
@@ -51,21 +52,21 @@ async def open_for_command(
 async def start(engine: Engine, claim: Claim | None) -> None:
     """Start an engine on free ports that no record remembers, but for those that the record of `claim` has for it."""
     engine.reserved_ports = remembered_ports
-    if claim is None:
-        return await engine.start()
-    ports = RecordedPorts(engine, claim)
-    await engine.start(ports.recall())
+    ports = RecordedPorts(engine, claim) if claim else PortMemory()
+    async with naming_holder():
+        await engine.start(ports.recall())
     ports.note()
 
 
 async def keep_named(engine: Engine, claim: Claim, on_ready: Callable[[Status], None]) -> int:
     """Start a tunnel, answer on its control socket until it ends, and return its exit status. Closes the claim.
 
-    The record must have been prepared. Raises the cause if the tunnel fails, or UndeliveredError.
+    Raises the cause if the tunnel fails, or UndeliveredError.
     """
     # The name is released before the callers are hung up on: that is how `close` knows that it is free.
     async with contextlib.AsyncExitStack() as callers:
         with claim, contextlib.ExitStack() as undo:
+            await prepare_record(claim, engine.plan)
             undo.callback(claim.remove_socket)
             callers.push_async_callback(ControlServer(claim.listen(), engine, RecordedPorts(engine, claim)).aclose)
             with logs.to_file(claim), _recorded_as_running(engine, claim):

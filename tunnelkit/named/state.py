@@ -222,7 +222,9 @@ class Claim:
         return self
 
     def __exit__(self, *error: object) -> None:
-        os.close(self.descriptor)
+        if self.descriptor >= 0:
+            os.close(self.descriptor)
+        self.descriptor = -1
 
     @property
     def holds(self) -> bool:
