@@ -35,7 +35,7 @@ def test_a_few_links_that_die_young_are_replaced_at_once_and_more_are_damped():
 
 
 def test_a_login_starts_the_waits_afresh():
-    assert keep(Gateway(10, *[DOWN] * 4, 1.5, DOWN), 34).gaps == about(10, 1, 2, 4, 12, 1.5, 1)
+    assert keep(Gateway(10, *[DOWN] * 4, 1.5, DOWN), 33).gaps == about(10, 1, 2, 4, 12, 1.5, 1)
 
 
 def test_a_rejected_key_waits_for_a_change_or_ten_minutes_even_with_a_client_held():
