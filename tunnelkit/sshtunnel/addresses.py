@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 HostPort = tuple[str, int]
-Address = HostPort | str
-LocalAddress = Address | tuple[str]
+BindAddress = HostPort | str
+LocalAddress = BindAddress | tuple[str]
 """A local address may leave out its port."""
 
 LOOPBACK = "127.0.0.1"
@@ -25,7 +25,7 @@ SSH_PORT = 22
 class Binding:
     """One tunnel: where it listens here, and where it leads from the gateway."""
 
-    local: Address
+    local: BindAddress
     remote: HostPort
 
     def __str__(self) -> str:
@@ -97,7 +97,7 @@ def pair_up(local_addresses: Sequence[LocalAddress], remote_addresses: Sequence[
     return [Binding(local, remote) for local, remote in zip(listeners, remote_addresses, strict=True)]
 
 
-def _completed(address: LocalAddress) -> Address:
+def _completed(address: LocalAddress) -> BindAddress:
     """Fill in what a local address leaves out. An empty host is no address, so it means loopback."""
     if not isinstance(address, tuple):
         return address

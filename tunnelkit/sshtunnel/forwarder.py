@@ -20,7 +20,7 @@ from tunnelkit.sshtunnel.keys import FilePath, Key, KeyObject
 from tunnelkit.sshtunnel.listeners import Listeners
 from tunnelkit.sshtunnel.logs import create_logger
 from tunnelkit.sshtunnel.plan import plan_for
-from tunnelkit.sshtunnel.proxy import Proxy, check_proxy, open_detour
+from tunnelkit.sshtunnel.proxy import ProxyArgument, check_proxy, open_detour
 from tunnelkit.sshtunnel.run import ForwarderRun
 
 
@@ -46,7 +46,7 @@ class SSHTunnelForwarder(Listeners):
         ssh_password: str | bytes | None = None,
         ssh_pkey: Key | KeyObject | FilePath | None = None,
         ssh_private_key_password: str | bytes | None = None,
-        ssh_proxy: Proxy | None = None,
+        ssh_proxy: ProxyArgument | None = None,
         ssh_proxy_enabled: bool = True,
         ssh_username: str | None = None,
         local_bind_address: LocalAddress | None = None,

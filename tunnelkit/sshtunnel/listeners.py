@@ -3,7 +3,7 @@
 import logging
 from typing import TypeVar
 
-from tunnelkit.sshtunnel.addresses import Address, Binding, HostPort, check_address
+from tunnelkit.sshtunnel.addresses import BindAddress, Binding, HostPort, check_address
 from tunnelkit.sshtunnel.errors import BaseSSHTunnelForwarderError
 from tunnelkit.sshtunnel.run import ForwarderRun
 
@@ -19,7 +19,7 @@ class Listeners:
 
     def __init__(self, logger: logging.Logger) -> None:
         self.logger = logger
-        self.tunnel_is_up: dict[Address, bool] = {}
+        self.tunnel_is_up: dict[BindAddress, bool] = {}
         """By local address, the result of the latest check. A tunnel that was never checked counts as up."""
         self._run: ForwarderRun | None = None
 
@@ -30,7 +30,7 @@ class Listeners:
         return run is not None and run.is_connected
 
     @property
-    def local_bind_addresses(self) -> list[Address]:
+    def local_bind_addresses(self) -> list[BindAddress]:
         """The address of each listener, with its real port."""
         if self._run is None:
             raise BaseSSHTunnelForwarderError("The forwarder is not started, so nothing listens. Call start().")
@@ -47,7 +47,7 @@ class Listeners:
         return [address[1] for address in self.local_bind_addresses if isinstance(address, tuple)]
 
     @property
-    def local_bind_address(self) -> Address:
+    def local_bind_address(self) -> BindAddress:
         """The address of the only listener. Raises BaseSSHTunnelForwarderError if there are several."""
         return self._only(self.local_bind_addresses, "local_bind_addresses")
 
@@ -62,7 +62,7 @@ class Listeners:
         return self._only(self.local_bind_ports, "local_bind_ports")
 
     @property
-    def tunnel_bindings(self) -> dict[HostPort, Address]:
+    def tunnel_bindings(self) -> dict[HostPort, BindAddress]:
         """The local address for each remote one, of the tunnels that are up."""
         return {each.remote: each.local for each in self._listening() if self.tunnel_is_up.get(each.local)}
 
@@ -73,7 +73,7 @@ class Listeners:
             for binding in run.bindings:
                 self.tunnel_is_up[binding.local] = run.probe(binding)
 
-    def local_is_up(self, target: Address) -> bool:
+    def local_is_up(self, target: BindAddress) -> bool:
         """Check the tunnels, and report on the one at this local address. As in sshtunnel, an unknown one is up."""
         try:
             check_address(target)

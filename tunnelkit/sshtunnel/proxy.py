@@ -28,7 +28,7 @@ class SocketLike(Protocol):
     def close(self) -> None: ...
 
 
-Proxy = SocketLike | HostPort | str
+ProxyArgument = SocketLike | HostPort | str
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ def check_proxy(proxy: object) -> None:
         )
 
 
-def open_detour(proxy: Proxy | None, gateway: HostPort, owned: contextlib.ExitStack) -> Detour:
+def open_detour(proxy: ProxyArgument | None, gateway: HostPort, owned: contextlib.ExitStack) -> Detour:
     """Prepare the way through `proxy`, leaving to `owned` whatever must be closed later. Raises OSError."""
     if not proxy:
         return Detour()
