@@ -35,6 +35,17 @@ def test_streams_descriptors_limits_and_the_status_pass_through(networks, home):
     assert (home / "extra").read_text() == "more\n"
 
 
+def test_it_works_on_a_python_that_was_built_against_old_headers(networks, home):
+    lacking = "os.memfd_create, os.pidfd_open, signal.pidfd_send_signal"
+    code = f"import contextlib, os, signal\nwith contextlib.suppress(AttributeError): del {lacking}"
+    (home / "sitecustomize.py").write_text(code)
+    script = "curl -s web.internal; kill $(cut -d' ' -f4 /proc/$PPID/stat); exec sleep 60"
+    done = networks.tunnelkit(
+        "run", *networks.gateway, *ROUTES, "--", "sh", "-c", script, env={"PYTHONPATH": str(home)}
+    )
+    assert (done.returncode, done.stdout, done.stderr) == (143, "site 10.0.0.5", "")
+
+
 def test_a_command_that_is_not_found(networks):
     done = networks.tunnelkit("run", *networks.gateway, *ROUTES, "--", "no-such-program")
     assert done.returncode == 127 and "command not found" in done.stderr

@@ -23,12 +23,12 @@ In the process of `run`:
 
 In both:
     pipe.py         the messages between the two
+    kernel.py       the system calls that Python does not wrap, among them those that receive and answer a trapped call
     resolver.py     this machine's DNS configuration
 
 In the supervisor, which is a process of its own because the command's descendants may outlive `run`:
     supervisor.py   starts the command under the filter, and stays until the last descendant has ended
     call_filter.py  the filter: which calls are asked about
-    kernel.py       receiving and answering those calls
     memory.py       reading their arguments from the caller's memory
     decisions.py    what each call is answered with
     takeover.py     getting hold of a program's socket; epolls.py helps where that means replacing it

@@ -42,7 +42,6 @@ class Abi:
 
 
 _IO_URING = {"io_uring_setup": 425, "io_uring_enter": 426}
-_EVERYWHERE = {**_IO_URING, "pidfd_getfd": 438}
 
 # fmt: off
 ABIS = {
@@ -52,7 +51,7 @@ ABIS = {
             "connect": 42, "sendto": 44, "recvfrom": 45, "sendmsg": 46, "recvmsg": 47, "setsockopt": 54,
             "setuid": 105, "setgid": 106, "setreuid": 113, "setregid": 114, "setresuid": 117, "setresgid": 119,
             "setfsuid": 122, "setfsgid": 123, "prctl": 157, "epoll_create": 213, "epoll_create1": 291,
-            "recvmmsg": 299, "sendmmsg": 307, "seccomp": 317, **_EVERYWHERE,
+            "recvmmsg": 299, "sendmmsg": 307, "seccomp": 317, **_IO_URING,
         },
         0x40000003,
         {"socketcall": 102, "sendmmsg": 345, "socket": 359, "connect": 362, "sendto": 369, "sendmsg": 370, **_IO_URING},
@@ -63,7 +62,7 @@ ABIS = {
             "epoll_create1": 20, "setregid": 143, "setgid": 144, "setreuid": 145, "setuid": 146, "setresuid": 147,
             "setresgid": 149, "setfsuid": 151, "setfsgid": 152, "prctl": 167, "connect": 203, "sendto": 206,
             "recvfrom": 207, "setsockopt": 208, "sendmsg": 211, "recvmsg": 212, "recvmmsg": 243, "sendmmsg": 269,
-            "seccomp": 277, **_EVERYWHERE,
+            "seccomp": 277, **_IO_URING,
         },
         0x40000028,
         {"socket": 281, "connect": 283, "sendto": 290, "sendmsg": 296, "sendmmsg": 374, **_IO_URING},

@@ -7,10 +7,10 @@ because it was killed or a signal interrupted it.
 import contextlib
 import ctypes
 import errno
-import fcntl
 import os
 import signal
 import struct
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -36,7 +36,13 @@ _AS_RESULT = 2
 
 _MAX_FIELDS = 65536
 
-_libc = ctypes.CDLL(None, use_errno=True)
+# These calls have one number on every processor. A Python built against old headers, such as conda's, lacks them.
+_PIDFD_SEND_SIGNAL, _PIDFD_OPEN, _PIDFD_GETFD = 424, 434, 438
+
+if sys.platform == "linux":
+    import fcntl
+
+    _libc = ctypes.CDLL(None, use_errno=True)
 
 
 def call_libc(function: str, *arguments: int | bytes) -> int:
@@ -76,11 +82,21 @@ def install_filter(abi: Abi, program: bytes) -> int:
     return listener
 
 
-def copy_descriptor(abi: Abi, process: int, number: int) -> int:
+def open_process(process: int) -> int:
+    """Return a pidfd, which is a descriptor that means this process even after its id has been given to another."""
+    return call_libc("syscall", _PIDFD_OPEN, process, 0)
+
+
+def signal_process(pidfd: int, number: int) -> None:
+    """Send a signal. Raises ProcessLookupError if the process has ended."""
+    call_libc("syscall", _PIDFD_SEND_SIGNAL, pidfd, number, 0, 0)
+
+
+def copy_descriptor(process: int, number: int) -> int:
     """Return a duplicate of another process's descriptor. Docker's default profile refuses this with EPERM."""
-    pidfd = os.pidfd_open(process)
+    pidfd = open_process(process)
     try:
-        return call_libc("syscall", abi.numbers["pidfd_getfd"], pidfd, number, 0)
+        return call_libc("syscall", _PIDFD_GETFD, pidfd, number, 0)
     finally:
         os.close(pidfd)
 
@@ -131,12 +147,12 @@ class TrappedCall:
         """Return the flags of one of the program's descriptors, among them O_NONBLOCK and O_CLOEXEC."""
         return int(_read_field(f"/proc/{self.thread}/fdinfo/{number}", "flags"), 8)
 
-    def copy_socket(self, abi: Abi) -> int:
+    def copy_socket(self) -> int:
         """Return a duplicate of the call's `descriptor`."""
         try:
-            return copy_descriptor(abi, self.thread, self.descriptor)
+            return copy_descriptor(self.thread, self.descriptor)
         except OSError:  # Only a process's first thread has the process's id.
-            return copy_descriptor(abi, self.process(), self.descriptor)
+            return copy_descriptor(self.process(), self.descriptor)
 
     def status(self, name: str) -> str:
         """Return a field of the thread's /proc/PID/status, which anybody may read."""

@@ -20,12 +20,14 @@ from tunnelkit.errors import TargetError, TunnelError, our_bug
 from tunnelkit.model.addresses import Endpoint
 from tunnelkit.model.routes import describe_way, routes_of
 from tunnelkit.model.secrets import public_environ
+from tunnelkit.run.routing import kernel
 from tunnelkit.run.routing.checks import CannotRoute, check_names, check_system
 from tunnelkit.run.routing.pipe import MessagePipe, Orders
 from tunnelkit.runtime.tasks import Notifier, TaskScope
 
 log = logging.getLogger(__name__)
 
+_CLOSE_ON_EXEC = 1
 _KILLED = "tunnelkit's supervisor was killed. The command has no network without it, and is ended."
 _ERRNOS = {
     "refused": errno.ECONNREFUSED,
@@ -75,7 +77,7 @@ class RoutedProcess:
             dns=self._settings.dns,
             log_level=max(log.getEffectiveLevel(), logging.INFO),
         )
-        with open(os.memfd_create("orders"), "w") as file:
+        with open(kernel.call_libc("memfd_create", b"orders", _CLOSE_ON_EXEC), "w") as file:
             json.dump(orders, file)
             file.seek(0)
             self._pipe.send("start", descriptor=os.dup(file.fileno()))
@@ -88,7 +90,7 @@ class RoutedProcess:
         """Signal the command, unless it has ended. It is not our child, so its id alone might be another's by now."""
         if self._pidfd is not None:
             with contextlib.suppress(ProcessLookupError):
-                signal.pidfd_send_signal(self._pidfd, number)
+                kernel.signal_process(self._pidfd, number)
 
     async def wait(self) -> int:
         """Return the command's status, once the tunnel has all the connections that it made.

@@ -22,7 +22,7 @@ from tunnelkit.model.addresses import parse_endpoint
 from tunnelkit.model.routes import Routes
 from tunnelkit.run.routing import kernel
 from tunnelkit.run.routing.answers import RoutedNames
-from tunnelkit.run.routing.call_filter import ABIS, Abi, build_filter
+from tunnelkit.run.routing.call_filter import ABIS, build_filter
 from tunnelkit.run.routing.connections import Junction, RoutedConnections
 from tunnelkit.run.routing.decisions import Decisions
 from tunnelkit.run.routing.pipe import MessagePipe, Orders
@@ -79,7 +79,7 @@ class Supervisor:
             command = self._filtered_thread.submit(_start_command, orders).result()
         except OSError as error:
             return self._pipe.send("not_run", error.errno)
-        self._pipe.send("started", command.pid, descriptor=os.pidfd_open(command.pid))
+        self._pipe.send("started", command.pid, descriptor=kernel.open_process(command.pid))
         _step_aside()
         endings = kernel.watch_children()
         asyncio.get_running_loop().add_reader(endings, self._reap, command, endings)
@@ -104,7 +104,7 @@ class Supervisor:
         logging.basicConfig(level=orders["log_level"], format="%(message)s", handlers=[PipeLog(self._pipe)])
         logging.getLogger("asyncio").setLevel(logging.ERROR)
         routes = Routes(orders["routes"])
-        may_copy = _try_access(self._abi)
+        may_copy = _try_access()
         kernel.adopt_orphans()
         program = build_filter(self._abi, answers_names=bool(routes.names), swaps_sockets=not may_copy)
         try:
@@ -118,7 +118,7 @@ class Supervisor:
             raise Unable(f"this system does not allow a seccomp filter ({error.strerror})") from None
 
         stand_ins = StandIns()
-        takeover = Takeover(self._abi, may_copy)
+        takeover = Takeover(may_copy)
         junction = Junction()
         connections = RoutedConnections(self._pipe, takeover, junction)
         responder = None
@@ -149,7 +149,7 @@ class Supervisor:
             self._pipe.send("ended", status, self._has_no_children.is_set())
 
 
-def _try_access(abi: Abi) -> bool:
+def _try_access() -> bool:
     """See on a child whether its memory can be read, and return whether its descriptors can be duplicated too."""
     if not os.path.exists("/proc/self") or os.readlink("/proc/self") != str(os.getpid()):
         raise Unable("/proc is not mounted, or belongs to another PID namespace")
@@ -167,7 +167,7 @@ def _try_access(abi: Abi) -> bool:
                 "above 1"
             ) from None
         with contextlib.suppress(OSError):
-            os.close(kernel.copy_descriptor(abi, child, readable))
+            os.close(kernel.copy_descriptor(child, readable))
             return True
         return False
     finally:

@@ -13,7 +13,6 @@ from collections import OrderedDict, defaultdict
 from typing import NamedTuple, TypeVar
 
 from tunnelkit.run.routing import epolls
-from tunnelkit.run.routing.call_filter import Abi
 from tunnelkit.run.routing.kernel import TrappedCall
 
 K = TypeVar("K")
@@ -76,9 +75,8 @@ def inode_of(sock: socket.socket) -> int:
 class Takeover:
     """Takes over programs' sockets, and holds what it must know of them to replace one."""
 
-    def __init__(self, abi: Abi, may_copy: bool) -> None:
+    def __init__(self, may_copy: bool) -> None:
         self.epolls = epolls.EpollSets()
-        self._abi = abi
         self._may_copy = may_copy
         self._namespace = os.readlink("/proc/self/ns/net")
         with socket.socket() as sock:
@@ -99,7 +97,7 @@ class Takeover:
     def _copy(self, call: TrappedCall, facts: SocketFacts) -> socket.socket | None:
         """Return a duplicate of the program's own socket, or None if that cannot be had or cannot reach loopback."""
         try:
-            sock = socket.socket(facts.family, facts.type, 0, call.copy_socket(self._abi))
+            sock = socket.socket(facts.family, facts.type, 0, call.copy_socket())
         except OSError:
             return None
         if inode_of(sock) == facts.inode and _network_of(sock) == self._network and _open_to_loopback(sock):
