@@ -11,7 +11,7 @@ import pytest
 
 from tests.lab.command import TUNNELKIT
 from tests.lab.keyboard import CTRL_C, CTRL_Z, Keyboard
-from tests.lab.processes import state, visible
+from tests.lab.processes import started_with, state, visible
 from tests.lab.programs import need
 from tests.lab.target import read_all
 from tests.lab.waiting import PATIENCE, free_port, until
@@ -49,6 +49,11 @@ def test_it_works_on_a_python_that_was_built_against_old_headers(networks, home)
 def test_a_command_that_is_not_found(networks):
     done = networks.tunnelkit("run", *networks.gateway, *ROUTES, "--", "no-such-program")
     assert done.returncode == 127 and "command not found" in done.stderr
+
+
+def test_a_login_that_fails_leaves_no_supervisor(networks, home):
+    done = networks.tunnelkit("run", "127.0.0.1:1", *networks.sshd.flags, *ROUTES, "--", "echo", "started")
+    assert (done.returncode, done.stdout, started_with(home)) == (125, "", [])
 
 
 def test_the_terminal_job_control_and_signals(networks):

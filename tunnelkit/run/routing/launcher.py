@@ -141,6 +141,7 @@ class RoutedProcess:
     def _hand_over(self, descriptor: int | None, target: Endpoint, number: int | None) -> None:
         log.info("%s", describe_way(target, is_routed=True))
         if descriptor is None:  # The kernel has dropped the socket, as this process had no descriptor to spare.
+            log.warning("The connection to %s was reset, as tunnelkit is out of descriptors.", target)
             if number is not None:
                 self._pipe.send("answered", number, errno.EMFILE)
         elif number is None:
