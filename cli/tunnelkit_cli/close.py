@@ -26,7 +26,7 @@ async def close(
     """
     if bool(names) == every:
         raise SettingsError("Say which tunnel to close, or --all. `tunnelkit down` closes those of this project.")
-    identities = {registry.find(name, file) for name in names} if names else known_identities()
+    identities = {registry.find(name, file, or_entry=True) for name in names} if names else known_identities()
     return await close_all(identities, as_json, were_named=not every)
 
 

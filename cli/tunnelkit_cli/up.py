@@ -1,7 +1,9 @@
 """`tunnelkit up`: the tunnels of a file, or the one of the environment."""
 
+import contextlib
 import logging
 import os
+from collections.abc import Iterator
 from typing import Annotated
 
 import typer
@@ -11,7 +13,7 @@ from tunnelkit.config.file import read_file
 from tunnelkit.config.plan import Plan
 from tunnelkit.config.project import DEFAULT_FILE, find_file, real_path
 from tunnelkit.config.sidecar import sidecar_plan
-from tunnelkit.errors import SettingsError
+from tunnelkit.errors import SettingsError, TunnelError
 from tunnelkit.model.addresses import Endpoint
 from tunnelkit.model.status import Status
 from tunnelkit.named import logs
@@ -50,7 +52,8 @@ def up(
     leave_pid_1_to_an_init()  # This comes first, because the kernel drops a signal that PID 1 does not handle.
     address = health_address(health)
     requests = requests_of(flags, names or [], address)
-    plans = [_plan(request) for request in requests]  # A mistake in any of them starts nothing.
+    with _noting_failure(requests):
+        plans = [request.plan() for request in requests]  # A mistake in any of them starts nothing.
     several = len(plans) > 1
     output.name_tunnels(several)
     if detach:
@@ -69,7 +72,8 @@ def up(
 
     from tunnelkit.named.foreground import serve
 
-    return loops.run(serve(plans, on_ready, prompter(), address, is_service=True))
+    with _noting_failure(requests):  # The health port may be in use.
+        return loops.run(serve(plans, on_ready, prompter(), address, is_service=True))
 
 
 def requests_of(flags: Flags, names: list[str], health: Endpoint | None) -> list[Request]:
@@ -87,12 +91,15 @@ def requests_of(flags: Flags, names: list[str], health: Endpoint | None) -> list
     return [flags.request(f"@{name}") for name in dict.fromkeys(wanted)]
 
 
-def _plan(request: Request) -> Plan:
+@contextlib.contextmanager
+def _noting_failure(requests: list[Request]) -> Iterator[None]:
+    """Record an error as the end of each requested entry that is not running, so that `wait` need not wait for it."""
     try:
-        return request.plan()
-    except SettingsError as error:
-        if request.reference is not None:  # `wait` would not find out by itself that a variable was unset here.
-            note_failure(Identity.of(request.reference, real_path(request.file)), error)
+        yield
+    except TunnelError as error:
+        for request in requests:
+            if request.reference is not None:
+                note_failure(Identity.of(request.reference, real_path(request.file)), error)
         raise
 
 
@@ -111,6 +118,6 @@ async def _detach_all(requests: list[Request], as_json: bool) -> int:
     failures = output.Failures()
     for request in requests:
         logs.current_tunnel.set(request.reference)
-        with failures.reported():
+        with failures.reported(), _noting_failure([request]):
             await detach_one(request, as_json, f"{request.reference}." if len(requests) > 1 else "")
     return failures.code

@@ -9,7 +9,7 @@ import anyio
 import pytest
 
 from tests.lab.engine import started
-from tests.lab.target import deaf, exchange, is_listening
+from tests.lab.target import deaf, dial, exchange, is_listening
 from tests.lab.waiting import PATIENCE, eventually, free_port
 from tunnelkit import GatewayError, RemoteResult, SettingsError, TargetError, TunnelError, UndeliveredError
 from tunnelkit.config.sources import make_plan
@@ -96,6 +96,15 @@ async def test_a_refusal_is_raised_and_noted(handle, echo):
             await attempt(nowhere)
         assert caught.value.reason == "refused"
     assert "refused" in await handle.note_for("mine")
+
+
+async def test_a_connected_socket_is_carried_to_its_target(handle, echo):
+    with socket.create_server(("127.0.0.1", 0)) as server, dial(server.getsockname()[1]) as client:
+        await handle.carry_and_wait(server.accept()[0], parse_target(echo.address))
+        client.sendall(b"ping")
+        assert await asyncio.to_thread(client.recv, 4) == b"ping"
+        with dial(server.getsockname()[1]), pytest.raises(TargetError, match="refused"):
+            await handle.carry_and_wait(server.accept()[0], parse_target(f"127.0.0.1:{free_port()}"))
 
 
 async def test_remote_commands(handle):

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import logging
 import os
 import shutil
 import signal
@@ -147,9 +148,11 @@ async def test_a_tunnel_can_be_closed_while_it_connects(background, link):
         await start
 
 
-async def test_the_same_name_with_other_settings_is_an_error(background):
+async def test_the_same_name_with_other_settings_is_an_error(background, caplog):
     first = await background()
     assert (await background(password="only for a login")).pid == first.pid
+    caplog.set_level(logging.INFO, "tunnelkit")
+    assert ((await background(hold=1)).pid, "keeps its own hold" in caplog.text) == (first.pid, True)
     with pytest.raises(SettingsError, match="other settings: targets"):
         await background("db", "127.0.0.1:1", hold=1)
     assert exchange(first.forwards[0].port) == b"ping"

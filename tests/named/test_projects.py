@@ -1,5 +1,6 @@
 """Whose tunnel a name means, and the verbs of a project."""
 
+import contextlib
 import json
 import os
 import sys
@@ -13,7 +14,7 @@ from tests.lab.consul import Agent
 from tests.lab.keyboard import Keyboard
 from tests.lab.programs import need
 from tests.lab.sshd import make_key
-from tests.lab.target import dial, exchange, is_listening
+from tests.lab.target import deaf, dial, exchange, is_listening
 from tests.lab.waiting import free_port, until
 from tunnelkit.forward import binding
 
@@ -133,6 +134,7 @@ def test_a_bare_up_leaves_out_what_does_not_autostart(write_file, echo, cli):
     write_file(db={"targets": [echo.address]}, prod={"targets": [echo.address], "autostart": False})
     assert started(cli("up", "-d", "--json"))["name"] == "db"
     assert "Not running: prod" in cli("status").stderr
+    assert started(cli("close", "prod", "--json")) == []
     assert started(cli("up", "prod", "-d", "--json"))["name"] == "prod"
     assert started(cli("down", "--json")) == ["db", "prod"]
 
@@ -151,6 +153,26 @@ def test_restart_applies_what_reload_cannot(write_file, echo, cli):
     write_file(db={"targets": [echo.address], "bind": "127.0.0.2"})
     assert "tunnelkit restart db" in cli("reload").stderr
     assert started(cli("restart", "db", "--json"))["forwards"][0]["address"] == f"127.0.0.2:{port}"
+
+
+def stall_an_upload(port):
+    with dial(port) as sock, contextlib.suppress(TimeoutError):
+        sock.settimeout(0.5)
+        sock.sendall(bytes(256 << 20))
+
+
+def test_a_restart_that_cuts_off_an_upload_fails_but_still_starts_the_tunnel(write_file, make_target, cli):
+    write_file(db={"targets": [make_target(deaf).address], "drain": 0})
+    stall_an_upload(port := port_of(started(cli("up", "-d", "--json"))))
+    done = cli("restart", "db")
+    assert (done.returncode, "not delivered" in done.stderr, is_listening(port)) == (1, True, True)
+
+
+@pytest.mark.parametrize("worker", ["thread", "process"])
+def test_leaving_a_with_block_raises_for_an_upload_that_is_cut_off(sshd, make_target, worker):
+    entrance = library.open(sshd.address, make_target(deaf).address, worker=worker, drain=0, **sshd.settings)
+    with pytest.raises(library.UndeliveredError), entrance as tunnel:
+        stall_an_upload(tunnel.port)
 
 
 def check_told_apart(start, places):
@@ -199,13 +221,22 @@ def test_run_takes_its_tunnel_from_the_environment(sshd, echo):
         ({"gateway": "me@127.0.0.1:1"}, [], 10, "refused"),
         ({"user": "nobody-at-all"}, ["db"], 12, "rejected"),
         ({"hold": "soon"}, [], 2, "Bad value"),
+        ({"user": "${UNSET}"}, ["web"], 2, "needs the variable UNSET"),
     ],
 )
 def test_wait_ends_with_the_failure_of_an_up_that_failed_at_once(write_file, entry, awaited, code, cause):
-    write_file(db={"targets": ["a:1"], **entry})
+    write_file(db={"targets": ["a:1"], **entry}, **{name: {} for name in awaited if name != "db"})
     with Running("up") as up:
         done = tunnelkit("wait", *awaited, "--timeout", "1h")
         assert (up.wait(), done.returncode, cause in done.stderr) == (code, code, True), done
+
+
+def test_wait_ends_with_the_failure_of_the_environments_tunnel():
+    variables = {"TUNNELKIT_GATEWAY": f"me@127.0.0.1:{free_port()}", "TUNNELKIT_TARGETS": f"a:{free_port()}"}
+    variables |= {"TUNNELKIT_HEALTH": str(free_port()), "TUNNELKIT_SSH_CONFIG": "none"}
+    with Running("up", env=variables) as up:
+        done = tunnelkit("wait", "--timeout", "1h", env=variables)
+        assert (up.wait(), done.returncode, "refused" in done.stderr) == (10, 10, True), done
 
 
 def test_status_says_when_a_tunnel_is_up_but_not_ready(write_file, cli):

@@ -143,8 +143,8 @@ async def _borrow_matching(
         # Addresses hold through an outage, but a tunnel that is still connecting may not have chosen them yet.
         must_wait = need is Need.PORTS or (need is Need.RUNNING and status.state == "connecting")
         if not match.obstacles and (not must_wait or await tunnel.wait_ready()):
-            if match.tuning and set(match.tuning) <= set(request.flags):
-                log.info("The running tunnel %s keeps its own %s.", identity.name, ", ".join(match.tuning))
+            if overruled := [name for name in match.tuning if name in request.flags]:
+                log.info("The running tunnel %s keeps its own %s.", identity.name, ", ".join(overruled))
             held.push_async_exit(undo.pop_all())
             return tunnel
     # These are raised out here, because an error that passes through a handle gains the tunnel's latest failure.

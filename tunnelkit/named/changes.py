@@ -23,7 +23,7 @@ from tunnelkit.named.detach import detach, start_in_background
 from tunnelkit.named.holders import naming_holder
 from tunnelkit.named.match import variables_for, with_start_arguments
 from tunnelkit.named.records import claim_name
-from tunnelkit.named.registry import NotRunning, check_known, check_none_earlier
+from tunnelkit.named.registry import NotRunning, check_known
 from tunnelkit.named.request import Request, resolved
 from tunnelkit.named.state import Identity
 
@@ -69,8 +69,7 @@ async def plan_to_restart(identity: Identity, file: str | None) -> Plan:
 
     An entry that is not running can still be started, but only a running tunnel of the user's own knows its settings.
     """
-    if identity.project is None:
-        check_known(identity, file)
+    check_known(identity, file, or_entry=True)
     with contextlib.suppress(*[NotRunning] if identity.project else []):
         async with borrowed(identity) as tunnel:
             plan = await _entry_now(tunnel, file) if identity.project else tunnel.plan
@@ -78,7 +77,6 @@ async def plan_to_restart(identity: Identity, file: str | None) -> Plan:
         # derived again, because its ports must not follow the same words to another destination.
         is_derived = not identity.project and identity.name.startswith(derived_name(plan))
         return await resolved(replace(plan, resolved=None, name=None if is_derived else identity.name))
-    check_none_earlier([identity.name])
     return Request(f"@{identity.name}", file=file if find_file(file) else identity.project).plan()
 
 

@@ -58,10 +58,7 @@ def note_failure(identity: Identity, error: TunnelError) -> None:
     """Record that a project's tunnel failed before it could start, so that `wait` and `ls --all` can tell of it."""
     with contextlib.suppress(TunnelError), StateFiles(identity).claim() or contextlib.nullcontext() as claim:
         if claim is not None:
-            claim.note_ending(str(error))
-            with claim.changing() as record:
-                record.file = identity.project
-                record.exit_code = error.exit_code
+            claim.note_end(str(error), error.exit_code)
 
 
 def _take_over(earlier: StateFiles, files: StateFiles, record: Record) -> None:

@@ -39,20 +39,23 @@ class Ended:
     """That of the failure that ended it, or 0."""
 
 
-def find(typed: str, file: str | None) -> Identity:
-    """Return the tunnel that a typed name means. Raises SettingsError unless it has been started at some time."""
+def find(typed: str, file: str | None, *, or_entry: bool = False) -> Identity:
+    """Return the tunnel that a typed name means. Raises SettingsError unless it has been started at some time.
+
+    With `or_entry`, an entry of the project that has never been started will do too.
+    """
     identity = identify(typed, file)
-    check_known(identity, file)
+    check_known(identity, file, or_entry=or_entry)
     return identity
 
 
-def check_known(identity: Identity, file: str | None) -> None:
+def check_known(identity: Identity, file: str | None, *, or_entry: bool = False) -> None:
     """Raise SettingsError for a tunnel that was never started: that may be a typo, unlike one that has ended."""
     known = known_identities()
     name = identity.name
-    if identity in known:
+    check_none_earlier([] if identity in known else [name])
+    if identity in known or (or_entry and identity.project):
         return
-    check_none_earlier([name])
     if identity.project:
         words = as_typed(name, identity.project)
         raise SettingsError(f"The tunnel {name} has not been started yet. Run `tunnelkit up {words} --detach`.")
@@ -163,9 +166,8 @@ def _clear_stale(files: StateFiles) -> None:
     """If the record says that the tunnel runs, its process was killed: say so once, and correct the record."""
     with contextlib.suppress(TunnelError):
         if files.read().pid is not None and (claim := files.claim()) is not None:
-            with claim, claim.changing() as record:
-                if record.pid is not None:
+            with claim:
+                if files.read().pid is not None:  # Another command may have corrected it before we had the lock.
                     log.warning("The tunnel %s is gone: it was killed, or the machine restarted.", files.name)
-                    claim.note_ending("It was killed, or the machine restarted.")
-                record.pid = None
+                    claim.note_end("It was killed, or the machine restarted.")
                 claim.remove_socket()

@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import os
 from collections.abc import Callable, Iterator
 
 import anyio
@@ -106,10 +105,7 @@ async def _wait_for_end(engine: Engine) -> int:
 @contextlib.contextmanager
 def _recorded_as_running(engine: Engine, claim: Claim) -> Iterator[None]:
     """Keep our pid in the record for the length of the block, and then note in the record and the log how it ended."""
-    with claim.changing() as record:
-        record.pid = os.getpid()
-        record.exit_code = 0
-    claim.note_ending(None)
+    claim.note_start()
     failure = None
     try:
         yield
@@ -120,7 +116,4 @@ def _recorded_as_running(engine: Engine, claim: Claim) -> Iterator[None]:
         log.error("%s", error, extra={"file_only": True})
         raise
     finally:
-        claim.note_ending(str(failure or engine.lifecycle.why_closed))
-        with contextlib.suppress(TunnelError), claim.changing() as record:
-            record.pid = None
-            record.exit_code = failure.exit_code if failure else 0
+        claim.note_end(str(failure or engine.lifecycle.why_closed), failure.exit_code if failure else 0)

@@ -243,13 +243,21 @@ class Claim:
             with self.files.writing():
                 replace_file(self.files.path("json"), json.dumps(asdict(record)))
 
-    def note_ending(self, why: str | None) -> None:
-        """Store why the tunnel ended, or with None forget that. A failure to write must not hide the tunnel's own."""
-        if self.holds:
+    def note_start(self) -> None:
+        """Record that this process runs the tunnel, and forget how it last ended. Raises NoStateFolder."""
+        with self.changing() as record:
+            record.pid = os.getpid()
+            record.exit_code = 0
+        self._remove("end")
+
+    def note_end(self, why: str, exit_code: int = 0) -> None:
+        """Record that the tunnel has ended. This raises nothing, as a failure to write must not hide the tunnel's."""
+        with contextlib.suppress(SettingsError), self.changing() as record:
+            record.pid = None
+            record.exit_code = exit_code
+            record.file = self.files.identity.project or record.file
             with contextlib.suppress(OSError, UnicodeError):
-                if why is None:
-                    os.unlink(self.files.path("end"))
-                else:
+                if self.holds:
                     replace_file(self.files.path("end"), why + "\n")
 
     def listen(self) -> socket.socket:
@@ -265,6 +273,9 @@ class Claim:
 
     def remove_socket(self) -> None:
         """Remove the control socket's file, so that the tunnel no longer counts as running."""
+        self._remove("sock")
+
+    def _remove(self, suffix: str) -> None:
         if self.holds:
             with contextlib.suppress(OSError):
-                os.unlink(self.files.path("sock"))
+                os.unlink(self.files.path(suffix))
