@@ -1,4 +1,4 @@
-"""Getting one link from one gateway, and the rule for which failed dials are tried again."""
+"""Getting a link (a logged-in SSH connection) from one gateway, and the rule for which failed dials are tried again."""
 
 import logging
 from collections.abc import Callable
@@ -21,10 +21,10 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 POLL = 1.0
-"""Seconds between looks at what only this machine can mend: a route, a DNS answer, or a key that was rejected."""
+"""Seconds between checks for a repair that nothing announces: a route, a DNS answer, or a new key."""
 
 REJECTED_KEY_DELAY = 600.0
-"""Servers ban an address that fails to log in again and again, so the same keys are offered only this often."""
+"""Seconds before rejected keys are offered again. Servers ban an address that keeps failing to log in."""
 
 
 class Retry(Enum):
@@ -45,7 +45,7 @@ def retry_rule(error: TunnelError) -> Retry:
 
 
 class Dialler:
-    """One gateway's standing with one tunnel: its latest failure, and whether it may be dialled at all."""
+    """Dials one gateway for one tunnel, and remembers its latest failure and whether it may be dialled at all."""
 
     def __init__(self, gateway: Gateway, pool: "LinkPool") -> None:
         self.gateway = gateway
@@ -57,11 +57,15 @@ class Dialler:
         """Whether `insist` is putting off its next try because no link is wanted."""
         self._pool = pool
         self._keys_rest_until: float | None = None
+        """After a rejected login, the time until which the same keys are not offered again."""
         self._has_refused_unattended = False
 
     @property
     def takes_unattended(self) -> bool:
-        """Whether a dial that nobody has asked for is sure to disturb no person, and to earn no ban."""
+        """Whether this gateway may be dialled for a spare link, with no client waiting for it.
+
+        It may not if the dial could prompt a person, or repeat a failed login and so earn a ban.
+        """
         is_barred = self.is_out or self._keys_rest_until is not None or self._has_refused_unattended
         return not is_barred and not self.gateway.needs_person
 
@@ -70,8 +74,9 @@ class Dialler:
     ) -> Link:
         """Dial until there is a link, or raise the error that ends the tries.
 
-        `retries` are for a tunnel's first link; with None there is no limit. `on_delay` gets each error that is to
-        be followed by another try. If it `follows_demand`, such a try begins only while a link is wanted.
+        `retries` limits the further tries of a tunnel that is starting, and None means no limit. `on_delay` gets each
+        error that will be followed by another try. With `follows_demand`, a retry begins only while the pool wants a
+        link.
         """
         has_failed = False
 
@@ -88,7 +93,7 @@ class Dialler:
             await self._wait_for_new_keys(may_begin)
             try:
                 return self._accept(await self.gateway.dial(turns, may_begin=may_begin))
-            except GatewayBusy as error:  # This uses up no retry: the pace stops calling a gateway busy soon enough.
+            except GatewayBusy as error:  # This uses up no retry, as `ssh.pace` raises it only a few times in a row.
                 self.error = error
             except TunnelError as error:
                 self._judge(error, retries)
@@ -97,12 +102,14 @@ class Dialler:
             on_delay(self.error)
             has_failed = True
             await anyio.sleep(POLL)
-            await self._pool.changes.until(may_begin)  # A dial that fails in reading ssh_config never asks this.
+            # A dial waits for `may_begin` too, but one that fails in reading ssh_config does not get that far.
+            await self._pool.changes.until(may_begin)
 
     async def try_unattended(self, turns: Turns) -> Link:
-        """Dial once, asking nobody anything. Raises TunnelError.
+        """Dial once, without prompting anybody. Raises TunnelError.
 
-        A refusal stops such dials, but does not take the gateway out: that is left to a dial that can ask a person.
+        After a rejection `takes_unattended` is false, but the gateway stays in use, because a dial that can prompt a
+        person may still get in.
         """
         try:
             return self._accept(await self.gateway.dial(turns, unattended=True))
@@ -127,6 +134,7 @@ class Dialler:
             raise error
 
     async def _wait_for_new_keys(self, may_begin: Callable[[], bool]) -> None:
+        """After a rejected login, wait until the keys have changed or REJECTED_KEY_DELAY has passed."""
         if self._keys_rest_until is not None:
             with anyio.CancelScope(deadline=self._keys_rest_until):
                 while not (may_begin() and await self.gateway.may_be_accepted()):

@@ -1,4 +1,8 @@
-"""Keeping links alive: deciding, whenever one comes, goes or falls silent, whether to dial and how."""
+"""Keeping a tunnel's links (its SSH connections to gateways) alive.
+
+Whenever a link comes, goes or falls silent, the keeper decides whether to dial, and which gateways. A link that has
+been replaced is retired: it takes no new clients, and is closed once its connections have ended.
+"""
 
 import contextlib
 import logging
@@ -25,6 +29,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _DRAIN_POLL = 1.0
+"""Seconds between checks of whether a retired link still carries a connection."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +41,7 @@ class LinkChange:
     """The label of the gateway, if the news is of a new link."""
     is_failover: bool = False
     is_trouble: bool = False
+    """Whether the change is a lost link or a failover."""
     level: int = logging.INFO
 
 
@@ -73,9 +79,9 @@ class LinkKeeper:
         return combined_error(self.diallers)
 
     async def run(self, retries: float | None) -> None:
-        """Keep links until cancelled, or raise the TunnelError that no retry would cure.
+        """Keep the pool supplied with links until cancelled, or raise the TunnelError that no retry would cure.
 
-        `retries` are for the first link; later ones have no limit.
+        `retries` limits the further tries for the first link. Later links have no limit.
         """
         self._retries = retries
         while True:
@@ -99,7 +105,7 @@ class LinkKeeper:
 
         while not (dialler.is_out and dialler.error):
             await self._pool.changes.until(is_needed)
-            with contextlib.suppress(TunnelError):  # The dialler keeps it, and is then out.
+            with contextlib.suppress(TunnelError):  # The dialler keeps the error and sets `is_out`, ending the loop.
                 async with self._pool.as_long_as(is_needed):
                     link = await dialler.insist(Turns(), partial(log.debug, "%s"), None, follows_demand=False)
                     link.is_retired = True
@@ -120,9 +126,10 @@ class LinkKeeper:
 
     @contextlib.asynccontextmanager
     async def moving_to(self, diallers: Sequence[Dialler]) -> AsyncIterator[Link]:
-        """Dial other gateways, once each, and give the link. When the block ends they replace ours, whose links drain.
+        """Dial each of a new set of gateways at most once, and yield the first link. Raises TunnelError if none comes.
 
-        If no link comes, or the block raises, nothing has changed.
+        When the block ends, these gateways replace the old ones, whose links are retired. If no link comes, or the
+        block raises, the tunnel stays as it was.
         """
         won: list[tuple[Dialler, Link]] = []
         try:
@@ -139,7 +146,7 @@ class LinkKeeper:
 
     @property
     def _remedy(self) -> Callable[[], Awaitable[None]]:
-        """The work that the links, as they are now, call for."""
+        """The coroutine function to run for the present state of the links. `run` cancels it when this changes."""
         serving = self._pool.links
         if not serving:
             return self._get_link
@@ -157,13 +164,14 @@ class LinkKeeper:
     async def _get_link(self) -> None:
         """Race the gateways until there is a link, or none is wanted. Raises TunnelError if all have given up."""
         pool = self._pool
-        await pool.changes.until(lambda: all(link.is_retired for link in pool.members))  # A loss is announced first.
+        # A dead link stays a member until `_keep` has announced its loss, which must come before news of a dial.
+        await pool.changes.until(lambda: all(link.is_retired for link in pool.members))
         if self.is_idle or not pool.wants_link:
             await self._stay_idle()
         diallers = self._in_order
         for dialler in diallers:
             dialler.is_parked = False
-        # The race is called off once every gateway that is still in it has parked, for want of a client.
+        # On demand, a dialler parks instead of retrying while no client waits. The race ends once all have parked.
         async with pool.as_long_as(lambda: {each.is_parked for each in diallers if not each.is_out} != {True}):
             if not await race(diallers, partial(self._insist, self._retries), self._adopt) and self.error:
                 raise self.error
@@ -171,7 +179,7 @@ class LinkKeeper:
     async def _insist(
         self, retries: float | None, dialler: Dialler, turns: Turns, let_next_start: Callable[[], None]
     ) -> Link:
-        """Be one gateway's part in a race, and log its failures."""
+        """Dial one gateway of a race until it gives a link or its retries are spent, and log its failures."""
 
         def on_delay(error: TunnelError) -> None:
             let_next_start()
@@ -185,7 +193,8 @@ class LinkKeeper:
             self._pool.changes.notify()  # The gateways that are left may all be parked.
             if dialler.is_out and dialler in self.diallers and self._in_order:
                 self._taken_out.append(error)
-                if retries != 0:  # Otherwise the outcome is near, and a failure will give every cause.
+                # With no retries the race is soon over, and then either `_adopt` or the race's error reports this.
+                if retries != 0:
                     self._tell_of_those_taken_out()
             raise
 
@@ -252,6 +261,7 @@ class LinkKeeper:
             log.error("%s\nThat gateway is not tried again.", self._taken_out.pop(0))
 
     def _warn_of_those_passed_over(self, winner: Dialler) -> None:
+        """Log why each gateway that is listed before `winner` did not give the tunnel's first link."""
         for dialler in self.diallers[: self.diallers.index(winner)]:
             if not dialler.is_out:
                 log.warning("%s", dialler.error or f"The {dialler.gateway} is slow to answer, so the next is used.")
@@ -292,6 +302,7 @@ async def _unattended(dialler: Dialler, turns: Turns, let_next_start: Callable[[
 
 
 async def _close_once_drained(link: Link) -> None:
+    """Close a link once it is retired and its last channel has closed."""
     await anyio.sleep(_DRAIN_POLL)
     while not link.is_retired or link.channels:
         await anyio.sleep(_DRAIN_POLL)

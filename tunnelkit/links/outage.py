@@ -13,13 +13,14 @@ class OutageLog:
 
     @property
     def has_begun(self) -> bool:
-        """Whether trouble has been told, and its end has not."""
+        """Whether the start of an outage has been logged, and its end has not."""
         return bool(self._told)
 
     def trouble(self, topic: object, level: int = logging.WARNING, is_grave: bool = False) -> int:
-        """Return the level for a line about trouble: `level` for the first on its topic, unless enough has been told.
+        """Return the level at which to log a line about trouble.
 
-        A grave line is one that the user must act on, so it is told however many came before it.
+        It is `level` for the first line on each `topic`, up to two in an outage, and DEBUG for the rest. A grave line
+        is one that the user must act on, so the limit of two does not apply to it.
         """
         if topic in self._told or (len(self._told) >= _MAX_OPENING_LINES and not is_grave):
             return logging.DEBUG
@@ -27,7 +28,10 @@ class OutageLog:
         return level
 
     def end(self, otherwise: int = logging.DEBUG) -> int:
-        """End the outage, and return the level at which all who saw it begin see it end; if none began, `otherwise`."""
+        """End the outage, and return the level at which to log that, or `otherwise` if there was no outage.
+
+        It is the highest level that the outage was logged at, so that whoever saw it begin also sees it end.
+        """
         level = max(self._told.values(), default=otherwise)
         self._told.clear()
         return level

@@ -1,4 +1,7 @@
-"""A tunnel's links, as their users see them. Nothing but the pool hands out a link."""
+"""The pool from which the rest of a tunnel gets its links, which are logged-in SSH connections to a gateway.
+
+A silent link has stopped answering but may recover. A retired one has been replaced, and takes no new clients.
+"""
 
 import contextlib
 import copy
@@ -34,9 +37,9 @@ class LinkPool:
         self._refusal: TunnelError | None = None
         self._waiting_on: dict[anyio.CancelScope, Link] = {}
         self.members: dict[Link, Gateway] = {}
-        """Each link, with its gateway. Only the keeper changes this; it takes a link out just after it has died."""
+        """Each link, with its gateway. Only the keeper changes this, and it removes a link just after its death."""
         self.changes = Notifier()
-        """This is notified when a link comes, goes or falls silent, and when a first client has to be held."""
+        """The notifier of a link that comes, goes or falls silent, and of the first client that has to wait for one."""
         self.keeper = LinkKeeper(self, tasks, links)
 
     @property
@@ -92,7 +95,10 @@ class LinkPool:
                 await self.keeper.run(None if self._on_demand else retries)
 
     async def acquire(self, deadline: float) -> Link:
-        """Return the least busy link. If none comes by `deadline`, on the loop's clock, raise the cause."""
+        """Return the least busy link, waiting for one until `deadline` on the loop's clock.
+
+        Raises GatewayError at the deadline, or the error that was given to `stop`.
+        """
         while self._refusal is None:
             if links := self.links:
                 return min(links, key=_busyness)
@@ -105,7 +111,10 @@ class LinkPool:
         return await self.acquire(0)
 
     async def stay_with(self, gateway: Gateway) -> None:
-        """Until cancelled, want a link to this gateway as a held client does, even after a failover to another."""
+        """Until cancelled, keep a link to this gateway, even after a failover to another.
+
+        The caller counts as a waiting client, so a tunnel that dials on demand dials too.
+        """
 
         async def keep_beside() -> None:
             error = await self.keeper.keep_beside(gateway)
@@ -166,7 +175,7 @@ class LinkPool:
 
     async def _hold(self, deadline: float) -> None:
         self._held += 1
-        if self._held == 1:  # Only the first client is news, and to tell of each would wake all those before it.
+        if self._held == 1:  # Only the first changes `wants_link`, and each notification wakes every waiting client.
             self.changes.notify()
         try:
             with anyio.CancelScope(deadline=deadline):
@@ -178,5 +187,8 @@ class LinkPool:
 
 
 def _busyness(link: Link) -> tuple[bool, int, float]:
-    """Sort links, least busy first. Where channels are equally many, the oldest channels are likeliest to end soon."""
+    """Return the key that sorts links with the least busy first.
+
+    Of links with equally many channels, the one whose channels are oldest comes first, as those should end soonest.
+    """
     return link.is_silent, link.channels, link.last_opened_at if link.channels else 0

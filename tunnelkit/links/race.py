@@ -1,4 +1,4 @@
-"""Racing several gateways for one link."""
+"""Racing several gateways for one link: each starts a little after the one before, and the first to log in wins."""
 
 from collections.abc import Awaitable, Callable, Sequence
 

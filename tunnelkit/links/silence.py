@@ -14,22 +14,28 @@ from tunnelkit.runtime.tasks import alongside
 from tunnelkit.ssh.link import Link
 
 TICK = 0.25
+"""Seconds between looks at a link's traffic."""
 LEAST_SILENCE = 1.0
+"""A link is never called silent before its probe has gone unanswered for this many seconds."""
 _ROUND_TRIPS = 4
+"""On a long path, a probe gets this many round trips if that is longer than LEAST_SILENCE."""
 _SUSPENDED = 2.0
-"""A tick that is this late by the wall clock shows that the machine, or the process, has slept."""
+"""A tick that is this many seconds late by the wall clock shows that the machine, or the process, has slept."""
 _ACKNOWLEDGED_EVERY = 256 * 1024
 """sshd replies at least once for every so many bytes of an upload, so no more than that can delay a sign of life."""
 _WORTH_CONFIRMING = 32 * 1024
-"""Once this much has been sent, a probe confirms it. Otherwise it would lengthen the wait for the next probe."""
+"""A probe is sent once this many bytes have been written since the last one.
+
+A probe gets more time for all the unconfirmed bytes ahead of it, so letting them add up would delay the detection.
+"""
 _SLOWEST_RATE = 64_000
 """The bytes a second that are assumed of a link that has not shown its speed."""
 _SLOWDOWN = 2
-"""A link may become this many times slower than it has just been."""
+"""A link's measured speed is divided by this, so that one which slows down is not taken for a silent one."""
 
 
 class SilenceWatch:
-    """Owns a link's probes and its `is_silent`. `on_change` is told when that changes."""
+    """Pings one link when it may have stalled, and keeps its `is_silent`. `on_change` is called when that changes."""
 
     def __init__(self, link: Link, on_change: Callable[[], None]) -> None:
         self._link = link

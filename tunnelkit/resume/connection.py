@@ -1,71 +1,61 @@
-"""A resumable connection, as the upstream of a relay or a stream."""
+"""The tunnel's side of one resumable connection, which outlives the SSH link that it was opened on.
+
+The socket to the target is held by the far end, a process on the gateway. This module presents the stream of frames to
+that process as an `Upstream`, so that a relay can use it in place of an SSH channel.
+"""
 
 import json
 import time
-from typing import Protocol
+from typing import TYPE_CHECKING
 
 from tunnelkit.errors import GatewayError, TargetError
 from tunnelkit.model.addresses import Endpoint
 from tunnelkit.model.secrets import printable
 from tunnelkit.relay import refusals
-from tunnelkit.relay.budget import Budget
 from tunnelkit.relay.counters import Counters
 from tunnelkit.relay.opener import count_failure
 from tunnelkit.relay.upstream import UNREPORTED, Upstream
 from tunnelkit.relay.window import STREAM_GROWTH, Window
-from tunnelkit.resume.lanes import LaneSet
 from tunnelkit.resume.protocol.frames import CLOSE, EOF, NO_DESCRIPTOR, NO_SLOT, RESET, TIMED_OUT
 from tunnelkit.resume.protocol.streams import FIRST_CREDIT
-from tunnelkit.ssh.chain import Hop
+
+if TYPE_CHECKING:
+    from tunnelkit.resume.near_end import NearEnd
 
 _FAREWELL = 64
-"""A target may send this many bytes after its client's EOF and still only be saying goodbye, as TLS does."""
+"""The most bytes that a target may send after its client's EOF and still count as closing, as TLS does."""
 _SHORTAGES = {
     NO_DESCRIPTOR: "is at its limit of open file descriptors. Raise the hard limit (`ulimit -Hn`) for this user there",
     NO_SLOT: "holds as many connections as max_connections allows. Raise that setting",
 }
-
-
-class Home(Protocol):
-    """The near end, as its connections see it. Their windows use it as their path."""
-
-    lanes: LaneSet
-    budget: Budget
-    hop: Hop
-    writes: int
-
-    @property
-    def round_trip(self) -> float: ...
-
-    def add(self, connection: "Connection") -> None: ...
-
-    def remove(self, connection: "Connection") -> None: ...
+"""The words that complete "The far end …" for each limit that can make it refuse a connection."""
 
 
 class Connection(Upstream):
-    """One stream to a far end, with its receive window.
+    """One connection to a target through a far end, with its receive window. `Upstream` has the methods' contracts.
 
-    An `eager` connection is used before its target has been reached, which saves a round trip. Nobody waits to hear
-    of a refusal then, so the connection counts that failure itself.
+    `near_end` is the tunnel's side of that far end. An `eager` connection is used before its target has been reached,
+    which saves a round trip. Nobody is then waiting to hear of a refusal, so the connection counts that failure itself.
     """
 
-    def __init__(self, home: Home, target: Endpoint, counters: Counters, eager: bool) -> None:
+    def __init__(self, near_end: "NearEnd", target: Endpoint, counters: Counters, eager: bool) -> None:
         super().__init__(counters)
         self.refusal: TargetError | None = None
-        """Why the target was not reached."""
+        """Why the far end could not reach the target, once it has said so."""
         self.eager = eager
         self._target = target
         self._error = GatewayError("The connection was cut.")
         self._counted = 0
+        """How many of the stream's incoming bytes have been added to the counters and the window."""
         self._arrived_before_eof: int | None = None
         """How much the target had sent when the client's EOF came, or None if that has not come."""
         self._closing = False
         self._written_at = 0.0
-        """When data that is still owed to the target was last written, or 0 if there is none."""
+        """When the client last wrote, or 0 if nothing that it wrote is still owed to the target."""
         self._replied_at = 0.0
         self._early: list[bytes] = []
-        """What was written before the target was reached. The first credit limits it to about 512 KiB."""
-        self._open_on(home)
+        """A copy of what was written before the target was reached, for `move_to`. It is at most about 512 KiB."""
+        self._open_on(near_end)
 
     @property
     def is_open(self) -> bool:
@@ -90,14 +80,20 @@ class Connection(Upstream):
 
     @property
     def is_delivered(self) -> bool:
-        """Receipts decide this. They lag by up to a heartbeat, so during an outage a reply stands in for the last."""
+        """Whether the far end has all that was written.
+
+        The far end's receipts decide this, but they lag by up to a heartbeat. So during an outage, a reply that came at
+        least a round trip after the last write counts as the receipt for a small remainder.
+        """
         stream = self._stream
         if not self._written_at or stream.closed:
             return True
         if not stream.is_open or stream.unsent:
             return False
-        is_answered = self._replied_at - self._home.round_trip >= self._written_at and stream.unconfirmed <= UNREPORTED
-        return not stream.unconfirmed or (is_answered and (self.cut or not self._home.lanes.is_answering))
+        is_answered = (
+            self._replied_at - self._near_end.round_trip >= self._written_at and stream.unconfirmed <= UNREPORTED
+        )
+        return not stream.unconfirmed or (is_answered and (self.cut or not self._near_end.lanes.is_answering))
 
     def delivered(self, size: int) -> None:
         self._window.drained(size)
@@ -109,7 +105,7 @@ class Connection(Upstream):
 
     def write(self, data: bytes | memoryview) -> None:
         self.counters.bytes_sent += len(data)
-        self._home.writes += 1
+        self._near_end.writes += 1
         self._window.writes += 1
         self._written_at = time.monotonic()
         if not self._stream.is_open:
@@ -128,17 +124,18 @@ class Connection(Upstream):
             self._stream.say(CLOSE)
         self._closing = True
 
-    def move_to(self, home: Home) -> None:
-        """Start again on a new far end, because the present one has stalled before reaching the target.
+    def move_to(self, near_end: "NearEnd") -> None:
+        """Start again on a new far end, because the present one stalled before it reported reaching the target.
 
         The caller has made sure that the stalled far end will not pass the data on later. It may have done so already,
-        though, if its OPENED could have been held up or lost. The connection is then cut, and not repeated.
+        though, if its report (the OPENED frame) could have been delayed or lost. The connection is then cut instead, so
+        that the target never gets the data twice.
         """
-        if not self._home.lanes.is_quiet_since(self._mark):
-            return self.cut_off(GatewayError(f"The far end on {self._home.hop} has stopped answering."))
+        if not self._near_end.lanes.is_quiet_since(self._mark):
+            return self.cut_off(GatewayError(f"The far end on {self._near_end.hop} has stopped answering."))
         self._reset()
-        self._leave_home()
-        self._open_on(home)
+        self._leave_near_end()
+        self._open_on(near_end)
         self._stream.write(b"".join(self._early))
         if self._arrived_before_eof is not None:
             self._stream.say(EOF)
@@ -155,17 +152,17 @@ class Connection(Upstream):
         self._end()
         self._tell_owner()
 
-    def _open_on(self, home: Home) -> None:
+    def _open_on(self, near_end: "NearEnd") -> None:
         target = self._target
-        self._home = home
-        self._mark = home.lanes.mark
-        self._stream = home.lanes.streams.open(json.dumps([target.host, target.port, target.path]).encode())
+        self._near_end = near_end
+        self._mark = near_end.lanes.mark
+        self._stream = near_end.lanes.streams.open(json.dumps([target.host, target.port, target.path]).encode())
         self._stream.on_change = self._sync
         self.backlog = self._stream.backlog
-        self._window = Window(home.budget, home, STREAM_GROWTH)
+        self._window = Window(near_end.budget, near_end, STREAM_GROWTH)
         self._window.grant = self._stream.grant
         self._stream.grant(self._window.size - FIRST_CREDIT)
-        home.add(self)
+        near_end.add(self)
 
     def _let_go(self, flush: bool) -> None:
         self._drop(self._window.buffered if flush else 0)
@@ -183,7 +180,7 @@ class Connection(Upstream):
         self._stream.say(RESET)
 
     def _sync(self) -> None:
-        """Bring the upstream's state in line with the stream's."""
+        """Copy what the far end has said on the stream into the upstream's state, and tell the relay."""
         stream = self._stream
         size = stream.arrived - self._counted
         self._counted = stream.arrived
@@ -209,6 +206,7 @@ class Connection(Upstream):
             self._stream.grant(size)
 
     def _note_reset(self, cause: bytes) -> None:
+        """Handle a RESET frame. `cause` says why the target was not reached, and is empty if the target reset."""
         self.was_reset = True
         if cause:
             self.refusal = self._refusal(cause)
@@ -220,14 +218,15 @@ class Connection(Upstream):
             self._written_at = 0.0
 
     def _has_said_goodbye(self) -> bool:
-        """Tell whether the client ended a conversation, and was not waiting for a reply.
+        """Whether the target had replied before the client's EOF, and has sent next to nothing since.
 
-        A server that closes with its client's last bytes unread, as Postgres does over TLS, sends a reset for that.
+        A reset is then no failure. A server that closes with its client's last bytes unread, as Postgres does over TLS,
+        causes one at the end of every connection.
         """
         return bool(self._arrived_before_eof) and self._counted - (self._arrived_before_eof or 0) <= _FAREWELL
 
     def _refusal(self, cause: bytes) -> TargetError:
-        hop = self._home.hop
+        hop = self._near_end.hop
         if cause == TIMED_OUT:
             return refusals.timed_out(self._target, hop, hop.settings.target_timeout)
         if cause in _SHORTAGES:
@@ -238,11 +237,11 @@ class Connection(Upstream):
 
     def _end(self) -> None:
         self.closed = True
-        self._leave_home()
+        self._leave_near_end()
 
-    def _leave_home(self) -> None:
-        self._home.lanes.streams.forget(self._stream)
-        self._home.remove(self)
+    def _leave_near_end(self) -> None:
+        self._near_end.lanes.streams.forget(self._stream)
+        self._near_end.remove(self)
         self._window.grant = None
         if not self._window.buffered:
             self._window.release()

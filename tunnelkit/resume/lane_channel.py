@@ -1,4 +1,7 @@
-"""One lane at the near end: an SSH channel to the far end's socket, on which both ends prove the token."""
+"""The tunnel's side of one lane: an SSH channel to the unix socket of the far end, which is a process on the gateway.
+
+A lane carries the frames of all resumable connections. Before that, each end proves that it knows the tunnel's token.
+"""
 
 import hmac
 import logging
@@ -23,11 +26,10 @@ class LaneRefused(Exception):
 
 
 class LaneChannel:
-    """The owner of one lane's channel. `on_heard` gets the size of all that the far end sends after the greeting."""
+    """Owns one lane's channel. After the greeting, `on_heard` is called with the size of each chunk that arrives."""
 
     def __init__(self, link: Link, number: int, streams: Streams, on_heard: Callable[[int], None]) -> None:
         self.link = link
-        self.lane = Lane(number, self._send, self._close)
         self.is_attached = False
         self._streams = streams
         self._on_heard = on_heard
@@ -36,6 +38,7 @@ class LaneChannel:
         self._is_closed = False
         self._pipe = Pipe(link, self._note_greeting)
         self._pipe.on_change = self._changes.notify
+        self.lane = Lane(number, self._pipe.send, self._close)
 
     @property
     def is_open(self) -> bool:
@@ -43,9 +46,10 @@ class LaneChannel:
         return self._pipe.has_opened and not self._has_ended
 
     async def prove(self, opener: Opener, path: str, token: bytes, timeout: float) -> None:
-        """Open the channel and attach the lane. Raises LaneRefused, LinkDied or TimeoutError.
+        """Open the channel to the socket at `path`, exchange proofs of the token, and start carrying frames.
 
-        The other side proves itself first, so an impostor at that path learns nothing.
+        The other side proves itself first, so an impostor at that path learns nothing. Raises LaneRefused, LinkDied or
+        TimeoutError.
         """
         pipe = self._pipe
         if not await pipe.open(opener, path):
@@ -66,10 +70,11 @@ class LaneChannel:
         self._streams.attach(self.lane)
 
     async def wait_for_end(self) -> None:
+        """Return once the channel has been closed by either side, or by the loss of its link."""
         await self._changes.until(lambda: self._has_ended)
 
     def detach(self) -> None:
-        """Close the channel. The frames that it still owed go over other lanes."""
+        """Close the channel. Frames that were sent on it and have no receipt are sent again over other lanes."""
         self.is_attached = False
         self._close()
         self._streams.detach(self.lane)
@@ -93,9 +98,6 @@ class LaneChannel:
         if self._has_ended:
             self._changes.notify()
         self._streams.settle()
-
-    def _send(self, data: bytes) -> None:
-        self._pipe.send(data)
 
     def _close(self) -> None:
         if not self._is_closed:

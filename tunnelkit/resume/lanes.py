@@ -1,4 +1,8 @@
-"""The lanes to one far end: keeping them on whatever links its gateway has, and learning from their refusals."""
+"""Keeping lanes open to one far end, on whatever links its gateway has at the moment.
+
+The far end is the process on the gateway that holds resumable connections, and a lane is an SSH channel to its unix
+socket. When sshd refuses to open one, that is the sign that the far end has gone or is on another machine.
+"""
 
 import asyncio
 import contextlib
@@ -8,15 +12,12 @@ import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Protocol
+from typing import TYPE_CHECKING
 
 import anyio
 
-from tunnelkit.config.settings import TunnelSettings
 from tunnelkit.errors import TunnelError
-from tunnelkit.links.pool import LinkPool
-from tunnelkit.relay.opener import LinkDied, Opener
-from tunnelkit.relay.sessions import Sessions
+from tunnelkit.relay.opener import LinkDied
 from tunnelkit.resume.lane_channel import LaneChannel, LaneRefused
 from tunnelkit.resume.protocol.frames import SESSION, Frame
 from tunnelkit.resume.protocol.streams import Streams
@@ -24,35 +25,23 @@ from tunnelkit.runtime.tasks import Job, TaskScope
 from tunnelkit.ssh.gateway import Gateway
 from tunnelkit.ssh.link import Link
 
+if TYPE_CHECKING:
+    from tunnelkit.resume.resumer import Resumer
+
 LANES_PER_LINK = 2
-"""sshd lets each channel have 2 MiB on its way, which is less than one TCP connection can carry."""
+"""sshd lets a channel have only 2 MiB in flight, so one lane alone could not fill a link's TCP connection."""
 REFUSAL_PATIENCE = 1.5
-"""A link's refusals are believed after this many seconds. A full backlog refuses a lane just as a missing socket does,
-and a far end takes a moment to restore a socket that was removed."""
+"""Seconds for which a link must keep refusing lanes before the far end counts as absent there.
+
+A full backlog refuses a lane just as a missing socket does, and a far end takes a moment to restore a socket that was
+removed.
+"""
 
 _RETRY = 0.2
 _RETRY_ELSEWHERE = 5.0
+"""Seconds between tries at a lane on a link that is known to reach another machine. Others wait _RETRY."""
 _SOCKET_BUFFER = 4096
-"""The least that the far end's socket takes, even in tiny writes, before its output has to queue."""
-
-
-class NearEndOwner(Protocol):
-    """The `Resumer`, as its near ends and their lanes see it."""
-
-    settings: TunnelSettings
-    pool: LinkPool
-    opener: Opener
-    sessions: Sessions
-    on_crash: Callable[[Exception], None]
-
-    def changed(self) -> None:
-        """Note that a lane has come or gone, or that a near end has stopped serving."""
-
-    def count_resumed(self, count: int) -> None:
-        """Note that so many connections have outlived a link."""
-
-    def note_session(self, link: Link, identity: bytes) -> None:
-        """Note which sshd process carries a link."""
+"""The far end can always write this many bytes to its socket before its output has to wait in its memory."""
 
 
 @dataclass(frozen=True)
@@ -65,17 +54,20 @@ class Whereabouts:
 
 
 class LaneSet:
-    """The `streams` to one far end, and the lanes that carry them. Each lane is kept by a job of `tasks`.
+    """The `streams` to one far end, and the lanes that carry them. Each lane is kept open by a job of `tasks`.
 
-    Behind a load balancer, links to one gateway may reach different machines. Those that refuse lanes while the far end
-    answers on another link are known to lead elsewhere, and their refusals say nothing about the far end.
+    Behind a load balancer, links to one gateway may reach different machines. A link that refuses lanes while the far
+    end answers on another is known to lead elsewhere, and its refusals say nothing about the far end.
+
+    `count_connections` returns how many connections the far end holds. `on_interruption` is called when a lane is lost
+    because its link died or fell silent.
     """
 
     def __init__(
         self,
         whereabouts: Whereabouts,
         first_link: Link,
-        owner: NearEndOwner,
+        owner: "Resumer",
         tasks: TaskScope,
         count_connections: Callable[[], int],
         on_interruption: Callable[[], None],
@@ -101,22 +93,23 @@ class LaneSet:
 
     @property
     def has_attached(self) -> bool:
-        """Whether the far end has ever taken our proof, after which it no longer depends on its SSH session."""
+        """Whether the far end has ever accepted a lane. From then on it outlives the SSH session that started it."""
         return self.received > 0
 
     @property
     def is_attached(self) -> bool:
+        """Whether some lane has proved the token and is on a link that is alive, though perhaps silent."""
         return any(channel.is_attached and not channel.link.is_dead for channel in self._channels)
 
     @property
     def is_answering(self) -> bool:
         """Whether some lane is attached over a link that is not silent."""
-        return any(channel.is_attached and _is_well(channel.link) for channel in self._channels)
+        return any(channel.is_attached and channel.link.is_answering for channel in self._channels)
 
     @property
     def open_channel(self) -> LaneChannel | None:
         """A lane, proved or not, that sshd has connected to the far end's socket over a link that is not silent."""
-        return next((channel for channel in self._channels if channel.is_open and _is_well(channel.link)), None)
+        return next((channel for channel in self._channels if channel.is_open and channel.link.is_answering), None)
 
     @property
     def is_refused(self) -> bool:
@@ -131,15 +124,21 @@ class LaneSet:
 
     @property
     def mark(self) -> tuple[int, int]:
-        """The present moment, for `is_quiet_since`."""
+        """A snapshot of the lanes' losses and traffic, to give to `is_quiet_since` later."""
         return self._losses, self.received
 
     def is_quiet_since(self, mark: tuple[int, int]) -> bool:
-        """Tell whether all that the far end has said since `mark` must have arrived: none of it was lost or queued."""
+        """Whether everything that the far end has sent since `mark` must have arrived.
+
+        That is so if no lane was lost, and the far end sent too little for any of it to be stuck in its own memory.
+        """
         return mark[0] == self._losses and self.received - mark[1] < _SOCKET_BUFFER
 
     def choose_links(self) -> None:
-        """Put lanes on the best links. Lanes on others go only once these work, as a silent link may yet answer."""
+        """Open lanes on the links that answer, preferring those that are not retired.
+
+        Lanes on other links are closed only once a new lane works, because a silent link may yet answer.
+        """
         usable = self._usable_links()
         best = [link for link in usable if not link.is_retired] or usable
         for link in best:
@@ -157,14 +156,16 @@ class LaneSet:
         self.round_trip = min((link.round_trip for link in best), default=self.round_trip)
 
     def send_heartbeats(self) -> None:
+        """Ask the far end for a receipt on each lane whose link is not silent."""
         for channel in self._channels:
             if channel.is_attached and not channel.link.is_silent:
                 self.streams.delivery.heartbeat(channel.lane, self.round_trip)
 
     def _usable_links(self) -> list[Link]:
-        return list(filter(_is_well, self._owner.pool.links_to(self._whereabouts.gateway)))
+        return [link for link in self._owner.pool.links_to(self._whereabouts.gateway) if link.is_answering]
 
     def _refuses(self, link: Link) -> bool:
+        """Whether a link has refused lanes for long enough to be believed. At the start, one refusal is enough."""
         since = self._refusing_since.get(link)
         return since is not None and time.monotonic() - since >= (REFUSAL_PATIENCE if self.has_attached else 0)
 
@@ -181,6 +182,7 @@ class LaneSet:
             await anyio.sleep(_RETRY_ELSEWHERE if link in self._elsewhere else _RETRY)
 
     async def _run_lane(self, link: Link) -> None:
+        """Open one lane and use it until it ends. Then tell the far end which lanes are left."""
         owner = self._owner
         channel = LaneChannel(link, next(self._numbers), self.streams, self._heard)
         self._channels.add(channel)
@@ -199,26 +201,29 @@ class LaneSet:
             if channel.is_attached:
                 self._losses += 1
                 self.streams.delivery.announce(next(self._numbers), [each.lane.number for each in self._channels])
-                if not _is_well(link):
+                if not link.is_answering:
                     self._on_interruption()
             channel.detach()
             owner.changed()
 
     async def _switch_off_nagle(self, link: Link) -> None:
-        """Run a command on a link. Until then sshd holds back small packets, which halves the speed of uploads."""
+        """Run an empty command on a link, because sshd turns off Nagle's algorithm only once a session is opened.
+
+        Until then it holds back small packets, which halves the speed of uploads.
+        """
         with contextlib.suppress(TunnelError):
             session = await self._owner.sessions.open_on(link, "exit")
             session.discard(flush=True)
 
     def _shared_with(self, link: Link) -> int:
-        """Return what to add to a link's count of channels, so that it counts our connections in place of our lanes."""
+        """Return what to add to a link's count of channels, so that its status counts connections and not lanes."""
         lanes = sum(channel.link is link for channel in self._channels)
         return self._count_connections() - lanes if lanes else 0
 
     def _heard(self, size: int) -> None:
         self.heard_at = time.monotonic()
         self.received += size
-        if self.received == size:
+        if self.received == size:  # These are the first bytes, so `has_attached` has become true.
             self._owner.changed()
 
     def _on_notice(self, frame: Frame) -> None:
@@ -228,7 +233,3 @@ class LaneSet:
 
     def _flush_soon(self) -> None:
         self._loop.call_soon(self.streams.delivery.flush)
-
-
-def _is_well(link: Link) -> bool:
-    return not link.is_dead and not link.is_silent

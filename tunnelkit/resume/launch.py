@@ -1,4 +1,7 @@
-"""Starting a far end, over an SSH session. Nothing is installed: its code comes on stdin, and so does the token."""
+"""Starting a far end, the process on the gateway that holds resumable connections, over an SSH session.
+
+Nothing is installed there. The session runs Python, which reads the far end's code and its secret token from stdin.
+"""
 
 import contextlib
 import functools
@@ -38,23 +41,29 @@ PROGRAM = (
     'import sys; print("", "tunnelkit python", *sys.version_info[:2], sep=":", flush=True); '
     "exec(sys.stdin.buffer.read(int(sys.stdin.buffer.readline())))"
 )
+"""The code on Python's command line. It prints its version, and then reads a length and runs that much code."""
 COMMAND = f"python3 -I -S -c '{PROGRAM}'"
-"""Every shell reads this alike. Python speaks first, so that a forced command is never fed our code or the token."""
+"""The command for the session, quoted so that every shell reads it alike.
+
+We send nothing until Python has printed its version, so that a forced command is never fed our code or the token.
+"""
 OLDEST_PYTHON = (3, 8)
+"""The oldest version that the modules in SHIPPED run on."""
 SEARCH = (
     "/bin/sh -c 'IFS=:; for d in $PATH; do for p in $d/python $d/python3.? $d/python3.??; do "
     f'$p -I -S -c "import sys; sys.exit(sys.version_info < {OLDEST_PYTHON})" </dev/null 2>/dev/null '
     f"""&& exec $p -I -S -c "$0"; done; done; exit 127' '{PROGRAM}'"""
 )
-"""The second try, for a gateway whose `python3` is missing or too old: it runs any other Python that will do."""
+"""The command for a gateway whose `python3` is missing or too old. It runs any recent enough Python on PATH."""
 DEMO_SERVER = "tunnelkit_demo"
-"""The name in the greeting of the gateway of `tunnelkit demo`, which has no limits for a far end to get round."""
+"""The server name of the gateway of `tunnelkit demo`. Apart from OpenSSH, only it may run a far end."""
 
 _HELLO = re.compile(rb":tunnelkit python:(\d+):(\d+)\r?\n")
 _ANSWER = re.compile(rb"tunnelkit far end:(\[.*\])\r?\n")
 _KEPT_OUTPUT = 8192
 _NOT_FOUND = 127
 _PARTING = 1.5
+"""Seconds to wait for a session that failed to close by itself."""
 
 
 def cannot_resume(link: Link, why: str) -> TargetError:
@@ -68,9 +77,10 @@ def cannot_resume(link: Link, why: str) -> TargetError:
 async def launched(
     sessions: Sessions, link: Link, settings: dict[str, object], timeout: float
 ) -> AsyncIterator[tuple[str, bool]]:
-    """Start a far end. Yields the path of its socket, and whether it has superseded a predecessor that is alive.
+    """Start a far end with these `settings`, and yield its socket's path and whether it has replaced a live one.
 
-    Unless a lane is proved within the block, the far end exits when the block ends. Raises TargetError or LinkDied.
+    The block must prove the token on a channel to that socket, or else the far end exits when the block ends. Raises
+    TargetError or LinkDied.
     """
     if not link.is_openssh and not link.server_version.endswith(DEMO_SERVER):
         raise cannot_resume(
@@ -137,12 +147,12 @@ class _Launch:
                     self._output = self._output[found.end() :]
                     self._has_python = True
                     return found
-        if channel.link.is_dead or channel.link.is_silent:
+        if not channel.link.is_answering:
             raise LinkDied(f"The link to {channel.link.hop} was lost.")
         raise cannot_resume(channel.link, self._explain())
 
     async def see_off(self) -> None:
-        """End whatever was started, and wait a moment for it to have gone."""
+        """Ask the session's command to end, wait a moment for that, and close the channel."""
         channel = self.channel
         if channel.accepts_data:
             channel.write_eof()

@@ -1,28 +1,37 @@
-"""Our side of one far end: its connections, and judging whether it is well, stalled or gone."""
+"""The tunnel's side of one far end, which is the process on the gateway that holds resumable connections.
+
+A `NearEnd` tracks those connections, sends heartbeats over the lanes (the SSH channels to the far end), and decides
+whether the far end is working, stalled or gone.
+"""
 
 import logging
 import time
+from typing import TYPE_CHECKING
 
 import anyio
 
 from tunnelkit.config.settings import TunnelSettings
 from tunnelkit.errors import GatewayError
 from tunnelkit.resume.connection import Connection
-from tunnelkit.resume.lanes import LaneSet, NearEndOwner, Whereabouts
+from tunnelkit.resume.lanes import LaneSet, Whereabouts
 from tunnelkit.resume.protocol.frames import BYE, Frame
 from tunnelkit.runtime.tasks import Job, TaskScope
 from tunnelkit.ssh.link import Link
 
+if TYPE_CHECKING:
+    from tunnelkit.resume.resumer import Resumer
+
 log = logging.getLogger(__name__)
 
 STALL = 3.0
-"""A far end has stalled if it leaves a question unanswered for this many seconds while its gateway answers pings."""
+"""A far end has stalled if it leaves a heartbeat unanswered for this many seconds while its gateway answers pings."""
 
 _TICK = 0.5
 _LONGEST_HEARTBEAT = 5.0
 _BUSY_FOR = 5.0
-"""For this long after any data, every tick has a heartbeat, so that a frozen lane is noticed within seconds."""
+"""For this many seconds after any data, every tick sends a heartbeat, so that a stall is noticed quickly."""
 _PARTING = 1.5
+"""Seconds to wait for a far end that was dismissed to close its lanes."""
 
 
 def heartbeat_interval(settings: TunnelSettings) -> float:
@@ -31,31 +40,37 @@ def heartbeat_interval(settings: TunnelSettings) -> float:
 
 
 def patience(settings: TunnelSettings) -> float:
-    """Return how long either end may go unheard. A link can be lost a whole interval after the last heartbeat."""
+    """Return how many seconds either end may hear nothing from the other before it gives up.
+
+    This exceeds `resume_timeout`, because an outage can begin a whole interval after the last heartbeat.
+    """
     return settings.resume_timeout + heartbeat_interval(settings)
 
 
 class NearEnd:
-    """The owner of the connections that one far end holds, and of the lanes to it.
+    """Owns the connections that one far end holds, and the lanes to it.
 
-    A far end that stalls, or that no link leads to any more, `is_superseded`: new clients get another, while its own
-    connections wait for it as in an outage. Once the near end `has_ended`, all its connections are cut.
+    If the far end stalls, or no link leads to its machine any more, it `is_superseded`: new clients get another far
+    end, while its own connections wait for it as in an outage. Once this object `has_ended`, all its connections are
+    cut.
     """
 
-    def __init__(self, whereabouts: Whereabouts, first_link: Link, owner: NearEndOwner) -> None:
+    def __init__(self, whereabouts: Whereabouts, first_link: Link, owner: "Resumer") -> None:
         self.whereabouts = whereabouts
         self.hop = first_link.hop
         self.budget = owner.opener.budget
         self.writes = 0
+        """How often any connection has written. A connection's window compares this with its own count."""
         self.is_superseded = False
         self.has_ended = False
         self._owner = owner
         self._connections: set[Connection] = set()
         self._interrupted: set[Connection] = set()
+        """The connections that were open when a link failed. They count as resumed once a lane answers again."""
         self._asking: Job | None = None
         self._beaten_at = 0.0
         self._asked_at = 0.0
-        """When the first heartbeat was sent that the far end has said nothing after."""
+        """When the oldest unanswered heartbeat was sent. If this is before `lanes.heard_at`, all were answered."""
         self._busy_at = 0.0
         self._moved = 0
         self._tasks = TaskScope(owner.on_crash)
@@ -72,20 +87,26 @@ class NearEnd:
 
     @property
     def round_trip(self) -> float:
+        """The seconds that a message takes to the gateway and back, on the best link."""
         return self.lanes.round_trip
 
     def add(self, connection: Connection) -> None:
+        """Register a new connection, so that it is cut if the far end is lost, and a closing tunnel waits for it."""
         self.writes += 1  # An open is traffic too, and so brings the next heartbeat forward.
         self._connections.add(connection)
         self._owner.opener.channels.add(connection)
 
     def remove(self, connection: Connection) -> None:
+        """Forget a connection that has ended or moved to another far end."""
         self._connections.discard(connection)
         self._interrupted.discard(connection)
         self._owner.opener.channels.discard(connection)
 
     def hand_over_to(self, successor: "NearEnd") -> None:
-        """Move the clients that still wait for their target. The far end must have been told not to serve them."""
+        """Move the connections that have not yet reached their target to a new far end.
+
+        The old far end must already be barred from serving them, or a target could get the same data twice.
+        """
         for connection in list(self._connections):
             if connection.eager and not connection.is_open:
                 connection.move_to(successor)
@@ -114,9 +135,11 @@ class NearEnd:
             self._owner.changed()
 
     async def wait_until_ended(self) -> None:
+        """Return once the background jobs have finished, which they do after `end` or `dismiss`."""
         await self._tasks.wait()
 
     async def _supervise(self) -> None:
+        """Keep lanes and heartbeats going until the far end is gone, out of reach, or no longer needed."""
         settings, pool, lanes = self._owner.settings, self._owner.pool, self.lanes
         while time.monotonic() - lanes.heard_at < patience(settings):
             lanes.choose_links()
@@ -127,7 +150,8 @@ class NearEnd:
             self._ask_for_links()
             self._beat()
             if self._interrupted and lanes.is_answering:
-                self._owner.count_resumed(len(self._interrupted))
+                self._owner.resumed += len(self._interrupted)
+                log.info("%d open connection(s) carry on.", len(self._interrupted))
                 self._interrupted.clear()
             is_replaced = self.is_superseded or (lanes.has_attached and pool.gateway is not self.whereabouts.gateway)
             if is_replaced and not self._connections:
@@ -153,7 +177,10 @@ class NearEnd:
                     self._supersede("has stopped answering, though the gateway answers")
 
     def _ask_for_links(self) -> None:
-        """Keep asking for this far end's gateway while it holds connections, also on demand or after a failover."""
+        """Make the pool keep a link to this far end's gateway for as long as the far end holds connections.
+
+        Otherwise a tunnel that dials on demand, or that has failed over to another gateway, would not dial it again.
+        """
         pool, gateway = self._owner.pool, self.whereabouts.gateway
         if self._connections and self._asking is None:
             self._asking = self._tasks.spawn(pool.stay_with, gateway)

@@ -1,4 +1,8 @@
-"""A tunnel's far ends: a working one on the gateway in use, and any others that still hold connections."""
+"""The entry point of the `resume` setting, which makes connections outlive the link that they were opened on.
+
+A far end is a process on the gateway that holds the sockets to the targets, and a `NearEnd` is our side of one. A
+tunnel keeps a working far end on the gateway in use, and keeps older ones for as long as they hold connections.
+"""
 
 import copy
 import logging
@@ -40,7 +44,7 @@ _SOCKET_REFUSED = (
 
 
 class Resumer:
-    """The owner of a tunnel's near ends. As the opener's `UpstreamSource`, it opens every client's upstream.
+    """Owns a tunnel's near ends. As the opener's `UpstreamSource`, it opens every client's upstream.
 
     `on_change` is called when `why_not_ready` may have changed, and `on_crash` gets any bug in its background work.
     """
@@ -99,8 +103,13 @@ class Resumer:
     async def open(
         self, target: Endpoint, counters: Counters, has_left: Callable[[], bool] | None, eager: bool
     ) -> Connection:
-        """Open a resumable connection, as `Opener.reach` opens a channel."""
-        # Bytes that were sent towards one gateway can never go to another. With several, reach the target first.
+        """Open a resumable connection to `target`. Raises TargetError, or GatewayError after waiting for `hold`.
+
+        An `eager` connection is returned before its target has been reached. If there was a wait for the far end and
+        `has_left()` is then true, the client has gone, and ConnectionResetError is raised.
+        """
+        # Bytes that were sent towards one gateway must never be sent to another, as the target could get them twice.
+        # So a tunnel with several gateways reaches the target before it takes any data.
         eager = eager and len(self.pool.keeper.diallers) == 1
         while True:
             end = self._current
@@ -123,38 +132,37 @@ class Resumer:
                     del self._sshd_sessions[identity]
 
     async def dismiss(self, error: GatewayError) -> None:
-        """Cut every connection that is still open, and send away every far end that can be reached."""
+        """Cut every connection that is still open with `error`, and tell every far end within reach to exit."""
         async with anyio.create_task_group() as group:
             for end in (*self._latest.values(), *self._superseded):
                 end.is_superseded = True  # This comes before any await, so that no new client gets to use it.
                 group.start_soon(end.dismiss, error)
                 group.start_soon(end.wait_until_ended)
 
-    # The near ends call these, which `NearEndOwner` describes.
-
     def changed(self) -> None:
+        """Wake all who wait on the far ends. A near end calls this when a lane comes or goes, or it stops serving."""
         self.pool.changes.notify()
         self._on_change()
 
-    def count_resumed(self, count: int) -> None:
-        self.resumed += count
-        log.info("%d open connection(s) carry on.", count)
-
     def note_session(self, link: Link, identity: bytes) -> None:
+        """Remember which sshd process carries a link, as its far end has reported, for `end_lost_sessions`."""
         self._sshd_sessions[identity] = weakref.ref(link)
         if len(self._sshd_sessions) > MAX_SESSIONS:
             del self._sshd_sessions[next(iter(self._sshd_sessions))]
 
     @property
     def _problem(self) -> TargetError | None:
+        """Why the latest start of a far end failed, as long as the link that it was tried on is still in use."""
         return self._failure[1] if self._failure and self._failure[0] in self.pool.links else None
 
     @property
     def _current(self) -> NearEnd | None:
+        """The near end that new connections go to, if there is one."""
         end = self._latest.get(self.pool.gateway) if self.pool.gateway else None
         return None if end is None or end.is_superseded else end
 
     async def _start(self, link: Link) -> None:
+        """Start a far end over `link`, and wait for its first lane. Raises TargetError or LinkDied."""
         settings = self.settings
         gateway = self.pool.gateway
         assert gateway is not None
@@ -177,7 +185,7 @@ class Resumer:
                 predecessor.hand_over_to(end)
             with anyio.move_on_after(settings.target_timeout):
                 await self.pool.changes.until(lambda: end.lanes.has_attached or end.has_ended or link.is_dead)
-            if not end.lanes.has_attached and not link.is_dead and not link.is_silent:
+            if not end.lanes.has_attached and link.is_answering:
                 error = cannot_resume(link, _SOCKET_REFUSED if end.has_ended else "The far end does not answer.")
                 end.end(GatewayError(str(error)))
                 raise error

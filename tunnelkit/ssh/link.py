@@ -75,6 +75,11 @@ class Link:
         return self.wire.closed
 
     @property
+    def is_answering(self) -> bool:
+        """Whether the link is neither dead nor silent."""
+        return not self.is_dead and not self.is_silent
+
+    @property
     def server_version(self) -> str:
         """The greeting of the hop's SSH server, such as `SSH-2.0-OpenSSH_9.2p1`."""
         return str(self.connection.get_extra_info("server_version"))

@@ -4,7 +4,8 @@ import asyncio
 import contextlib
 import errno
 import socket
-import threading
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 from tunnelkit.runtime import sockets
@@ -34,21 +35,11 @@ class Connector:
         if key not in self._lookups:
             if len(self._lookups) >= MAX_LOOKUPS:
                 raise OSError(errno.EAGAIN, "too many names are being looked up")
-            loop = asyncio.get_running_loop()
-            threading.Thread(target=self._resolve, args=(loop, key), daemon=True).start()
-            self._lookups[key] = loop.create_future()
-        found = await asyncio.shield(self._lookups[key])
-        if isinstance(found, OSError):
-            raise found
-        return found
-
-    def _resolve(self, loop: asyncio.AbstractEventLoop, key: "tuple[str, int]") -> None:
-        found: Any
-        try:
-            found = socket.getaddrinfo(*key, type=socket.SOCK_STREAM)
-        except OSError as error:
-            found = error
-        loop.call_soon_threadsafe(lambda: self._lookups.pop(key).set_result(found))
+            # The look-up gets a thread of its own, because in the loop's pool a few slow ones would delay all others.
+            look_up = partial(socket.getaddrinfo, host, port, type=socket.SOCK_STREAM)
+            self._lookups[key] = asyncio.get_running_loop().run_in_executor(ThreadPoolExecutor(1), look_up)
+            self._lookups[key].add_done_callback(lambda _: self._lookups.pop(key))
+        return await asyncio.shield(self._lookups[key])
 
 
 async def _connect(family: int, place: Any) -> socket.socket:

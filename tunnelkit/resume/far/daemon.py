@@ -1,8 +1,9 @@
-"""The far end as a process: how it starts, and leaves the SSH session that started it.
+"""The entry point of the far end, the process on the gateway that holds a tunnel's resumable connections.
 
-The process forks. The parent stays in the session, joined to the child by a socket pair, the leash. If the near end
-gives up before any lane has been proved, the session ends, the leash hangs up, and the child exits. A start that fails
-therefore leaves nothing running.
+The process forks, so that the child can outlive the SSH session that started it. The parent stays in the session,
+joined to the child by a socket pair called the leash. If the tunnel gives up before it has connected to the child and
+proved its token, the session ends, the leash hangs up, and the child exits. A start that fails therefore leaves nothing
+running.
 """
 
 import asyncio
@@ -19,7 +20,7 @@ from tunnelkit.resume.far.targets import Limits
 from tunnelkit.runtime.limits import raise_descriptor_limit
 
 ANSWER = "tunnelkit far end:"
-"""The start of the line that answers the near end. The user's shell may print other lines."""
+"""The start of the line that tells the tunnel where the socket is. The user's shell may print other lines."""
 
 
 def main() -> None:
@@ -55,7 +56,10 @@ def main() -> None:
 
 
 def _wait_in_session(leash: socket.socket) -> None:
-    """Return once the child has let go of the leash, because it has a lane or has ended."""
+    """Return once the child has closed the leash, because the tunnel has reached it or it has exited.
+
+    If stdin ends first, the tunnel has given up, and shutting the leash down tells the child to exit.
+    """
     select.select([sys.stdin, leash], [], [])
     with contextlib.suppress(OSError):
         leash.shutdown(socket.SHUT_WR)

@@ -1,4 +1,7 @@
-"""The far end's private folder, and the unix socket in it that sshd connects lanes to."""
+"""The private folder of a far end, which is the process on the gateway that holds resumable connections.
+
+The folder holds the unix socket through which sshd connects the tunnel to that process.
+"""
 
 import contextlib
 import errno
@@ -39,6 +42,7 @@ class Folder:
 
     @property
     def is_superseded(self) -> bool:
+        """Whether a later far end has called `supersede`, after which this one must pass on no new connection."""
         return os.access(self._fence, os.F_OK)
 
     def listen(self) -> socket.socket:
@@ -46,21 +50,17 @@ class Folder:
         os.makedirs(self._folder, 0o700, exist_ok=True)
         if not self.is_ours:
             raise OSError(errno.EEXIST, "another user has taken the folder's name")
-        with contextlib.ExitStack() as undo:
-            listener = undo.enter_context(socket.socket(socket.AF_UNIX))
-            listener.bind(self.path)
-            listener.listen(_BACKLOG)
-            undo.pop_all()
-        return listener
+        return socket.create_server(self.path, family=socket.AF_UNIX, backlog=_BACKLOG)
 
     def remove(self) -> None:
+        """Remove the folder with its socket, unless it has gone or now belongs to somebody else."""
         if self.is_ours:
             shutil.rmtree(self._folder, ignore_errors=True)
 
     def supersede(self) -> bool:
-        """Take over from this folder's far end. Returns True if it is alive, and will serve no new connection.
+        """Bar this folder's far end from serving new connections, and return whether it is still alive.
 
-        If it was killed, its folder is removed.
+        If it was killed, the folder that it left behind is removed.
         """
         with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as probe:
             probe.setblocking(False)

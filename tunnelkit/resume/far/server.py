@@ -1,4 +1,8 @@
-"""The far end's life: it accepts lanes until the tunnel has gone, and then passes on the uploads that it holds."""
+"""The server of the far end, which is the process on the gateway that holds resumable connections.
+
+It accepts lanes, the connections that sshd makes to its socket for the tunnel (the near end). Once the tunnel has gone,
+it passes on the uploads that it still holds, and exits.
+"""
 
 import asyncio
 import contextlib
@@ -28,13 +32,14 @@ from tunnelkit.resume.protocol.streams import Streams
 MAX_UNPROVED = 64
 """How many connections may be open without having proved the token. The oldest makes way for a new one."""
 _LOOK_INTERVAL = 0.5
-"""How often the socket is looked for. The near end puts up with refusals for longer than this."""
+"""Seconds between checks that the socket still exists. The near end puts up with refusals for longer."""
 
 
 class FarEnd:
-    """The owner of the far end's socket, lanes and targets.
+    """Owns the far end's socket, lanes and targets.
 
-    `leash` leads to the SSH session. If it hangs up before a lane has been proved, the near end has given up.
+    `leash` is a socket to the parent process, which is in the SSH session. If it hangs up before a lane has proved the
+    token, the near end has given up, and `serve` returns.
     """
 
     def __init__(self, token: bytes, limits: Limits, folder: Folder, leash: socket.socket) -> None:
@@ -74,6 +79,7 @@ class FarEnd:
             self.streams.delivery.send(Frame(SESSION, 0, lane.number, session))
 
     def receive(self, lane: Lane, data: bytes) -> None:
+        """Apply the bytes that have arrived on a lane. A lane that breaks the protocol is closed."""
         self._heard_at = self._loop.time()
         try:
             self.streams.receive(lane, data)

@@ -1,8 +1,8 @@
-"""The sshd processes that carry a tunnel's links, so that one whose link is lost can be ended.
+"""Identifying the sshd processes that carry a tunnel's links, so that one whose link is lost can be ended.
 
-When a client's address changes, sshd does not notice for many minutes, and its process for that link keeps the ports
-of reverse forwards. The far end knows that process because it is the peer of a lane that proved the token. This needs
-Linux's /proc; elsewhere no process is identified, and none is ended.
+When a client's address changes, sshd does not notice for many minutes, and its process for that link keeps the ports of
+reverse forwards. This code runs on the gateway, and knows that process as the peer of a unix socket (a lane) over which
+the tunnel has proved its token. It needs Linux's /proc; elsewhere no process is identified or ended.
 """
 
 import contextlib
@@ -36,8 +36,10 @@ def end(identity: bytes) -> None:
 
 
 def _identity(pid: int) -> "bytes | None":
-    """A pid may be used again, but not with the same start time, in the same boot of the same machine."""
+    """Return a process's pid, start time and boot ID, which no later process shares. Raises OSError.
+
+    It returns None for anything but OpenSSH's sshd, because other servers may serve every link from one process.
+    """
     name, _, fields = Path(f"/proc/{pid}/stat").read_bytes().partition(b"(")[2].rpartition(b")")
     boot = Path("/proc/sys/kernel/random/boot_id").read_bytes()
-    # Other servers may serve every link from one process.
     return b"%d %b %b" % (pid, fields.split()[_START_TIME], boot) if name in (b"sshd", b"sshd-session") else None

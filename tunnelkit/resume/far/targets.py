@@ -1,7 +1,7 @@
-"""The far end's connections to targets.
+"""The sockets to targets, as held on the gateway by the far end. The tunnel that it serves is the near end.
 
-A target gets an EOF only if its client sent one. Every other ending is a reset, so a cut upload never looks whole.
-Once the near end is done with a connection, the far end finishes it alone, however slowly the target reads.
+A target gets an EOF only if its client sent one. Every other ending is a reset, so a cut upload never looks whole. Once
+the near end is done with a connection, the far end finishes it alone, however slowly the target reads.
 """
 
 import asyncio
@@ -21,12 +21,14 @@ from tunnelkit.runtime import sockets
 from tunnelkit.runtime.limits import descriptor_limit
 
 READ_SIZE = 256 * 1024
+"""The most bytes that are read from a target at once."""
 _BATCH = 16
 """How many chunks go into one write to a target."""
 _CLOSE_POLL = 0.02
 _OWN_DESCRIPTORS = 16
+"""How many descriptors are kept back for the process itself."""
 _DESCRIPTORS_PER_LINK = 4
-"""A link has two lanes, and those of a frozen link stay open beside the new ones for a moment."""
+"""A link has two channels to us, and those of a frozen link stay open beside the new ones for a moment."""
 _LEAST_STALL = 10.0
 """TCP shows a slow reader's progress only now and then, so a shorter stall than this may be none at all."""
 
@@ -43,7 +45,10 @@ class Limits(NamedTuple):
 
 
 class Targets:
-    """The far end's open connections, and what they share. Their windows use this object as their path."""
+    """The far end's open connections, and the limits that they share.
+
+    Each connection's `Window` reads `round_trip` and `writes` from here, as it would from a link.
+    """
 
     def __init__(self, limits: Limits, folder: Folder) -> None:
         self.limits = limits
@@ -60,6 +65,7 @@ class Targets:
         self.writes = 0
 
     def accept(self, streams: Streams, stream: FrameStream) -> None:
+        """Take on a new stream. Its target is connected to once the frame that names it has arrived."""
         target = Target(self, streams, stream)
         self.open.add(target)
         stream.on_change = target.sync
@@ -110,7 +116,7 @@ class Target:
         return self._window.buffered + (sockets.unsent(self._sock) if self._sock else 0)
 
     def sync(self) -> None:
-        """Bring the socket in line with the stream."""
+        """Act on what the near end has sent on the stream: connect, write, pass on an EOF, or reset."""
         stream = self._stream
         self._window.received(stream.arrived - self._counted)
         self._counted = stream.arrived
@@ -124,7 +130,7 @@ class Target:
             self._connecting = self._loop.create_task(self._connect(*json.loads(stream.request)))
 
     def lose_near_end(self) -> None:
-        """Go on alone if the stream has ended. Otherwise more of it was to come, so reset the target."""
+        """Carry on without the near end. An upload that has ended is finished, and any other is reset."""
         if self._stream.eof or self._stream.closed:
             self._is_alone = True
             self.sync()
@@ -144,8 +150,9 @@ class Target:
             self._stream.say(OPENED)
             self._window.grant = self._stream.grant
             self._stream.grant(self._window.size - FIRST_CREDIT)
-            # If this process stops, the near end sends the data of connections that it has no OPENED for to a new far
-            # end. So that no target gets that data twice, OPENED must leave before the check, and the data after it.
+            # If this process stalls, the near end supersedes it, and sends the data of each connection that it has no
+            # OPENED for to a new far end. To keep the target from getting that data twice, the order here is: let
+            # OPENED go out, check that we are not superseded, and only then write to the target.
             await asyncio.sleep(0)
             if targets.folder.is_superseded:
                 self._refuse(b"a new far end has taken over")
@@ -193,6 +200,7 @@ class Target:
         self._read_if(sock, not self._target_eof and (self._is_alone or stream.room > 0))
 
     def _poll(self) -> None:
+        """Check again whether the kernel has sent the last of the upload, since no event announces that."""
         self._is_polling = False
         if self._sock is not None:
             self._is_broken |= sockets.was_reset(self._sock)

@@ -1,7 +1,8 @@
-"""Getting every frame to the other end at least once, over lanes that come and go.
+"""Getting every frame to the other end at least once, over SSH channels (lanes) that come and go.
 
-A sender keeps each frame until a receipt on the same lane covers it. When a lane is detached, what it still owed goes
-over the others. Only the near end decides that: sshd keeps its side of a frozen link open, so the far end cannot tell.
+A sender keeps each frame until a receipt on the same lane covers it. When a lane is detached, its frames without a
+receipt are sent again over the others. Only the near end, which is the tunnel, decides that a lane is lost. The far end
+on the gateway cannot tell, because sshd keeps its side of a frozen link open.
 """
 
 import struct
@@ -13,6 +14,7 @@ from tunnelkit.resume.protocol.frames import HEADER, HEARTBEAT, LANES, RECEIPT, 
 LANE_WINDOW = 4 * 1024 * 1024
 """How many bytes one lane may carry that no receipt covers yet."""
 RECEIPT_EVERY = 256 * 1024
+"""A receipt is sent unasked once this many bytes have arrived on a lane."""
 _OVERHEAD = 256
 """What keeping a frame costs in memory, beyond its payload."""
 _LANE_NUMBER = struct.Struct("!Q")
@@ -71,7 +73,10 @@ class Delivery:
             lane.close()
 
     def announce(self, generation: int, numbers: "list[int]") -> None:
-        """Tell the far end which of the lanes below `generation` are in use. A higher generation is the newer."""
+        """Tell the far end to close every lane numbered below `generation`, except those in `numbers`.
+
+        Announcements may overtake each other, so the far end obeys the one with the highest `generation`.
+        """
         self.send(Frame(LANES, 0, generation, b"".join(map(_LANE_NUMBER.pack, numbers))))
 
     def send(self, frame: Frame) -> None:
@@ -82,7 +87,7 @@ class Delivery:
             self._waiting.appendleft(frame)
 
     def free_lane(self) -> "Lane | None":
-        """Return the least loaded lane, or None if all are full. Frames that were waiting are sent first."""
+        """Send the frames that are waiting for a lane, and then return the least loaded lane, or None if all are full."""
         while self.lanes:
             lane = min(self.lanes.values(), key=_load)
             if lane.load >= LANE_WINDOW:

@@ -1,10 +1,13 @@
-"""The bytes on one lane: a greeting in which both ends prove the token, and then frames.
+"""The bytes on one lane, which is an SSH channel between the tunnel (near end) and its process on the gateway (far
+end).
+
+A lane starts with a greeting in which both ends prove that they know the tunnel's secret token:
 
     near → far   a nonce, and the lane's number
     far → near   a nonce, and the far end's proof
     near → far   the near end's proof
 
-A frame is a header and at most MAX_PAYLOAD bytes. The decoder holds at most one frame beyond what it was just fed.
+Frames follow, each a header and at most MAX_PAYLOAD bytes. A stream is the frames of one connection to a target.
 """
 
 import hmac
@@ -15,8 +18,11 @@ from typing import NamedTuple
 OPEN = 1
 """The near end asks for a connection. The payload names the target."""
 OPENED = 2
+"""The far end has reached the target."""
 DATA = 3
+"""The payload is the next bytes of the connection."""
 EOF = 4
+"""The sender's client or target will send no more."""
 CLOSE = 5
 """From the near end: it will neither send nor read any more. The target gets the data so far, and a reset if no EOF
 came. From the far end: it has all of the stream, and finishes the connection by itself."""
@@ -45,10 +51,13 @@ NO_DESCRIPTOR = b"descriptors"
 NO_SLOT = b"max_connections"
 
 MAX_PAYLOAD = 128 * 1024
+"""The most bytes in one frame. The decoder holds at most one frame beyond what it was just fed."""
 NONCE_SIZE = 32
 PROOF_SIZE = 32
 HELLO = struct.Struct(f"!{NONCE_SIZE}sQ")
+"""The near end's first message: its nonce and the lane's number."""
 HEADER = struct.Struct("!BIQQ")
+"""The start of a frame: its kind, the size of its payload, its stream and its number."""
 
 
 class ProtocolError(Exception):

@@ -1,8 +1,9 @@
-"""Streams over a delivery that may repeat and reorder frames.
+"""Ordered streams, one for each connection, over a `Delivery` that may repeat and reorder frames.
 
-A stream's frames are numbered. The receiver drops those that it has had, and puts the rest in order. Data flows by
-credit, so a receiver always reads its lanes, and a stalled stream holds up no other. The near end numbers the streams;
-the far end remembers which numbers it has seen, so an open that comes again never reaches the target twice.
+A stream's frames are numbered. The receiver drops those that it has had, and puts the rest in order. A sender may send
+only as many bytes as it has been granted (its credit), so a receiver can always read its channels, and a stalled stream
+holds up no other. The near end (the tunnel) numbers the streams. The far end (on the gateway) remembers which numbers
+it has seen, so a repeated OPEN never reaches the target twice.
 """
 
 from collections import deque
@@ -35,6 +36,7 @@ def _nobody() -> None:
 
 
 def _weight(kind: int, payload: bytes) -> int:
+    """Return how much a frame adds to `FrameStream.unconfirmed`."""
     return len(payload) if kind == DATA else kind == EOF
 
 
@@ -118,6 +120,7 @@ class FrameStream:
 
     @property
     def has_queue(self) -> bool:
+        """Whether any frame is waiting for credit or for a lane."""
         return bool(self._queue)
 
     def take(self, frame: Frame) -> None:
@@ -191,10 +194,12 @@ class Streams:
         stream.on_change = _nobody
 
     def attach(self, lane: Lane) -> None:
+        """Start using a lane, and send what was waiting for one."""
         self.delivery.attach(lane)
         self.settle()
 
     def detach(self, lane: Lane) -> None:
+        """Close a lane, and send its frames that have no receipt over the others."""
         self.delivery.detach(lane)
         self.settle()
 
