@@ -80,12 +80,11 @@ class AgentFilter:
         self._on_sign = on_sign
         self._agent_path = gateway.config.forward_agent_path or gateway.config.identity_agent
         self._allowed: set[str] | None = None
-        self._folder = ""
-        self._server: asyncio.Server | None = None
+        self._owned = contextlib.ExitStack()
         self._clients = ClientSet(self._serve, MAX_CLIENTS, on_crash)
 
     async def start(self) -> str | None:
-        """Listen and return the socket's path, or None if no agent is to be forwarded. Raises SettingsError."""
+        """Listen, and return the socket's path, or None if no agent is to be forwarded. Raises SettingsError."""
         gateway = self._gateway
         settings = gateway.settings
         if not (gateway.config.forward_agent if settings.forward_agent is None else settings.forward_agent):
@@ -104,23 +103,28 @@ class AgentFilter:
             log.warning("There is no agent to forward: SSH_AUTH_SOCK is not set.")
             return None
         try:
-            self._folder = tempfile.mkdtemp(prefix="tunnelkit-")
-            path = os.path.join(self._folder, "agent")
-            self._server = await asyncio.start_server(self._clients.accept, sock=_bound(path))
+            folder = tempfile.mkdtemp(prefix="tunnelkit-")
+            self._owned.callback(shutil.rmtree, folder, ignore_errors=True)
+            path = os.path.join(folder, "agent")
+            sock = self._owned.enter_context(socket.socket(socket.AF_UNIX))
+            keep_from_forks(sock)
+            sock.bind(path)
+            server = await asyncio.start_server(self._clients.accept, sock=sock)
+            self._owned.callback(server.close)
         except OSError as error:
             raise SettingsError(f"Forwarding the agent takes a writable, short TMPDIR: {error}.") from error
         return path
 
     def close(self) -> None:
         """Stop listening, end every client, and remove the socket."""
-        if self._server is not None:
-            self._server.close()
+        self._owned.close()
         self._clients.close()
-        if self._folder:
-            shutil.rmtree(self._folder, ignore_errors=True)
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        """Answer one client over one connection to the agent. A second connection would escape the first's bindings."""
+        """Answer one client of the gateway's over a single connection to the real agent.
+
+        The agent ties a session-bind request to its connection, so a second connection would escape that restriction.
+        """
         try:
             from_agent, to_agent = await asyncio.open_unix_connection(self._agent_path)
         except OSError as error:
@@ -146,16 +150,6 @@ class AgentFilter:
 
 async def _no_agent(request: bytes) -> bytes:
     return _FAILURE
-
-
-def _bound(path: str) -> socket.socket:
-    """Return a unix socket that is bound to `path`, and that a forked child does not keep open."""
-    with contextlib.ExitStack() as undo:
-        sock = undo.enter_context(socket.socket(socket.AF_UNIX))
-        keep_from_forks(sock)
-        sock.bind(path)
-        undo.pop_all()
-    return sock
 
 
 async def _read(reader: asyncio.StreamReader) -> bytes:

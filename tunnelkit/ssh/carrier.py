@@ -1,11 +1,13 @@
-"""The byte stream under one hop: a TCP connection, a ProxyCommand, or a channel of the hop before."""
+"""Connecting to one hop, which is a gateway or a jump host.
+
+The carrier is the byte stream that SSH runs over: a TCP connection, a ProxyCommand, or a channel of the hop before.
+"""
 
 import asyncio
 import errno
 import socket
 from collections.abc import Callable
 from enum import Enum, auto
-from functools import partial
 from typing import cast
 
 import anyio
@@ -26,7 +28,7 @@ from tunnelkit.ssh.ssh_config.network import FAMILIES
 from tunnelkit.ssh.wire import Wire
 
 _JUMP_WINDOW = 256 * 1024 * 1024
-"""The window of a jump host's channel. The wire takes each byte at once, so a large one costs no memory."""
+"""The receive window of a channel through a jump host. Each byte is consumed at once, so it costs no memory."""
 
 _NO_ROUTE = (errno.ENETUNREACH, errno.EHOSTUNREACH, errno.ENETDOWN)
 
@@ -35,7 +37,7 @@ Trace = Callable[[Hop, str, str], None]
 
 
 class Stage(Enum):
-    """What a carrier is waiting for."""
+    """How far the connection has got: it is looking up the name, connecting, or speaking SSH."""
 
     DNS = auto()
     TCP = auto()
@@ -43,7 +45,10 @@ class Stage(Enum):
 
 
 class Carrier:
-    """Owns a wire and what it runs over, until a link takes them. asyncssh gets it as its `tunnel`."""
+    """Opens the byte stream to one hop, and joins it to asyncssh through a `Wire`. asyncssh gets it as its `tunnel`.
+
+    It owns both until the login succeeds and a link takes them over, or until `abort`.
+    """
 
     def __init__(
         self,
@@ -54,9 +59,13 @@ class Carrier:
         trace: Trace,
         on_speech: Callable[[str], None],
     ) -> None:
-        """Prepare to reach a hop, through `via` or `supplied` if given. `on_speech` gets a ProxyCommand's stderr."""
+        """Prepare to reach a hop, through the jump host's link `via` or the `supplied` socket if either is given.
+
+        How far the connection gets is recorded in `contact`. `on_speech` is called with a ProxyCommand's stderr.
+        """
         self._hop = memory.hop
-        self._new_proxy = partial(Proxy, on_speech=on_speech, may_use_terminal=not memory.has_logged_in)
+        self._on_speech = on_speech
+        self._is_first_login = not memory.has_logged_in
         self._via = via
         self._supplied = supplied
         self._trace = trace
@@ -98,7 +107,8 @@ class Carrier:
             detail = f"through {self._via.hop}"
         else:
             sock, detail = await self._socket()
-            # This takes one turn of the loop. If cancelled, uvloop would close the socket and not tell the wire.
+            # The call takes only one turn of the loop. It is shielded because uvloop, if cancelled, would close the
+            # socket and not tell the wire.
             with anyio.CancelScope(shield=True):
                 await asyncio.get_running_loop().create_connection(lambda: self.wire, sock=sock)
         self.stage = Stage.SSH
@@ -106,7 +116,7 @@ class Carrier:
         return self.wire, self.wire.ssh
 
     def note_reach(self, error: BaseException) -> None:
-        """Tell the contact how far a connection got that has ended with `error`."""
+        """Record in the contact, for the pacing of later dials, how far the connection got before `error` ended it."""
         if self.stage is not Stage.SSH:
             return
         if self.wire.ssh.get_extra_info("server_version"):
@@ -143,7 +153,7 @@ class Carrier:
             ) from error
 
     async def _socket(self) -> tuple[socket.socket, str]:
-        """Return a socket that is connected to the hop, and words for how it was made."""
+        """Return a socket that is connected to the hop, and a description of it for the trace."""
         hop = self._hop
         if self._supplied is not None:
             if self._supplied.fileno() < 0:
@@ -155,7 +165,7 @@ class Carrier:
             return sock, "supplied by the program"
         if hop.config.proxy_command is not None:
             try:
-                self.proxy = self._new_proxy(hop.config.proxy_command)
+                self.proxy = Proxy(hop.config.proxy_command, self._on_speech, may_use_terminal=self._is_first_login)
             except OSError as error:
                 if files.is_passing(error):
                     raise files.Unavailable(f"Cannot start the ProxyCommand of {hop}", error) from None

@@ -14,10 +14,14 @@ from tunnelkit.model.secrets import masked_address, masked_user
 from tunnelkit.ssh.ssh_config import HostConfig, resolve
 
 MAX_HOPS = 16
+"""The most hops in one chain. A longer one is taken for a ProxyJump that leads in a circle."""
 DEFAULT_CONNECT_TIMEOUT = 10.0
+"""The seconds for connecting, if neither the settings nor ssh_config give any."""
 DEFAULT_KEEPALIVE = 10.0
+"""The seconds between keepalives, if neither the settings nor ssh_config give any."""
 
 _OUR_OPTIONS = (NO_FORWARDS, ONE_ATTEMPT)
+"""The `-o` options that tunnelkit adds by itself, which a suggested command leaves out."""
 _POLICIES: dict[str | None, HostKeyPolicy] = {
     None: "ask",
     "ask": "ask",

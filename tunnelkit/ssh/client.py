@@ -1,6 +1,5 @@
-"""asyncssh's callbacks for one connection, which the host check and the login answer."""
+"""The callbacks that asyncssh makes while it connects to one host, checks its key and logs in."""
 
-import base64
 from collections.abc import Awaitable, Callable, Sequence
 from typing import cast
 
@@ -10,15 +9,16 @@ from tunnelkit.ssh import asyncssh_compat
 from tunnelkit.ssh.login.keyring import as_secret
 from tunnelkit.ssh.login.login import Login
 from tunnelkit.ssh.trust.check import HostCheck
-from tunnelkit.ssh.trust.judge import Certificate, CertificateRejected, Shown
-from tunnelkit.ssh.trust.known_hosts import wire_type
+from tunnelkit.ssh.trust.judge import Certificate, Shown
+from tunnelkit.ssh.trust.known_hosts import public_line
 
 
 class Client(asyncssh.SSHClient):
-    """Passes the host's key to `check`, and the server's requests to `login`.
+    """Passes the host's key to `check`, and the server's requests for credentials to `login`.
 
     It calls `on_proof` once the handshake has shown that the host holds its key, and awaits `before_credential` each
-    time that the server asks for one. Either may raise, to end the connection.
+    time that the server asks for one. Either may raise, to end the connection. `asyncssh.SSHClient` has the contracts
+    of the public methods.
     """
 
     def __init__(
@@ -37,7 +37,8 @@ class Client(asyncssh.SSHClient):
         """Why the connection ended, unless we closed it."""
 
     def connection_made(self, conn: asyncssh.SSHClientConnection) -> None:
-        if self._check.lookup.hop.user != self._check.lookup.hop.config.user:  # asyncssh would log it unmasked.
+        # A user name that messages show masked may hold a password, and asyncssh would log it as it is.
+        if self._check.lookup.hop.user != self._check.lookup.hop.config.user:
             asyncssh_compat.silence(conn)
         asyncssh_compat.watch_host_key(conn, self._note_host_key, self._key_known_without_certificate)
 
@@ -49,9 +50,7 @@ class Client(asyncssh.SSHClient):
 
     def validate_host_ca_key(self, host: str, addr: str, port: int, key: asyncssh.SSHKey) -> bool:
         blob = self._host_key_blob
-        if not blob:
-            raise CertificateRejected("it cannot be inspected")
-        certificate = asyncssh.import_certificate(wire_type(blob) + b" " + base64.b64encode(blob))
+        certificate = asyncssh.import_certificate(public_line(blob))
         return self._accept(Shown(certificate.key, addr, Certificate(blob, key)))
 
     def begin_auth(self, username: str) -> None:
@@ -89,7 +88,10 @@ class Client(asyncssh.SSHClient):
         self._host_key_blob = blob
 
     def _key_known_without_certificate(self) -> asyncssh.SSHKey | None:
-        """As in ssh, a certificate that is out of date, or for another name, does no harm to a key that is known."""
+        """Return the key inside a certificate that asyncssh has rejected, if that key is itself in known_hosts.
+
+        As in ssh, a certificate that is out of date, or for another name, then does no harm.
+        """
         shown = self._check.shown
         if shown is None or shown.certificate is None or shown.certificate.blob != self._host_key_blob:
             return None

@@ -1,4 +1,4 @@
-"""The time limits on one try at one hop.
+"""The time limits on one attempt to connect and log in to a host.
 
 Time is counted in ticks, so that a suspended laptop or a blocked event loop does not look like a slow server.
 """
@@ -11,10 +11,11 @@ from typing import NoReturn
 from tunnelkit.ssh.chain import Hop
 
 TICK = 0.05
+"""The seconds that one call of `DialClock.tick` stands for."""
 
 
 class Wait(Enum):
-    """What a try is waiting for. Formatted with the hop, the value completes the sentence "Waiting for …"."""
+    """What an attempt is waiting for. Formatted with the host, the value completes the sentence "Waiting for …"."""
 
     NETWORK = "{} to answer"
     PROXY = "the ProxyCommand of {} to connect"
@@ -23,9 +24,10 @@ class Wait(Enum):
 
 
 class DialClock:
-    """Counts a try's time. The network gets `connect_timeout` in all, and the other waits share `login_timeout`.
+    """Counts an attempt's time. The network gets `connect_timeout` in all, and the other waits share `login_timeout`.
 
-    The try calls `tick`. Any task may use the other members, as the login's callbacks run in tasks of asyncssh's.
+    One task of the attempt calls `tick`. Any task may use the other members, as asyncssh runs the login's callbacks in
+    tasks of its own.
     """
 
     def __init__(self, hop: Hop) -> None:
@@ -73,7 +75,7 @@ class DialClock:
 
     @contextlib.contextmanager
     def stopped(self) -> Iterator[None]:
-        """Count no time during the block. A slow disk, or a person at a prompt, is no sign of a dead address."""
+        """Count no time during the block, because a slow disk or a person at a prompt is not the server's fault."""
         self._stops += 1
         try:
             yield

@@ -1,4 +1,7 @@
-"""What `pace` needs to know of a dial: which hosts it is for, and what it has sent to each."""
+"""What `pace`, which spaces out the dials to each host, needs to know about one dial.
+
+A `Stop` identifies each hop that the dial will log in to, and a `Contact` records how far it got with that hop.
+"""
 
 import contextlib
 import hashlib
@@ -32,6 +35,7 @@ class Contact:
     began_at: float = 0.0
     addresses: Sequence[network.Address] = ()
     was_answered_by_person: bool = False
+    """Whether the host was sent a password or a code that a person typed for this dial."""
 
     def begin(self) -> None:
         """Note that a connection is about to be made."""
@@ -51,21 +55,21 @@ class Contact:
 
 @dataclass(frozen=True)
 class Stop:
-    """One hop of a dial, as far as pacing tells hops apart."""
+    """The identity of one hop of a dial, as digests. Dials with equal digests can be expected to fail alike."""
 
     host: str
-    """This is equal for hops that reach the same port in the same way."""
+    """A digest of the hop's address and port, and of the way to it."""
     login: str
-    """This is equal for hops that also trust the same host keys, and offer the same credentials."""
+    """A digest of the host keys that are trusted and the credentials that are offered, here and at earlier hops."""
     manner: str
-    """This is equal for dials that can also ask a person the same, and remember the same from earlier logins."""
+    """A digest of whether the dial can prompt a person, and of what it remembers from earlier logins."""
     connect_timeout: float
 
 
 def stops(chain: Sequence[Hop], manner: str = "", way_in: object = None, keys: object = None) -> list[Stop]:
     """Return the stop for each hop of a chain. Each depends on the hops before it.
 
-    `way_in` and `keys` stand for a connection and for keys that the dial has besides those of its hops.
+    `way_in` and `keys` identify any socket and keys that a program has supplied as objects, outside its settings.
     """
     found = []
     host, login = digest(way_in), digest(keys)

@@ -1,4 +1,7 @@
-"""One try at one hop. Whatever the network or the hop does wrong leaves here as a TunnelError that names the hop."""
+"""One attempt to connect and log in to one hop, which is a gateway or a jump host.
+
+Whatever the network or the hop does wrong is raised from here as a TunnelError that names the hop.
+"""
 
 import contextlib
 import logging
@@ -68,7 +71,7 @@ class DialContext:
     agent_path: str | None = None
     """The socket that the gateway's agent requests are sent to, if the agent is forwarded."""
     is_unattended: bool = False
-    """Whether the dial must disturb nobody. It then asks no question, and starts no keyboard-interactive round."""
+    """Whether the dial must disturb nobody. It then shows no prompt, and does not try keyboard-interactive."""
     wants_only_key: bool = False
     """Whether to record the gateway's host key in place of logging in to it. Jump hosts are logged in to as usual."""
 
@@ -134,7 +137,8 @@ class DialAttempt:
 
         if not self._wants_login:
             return await self._carrier.abort()
-        if not self._hop.is_gateway:  # The winner of a race keeps the turn, so that no other gateway is logged in to.
+        # A dial that has logged in to its gateway keeps the turn, so that the dials racing it never log in.
+        if not self._hop.is_gateway:
             self._turns.give_back(self.person)
         how = "".join(f" with {last}" for last in self._login.offered[-1:])
         self._context.trace(self._hop, "login", f"as {self._hop.user}{how}")
@@ -172,7 +176,11 @@ class DialAttempt:
         return client
 
     async def _keep_time(self) -> None:
-        """Run the clock, or, while the login is held back, watch for its turn. Raises TimeoutError."""
+        """Tick the clock until it raises TimeoutError.
+
+        While the login is held back because a rival dial has the turn to log in, no time counts, and this polls for the
+        turn instead.
+        """
         while True:
             await anyio.sleep(TICK)
             if not self._carrier.wire.is_held:
@@ -183,6 +191,7 @@ class DialAttempt:
                 self._carrier.wire.flush()
 
     def _key_proved(self) -> None:
+        """Move on from the handshake to the login, now that the host has proved that it holds its key."""
         self._is_proved = True
         if not self._wants_login:
             raise _KeyProved
@@ -192,9 +201,11 @@ class DialAttempt:
         self._keys.agent.bind = partial(asyncssh_compat.bind_agent, wire.ssh)
         wire.note_end_of_handshake()
         self._clock.wait_for(Wait.VERDICT)
-        wire.is_held = not self._turns.try_to_take(self.person)  # Even a login's first request can set off a push.
+        # Even a login's first request can send a push to somebody's phone, so nothing goes out before our turn.
+        wire.is_held = not self._turns.try_to_take(self.person)
 
     async def _server_answered(self) -> None:
+        """Restart the wait for the server, and finish the host check before any credential is sent."""
         self._clock.wait_for(Wait.VERDICT)
         await self._settle()
 
@@ -209,7 +220,10 @@ class DialAttempt:
                 self._context.trace(self._hop, "host key", f"{describe(self.check.shown.key)}, {self.check.verdict}")
 
     def _proxy_spoke(self, text: str) -> None:
-        """Give more time to a ProxyCommand that says something: it is alive, and may be waiting for the person."""
+        """Show what a ProxyCommand has printed, and give it more time, as it may be waiting for a person.
+
+        An empty `text` means that the command has taken over the terminal.
+        """
         self.person.hear_proxy(text)
         if self._clock.waiting in (Wait.NETWORK, Wait.PROXY):
             self._approval.long_waits.discard(Wait.PROXY)

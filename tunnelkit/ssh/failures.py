@@ -24,7 +24,9 @@ _NO_ALGORITHMS = ("ext-info-", "kex-strict-")
 
 
 def explain(error: Exception, hop: Hop, carrier: Carrier, login: Login | None, clock: DialClock) -> TunnelError:
-    """Return the error to raise for one of NETWORK_ERRORS. `login` is None if the host has not proved its key."""
+    """Return the error to raise for an exception from asyncssh or a socket. `login` is None if the host has not proved
+    its key.
+    """
     detail = printable(hop.masked(str(getattr(error, "reason", None) or error)))
     if isinstance(error, OSError) and error.errno:
         detail = os.strerror(error.errno)

@@ -1,4 +1,4 @@
-"""A gateway, and the way to it hop by hop."""
+"""The entry point for dialling a gateway, which connects to each of its jump hosts in turn and then to it."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -23,12 +23,13 @@ from tunnelkit.ssh.trust.judge import CertificateRejected, NotAskedAbout, PinMis
 from tunnelkit.ssh.turns import Turns
 
 _MAX_KEYS_ASKED_ABOUT = 4
+"""How often one dial reconnects so that KnownHostsCommand can be run for the key that the host has shown."""
 
 
 class Gateway:
     """One tunnel's way to a gateway, with what it remembers of each hop from one dial to the next.
 
-    All that belongs to a single try is in a DialAttempt, so dials may overlap.
+    All the state of a single connection is in a DialAttempt, so dials may overlap.
     """
 
     def __init__(self, chain: Sequence[Hop], context: DialContext | None = None) -> None:
@@ -36,7 +37,7 @@ class Gateway:
         self._context = context or DialContext()
         self._latest: pace.Permit | None = None
         self.replan: Callable[[], Sequence[Hop]] | None = None
-        """If this is set, it is asked for the chain before each dial, as ssh_config may depend on the network."""
+        """A function that gives the chain anew before each dial, if set. ssh_config may depend on the network."""
 
     def __str__(self) -> str:
         return str(self.hop)
@@ -83,14 +84,14 @@ class Gateway:
         return attempt.check
 
     async def may_be_accepted(self) -> bool:
-        """Whether the login that was last rejected is worth repeating: its keys have changed, or another got in."""
+        """Whether a rejected login is worth repeating: its keys have changed, or another tunnel got in with them."""
         assert self._latest is not None and self._latest.reads is not None
         return pace.was_accepted_since(self._latest) or await self._latest.reads.have_changed()
 
     async def _dial(
         self, turns: Turns, unattended: bool, may_begin: Callable[[], bool], wants_only_key: bool = False
     ) -> DialAttempt:
-        """Reach each hop through the one before, and return the try that succeeded at the gateway."""
+        """Log in to each hop through the one before, and return the attempt that succeeded at the gateway."""
         hops, supplies = self._hops, self._context.supplies
         on_prompt = None if unattended else self._context.on_prompt or (askpass.ask if askpass.is_forced() else None)
         context = replace(self._context, on_prompt=on_prompt, is_unattended=unattended, wants_only_key=wants_only_key)
@@ -112,7 +113,8 @@ class Gateway:
             self._latest = permit
             raise
         finally:
-            if link is not None and permit.stops:  # The gateway has no link that would own those of the jump hosts.
+            # If the gateway was not logged in to, no link of its own will close the links to the jump hosts.
+            if link is not None and permit.stops:
                 await link.aclose()
 
 
@@ -121,7 +123,11 @@ def _memories(chain: Sequence[Hop]) -> list[HopMemory]:
 
 
 async def _reach(hop: Hop, new_attempt: Callable[[], DialAttempt]) -> DialAttempt:
-    """Try one hop, and try it again for as long as that may settle its host key. Return the try that succeeded."""
+    """Connect to one hop, and return the attempt that succeeded.
+
+    Some questions about a host key take another connection: to see the plain key behind a certificate, to see a key of
+    another type for a pin, or to go on after a person or KnownHostsCommand has been asked.
+    """
     offered = algorithms.host_key_algorithms(hop)
     ruled_out: set[str] = set()
     approved: asyncssh.SSHKey | None = None

@@ -22,6 +22,7 @@ from tunnelkit.ssh.wire import Wire
 log = logging.getLogger(__name__)
 
 DEFAULT_KEEPALIVE_COUNT = 3
+"""How many keepalives may go unanswered if ssh_config sets no ServerAliveCountMax."""
 
 _LONGEST_TRIP = 1.0
 """A round trip that seems longer than this many seconds was more likely a stall than a distance."""
@@ -50,8 +51,9 @@ class Link:
         self.channels = 0
         """How many channels are open, or opening."""
         self.last_opened_at = 0.0
+        """When the newest channel was opened."""
         self.count_shared: Callable[[], int] = lambda: 0
-        """This gives the number to add to `channels` to count connections, as a channel of `resume` carries many."""
+        """A function that returns what to add to `channels` to count connections. A `resume` channel carries many."""
         self.fell_silent = False
         """Whether the link was given up because its keepalives went unanswered."""
         self.is_silent = False
@@ -62,7 +64,8 @@ class Link:
         """When the latest ping that was answered had been sent. All that was sent before then has arrived."""
         self._client = client
         self._beneath = beneath
-        # Later samples often take two trips, as sshd holds a small packet back until the one before is acknowledged.
+        # The handshake gives the first sample of the round trip. Later ones often take two trips, as sshd holds a
+        # small packet back until the one before is acknowledged.
         self._shortest = wire.last_step_seconds
         self._patience = hop.config.server_alive_count_max or DEFAULT_KEEPALIVE_COUNT
         may_use_cbc = any("cbc" in name for name in transport_options(hop)["encryption_algs"])
@@ -161,6 +164,7 @@ class Link:
 
     @property
     def _bug(self) -> Exception | None:
+        """The exception that ended the connection, if neither the network nor the server can have caused it."""
         lost = self._client.lost
         return None if isinstance(lost, (TunnelError, *NETWORK_ERRORS)) else lost
 

@@ -1,4 +1,4 @@
-"""What a tunnel remembers of one hop from one dial to the next."""
+"""What a tunnel remembers of one hop, which is a gateway or a jump host, from one dial to the next."""
 
 import math
 from dataclasses import dataclass, field
@@ -26,8 +26,8 @@ class HopMemory:
     needs_person: bool = False
     """Whether the last login involved a person in any way, so that another would disturb them."""
     has_stalled: bool = False
-    """Whether a login has come to no verdict since the last success, and may have asked a person."""
+    """Whether, since the last success, a login that may have asked a person has timed out or been cut."""
     patience: float = math.inf
-    """How many seconds an answer to a key may take. It is finite once the hop has accepted a key without asking."""
+    """The seconds that the server gets to accept a key. It is finite once it has done so without asking a person."""
     told: set[object] = field(default_factory=set)
     """The notices that the person has seen, so that a reconnect does not repeat them."""

@@ -44,34 +44,42 @@ if TYPE_CHECKING:  # These load asyncssh, which a command that only starts other
     from tunnelkit.ssh.login.keyring import KeyReads
 
 WAITS = (1.0, 2.0, 4.0, 12.0)
-"""Seconds from one failed dial to the next; the last repeats. It must exceed 10 s, or a lock-out by `ufw limit` would
-never end: that lets a connection in only if at most two were refused in the 30 s before it."""
+"""The seconds from one failed dial to the next. The last repeats.
+
+It must exceed 10 s, or a lock-out by `ufw limit` would never end: that firewall lets a connection in only if at most
+two were refused in the 30 s before it.
+"""
 
 MAX_AT_ONCE = 4
 """How many dials to one host may be under way. sshd's default allows ten, which other clients share."""
 
 _HEAD_START = 3.0
-"""The dial that goes ahead holds the others back for only this long, as it may be waiting for a person."""
+"""The first of several dials holds the others back for at most this many seconds, as it may wait for a person."""
 
 _ABANDONED = 120.0
 """A dial this old stops counting as under way: sshd has hung up on it by then, or its event loop has stopped."""
 
 _FIREWALL_WINDOW = 31.0
 _FIREWALL_LIMIT = 6
+"""`ufw limit` refuses this connection and later ones within _FIREWALL_WINDOW seconds, which includes a margin."""
 
-# sshd bans an address that owes more than 15 s. It charges 5 s for a rejected login, and 1 s for leaving without one.
+# sshd adds up penalties for an address, and bans it once they exceed 15 s. A rejected login costs 5 s, and leaving
+# without a login costs 1 s. A dial waits until at most _CREDIT seconds are outstanding.
 _CREDIT = 10.0
 _REJECTION_COST = 5.0
 _HANG_UP_COST = 1.0
 
 _BUSY_TRIES = 3
 _BUSY_TRIES_IF_UP = 8
-"""A host counts as merely busy for so many dropped connections in a row, and for more if we have a link to it."""
+"""A host counts as merely busy for _BUSY_TRIES dropped connections in a row, or this many if we have a link to it."""
 
 _SHORT_LIFE = 1.0
 _SHORT_LIFE_IF_SILENT = 5.0
 _FREE_SHORT_LIVES = 5
-"""So many short-lived links in a row are replaced at once. After that, the host is taken to hang up on every login."""
+"""How many links in a row may be lost, or fall silent, within seconds of their login and be replaced at once.
+
+After that, the host is taken to hang up on every login, and dials to it wait.
+"""
 
 _LONG_OUTAGE = 10
 _QUIET_EVERY = 180.0
@@ -83,7 +91,9 @@ _STREAK_GAP = 120.0
 """Failures that are further apart than this do not count as being in a row."""
 
 _FORGOTTEN = 3600.0
+"""The seconds after which a host's logins and failures are dropped from memory."""
 _CLOCK_JUMP = 2.0
+"""If the wall clock gains this many seconds on the monotonic one, the machine has been asleep."""
 _POLL = 0.25
 _POLL_IN_QUEUE = 0.01
 
@@ -94,7 +104,10 @@ class GatewayBusy(GatewayError):
 
 @dataclass(frozen=True)
 class _Failure:
-    """The latest of `streak` failures in a row, which ended `at` that time. If it `is_shared`, waiting dials get it."""
+    """The latest of `streak` failed dials in a row, which ended at the time `at`.
+
+    If it `is_shared`, dials that were waiting to do the same raise its error without trying.
+    """
 
     error: TunnelError
     stop: Stop
@@ -111,9 +124,11 @@ class _Failure:
 
 
 class Permit:
-    """One dial's leave to connect to each of its hops. The dial reports each login with `logged_in`.
+    """One dial's permission to connect to each of its hops. Give it to `permitted`, and call `logged_in` after each
+    login.
 
-    `reads` records the keys that the dial has read. A dial that gets another's failure also gets that dial's `reads`.
+    `reads` records the keys that the dial has read. A dial that gets another's failure also gets that dial's `reads`,
+    so that it can tell when the rejected keys have changed.
     """
 
     def __init__(self, stops: Sequence[Stop], reads: KeyReads | None) -> None:
@@ -124,7 +139,7 @@ class Permit:
         self.reads = reads
 
     def logged_in(self, link: Link | None) -> None:
-        """Give up the permit for the next hop, which has accepted the login."""
+        """Record that the first of the remaining hops has accepted the login, and move on to the next."""
         with _lock:
             stop = self.stops.pop(0)
             _records[stop.host].accept(self, stop, link)
@@ -138,14 +153,16 @@ class _HostRecord:
         self.under_way: dict[Permit, float] = {}
         self.accepted_at: dict[str, float] = {}
         self.failures: dict[str | None, _Failure] = {}
-        """The latest failure of each login. One to reach the host at all concerns every login, and is under None."""
+        """The latest failure of each login, by `Stop.login`. A failure to reach the host at all is under None."""
         self._dialled_at: deque[float] = deque(maxlen=_FIREWALL_LIMIT)
         self._links: weakref.WeakSet[Link] = weakref.WeakSet()
         self._newest: tuple[weakref.ref[Link], float] | None = None
         self._short_lives = 0
         self._rest_until = -math.inf
         self._in_debt_until = -math.inf
+        """When the penalties that sshd has charged for our failed logins will have run out."""
         self._surroundings: tuple[object, float] = (None, 0.0)
+        """The result of `_surroundings` at the latest failure."""
 
     @property
     def is_up(self) -> bool:
@@ -221,7 +238,7 @@ class _HostRecord:
             cost = _REJECTION_COST if isinstance(error, AuthError) else _HANG_UP_COST
             self._in_debt_until = max(self._in_debt_until, now) + cost
             self.failures.pop(None, None)
-        # One person's typing error is not another's, and a single cut in mid-login may be chance.
+        # Waiting dials do not share a failure that may be a typing error, or a first cut that may be chance.
         is_own = contact.was_answered_by_person or (was_greeted and type(error) is GatewayError and streak == 1)
         failure = _Failure(_copy_of(error), stop, contact, permit.reads, now, streak, not is_own)
         # A host that has only just let us in is more likely to be limiting connections than to be down.
@@ -233,7 +250,10 @@ class _HostRecord:
         return GatewayBusy(str(error)) if is_busy else error
 
     def _is_firewalled(self, failure: _Failure) -> bool:
-        """Whether a host that is up has refused a burst of connections. Only silence then makes it relent."""
+        """Whether a host that is up has refused a burst of connections, as a rate-limiting firewall does.
+
+        Such a firewall relents only after a whole window with no dial.
+        """
         is_burst = sum(at > failure.at - _FIREWALL_WINDOW for at in self._dialled_at) == _FIREWALL_LIMIT
         return is_burst and failure.contact.reach is Reach.UNANSWERED and self.is_up
 
@@ -288,8 +308,8 @@ async def permitted(permit: Permit, may_begin: Callable[[], bool] = lambda: True
 async def delegated(plan: Plan) -> AsyncIterator[None]:
     """Pace a block in which another process starts the tunnel of `plan`, as if this process dialled.
 
-    It is for a command that starts many tunnels one after another. If an earlier block has failed in the way that
-    this one would, its error is raised and the block is not entered.
+    A command that starts many background tunnels uses this, as their processes cannot see each other's failures. If an
+    earlier block has failed in the way that this one would, its error is raised and the block is not entered.
     """
     if plan.settings.on_demand:  # Such a tunnel starts without a dial.
         yield

@@ -16,7 +16,7 @@ from tunnelkit.ssh.program import Program
 from tunnelkit.ssh.terminal import TerminalLoan, can_lend_terminal
 
 _REST_OF_LINE = 0.2
-"""How many seconds we wait for a newline before we show a partial line. A prompt never ends in one."""
+"""Seconds to wait for a newline before showing a partial line of stderr, which may be a prompt."""
 
 
 class Proxy:

@@ -47,9 +47,9 @@ class Supplies:
     """What a program supplies for all of a tunnel's dials. A key that cannot be used is passed over."""
 
     first_keys: Sequence[SuppliedKey] = field(default=(), repr=False)
-    """These are offered before the keys of the settings, ssh_config and the agent."""
+    """The keys to offer before those of the settings, ssh_config and the agent."""
     last_keys: Sequence[SuppliedKey] = field(default=(), repr=False)
-    """These are offered after them."""
+    """The keys to offer after those of the settings, ssh_config and the agent."""
     tries_every_key: bool = False
     """Whether to offer the remaining keys on another connection, if the gateway will look at no more on one."""
     connection: socket.socket | None = None

@@ -27,7 +27,7 @@ def can_lend_terminal() -> bool:
 
 
 class TerminalLoan:
-    """Lends the terminal to the process `group` when its leader stops for want of it, until `end` is called.
+    """Gives the terminal to the process `group` if the kernel stops its leader for using it, until `end` is called.
 
     `on_lent` is called when the group gets the terminal.
     """

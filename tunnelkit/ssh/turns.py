@@ -6,7 +6,7 @@ from tunnelkit.runtime.tasks import Notifier
 
 
 class Turns:
-    """The one turn that the dials of a race share. Any object may stand for a dial."""
+    """A lock that the dials of one race share. Any object may stand for a dial, which may take the lock repeatedly."""
 
     def __init__(self) -> None:
         self.holder: object = None
@@ -30,7 +30,7 @@ class Turns:
             self._changes.notify()
 
     async def free_for(self, seconds: float) -> None:
-        """Return once nobody has had the turn for so long."""
+        """Return once the turn has been free for `seconds` without a break."""
         while True:
             await self._changes.until(lambda: self.holder is None)
             with anyio.move_on_after(seconds) as quiet:

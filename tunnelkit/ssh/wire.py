@@ -14,7 +14,7 @@ import asyncssh
 from tunnelkit.runtime import sockets
 
 _FEED = 66 * 1024
-"""The most that asyncssh is fed at once: two of the packets that sshd usually sends."""
+"""The most bytes that asyncssh is fed at once. It fits two of the packets that sshd usually sends."""
 _READ = 512 * 1024
 _BATCH = 256 * 1024
 """Output is written at the end of the loop's turn, or sooner once there is this much."""
@@ -23,16 +23,19 @@ _HIGH_WATER = 256 * 1024
 
 
 class Wire(asyncio.BufferedProtocol):
-    """Acts as a protocol towards the carrier, and as a transport towards asyncssh. It never looks inside the bytes."""
+    """Acts as an asyncio protocol towards the socket or channel (the carrier), and as a transport towards asyncssh.
+
+    The methods without a docstring implement those two interfaces. The wire never looks inside the bytes.
+    """
 
     ssh: asyncssh.SSHClientConnection
-    """The carrier sets this just before it connects."""
+    """The asyncssh connection that the bytes are for. Whoever connects the wire sets it first."""
     _carrier: asyncio.Transport
 
     def __init__(self) -> None:
         self.closed = False
         self.ended = asyncio.Event()
-        """This is set once asyncssh has been told, and has told every channel, that the connection is gone."""
+        """An event that is set once asyncssh knows that the connection is gone, and has told every channel."""
         self.received = 0
         self.sent = 0
         self.handshake_seconds = 0.0
@@ -42,8 +45,9 @@ class Wire(asyncio.BufferedProtocol):
         self.spoke_last = False
         """Whether nothing has arrived since the latest write."""
         self.is_held = False
-        """While this is true, nothing is sent. Whoever clears it calls `flush`."""
+        """Whether output is held back, as it is while a login waits for its turn. Whoever clears it calls `flush`."""
         self.congested = False
+        """Whether more than _HIGH_WATER bytes are unsent, so that channels should stop writing."""
         self.waiting: dict[Callable[[], None], None] = {}
         """The functions to call, in order and once each, when the wire is no longer congested."""
         self._loop = asyncio.get_running_loop()
@@ -97,7 +101,7 @@ class Wire(asyncio.BufferedProtocol):
             callback()
 
     def after_read(self, callback: Callable[[], None]) -> None:
-        """Call `callback` once, as soon as asyncssh has been through all that was read."""
+        """Call `callback` when asyncssh has processed all of the current read. Repeated requests make one call."""
         if self._after_read is None:
             callback()
         else:

@@ -18,7 +18,7 @@ from tunnelkit.runtime.loops import LoopThread
 from tunnelkit.ssh.login import keyring, keytext
 from tunnelkit.ssh.login.keytext import BadKey
 from tunnelkit.ssh.supplies import Signer, SuppliedKey
-from tunnelkit.ssh.trust.known_hosts import wire_type
+from tunnelkit.ssh.trust.known_hosts import public_line, wire_type
 
 FilePath = str | os.PathLike[str]
 
@@ -81,7 +81,7 @@ def supplied(key: Key | KeyObject) -> SuppliedKey:
     way to, and an agent's or a smart card's key does not have it.
     """
     if isinstance(key, Key):
-        return key.private or _public_line(key.public).encode()
+        return key.private or public_line(key.public)
 
     def sign(data: bytes, algorithm: str | None) -> bytes:
         signature = key.sign_ssh_data(data, algorithm)
@@ -97,7 +97,7 @@ def pin(host_key: object) -> str | None:
     if host_key is None or isinstance(host_key, str):
         return host_key
     if isinstance(host_key, Key | KeyObject):
-        return _public_line(host_key.asbytes())
+        return public_line(host_key.asbytes()).decode()
     raise ValueError(
         f"ssh_host_key must be a paramiko key, a public key's text or SHA256:…, not {type(host_key).__name__}."
     )
@@ -170,7 +170,3 @@ def _parse(data: bytes, passphrase: str | bytes | None) -> Key:
             raise BadKey("is encrypted, and its passphrase is missing or wrong") from None
         raise
     return Key(key.public_data, key.export_private_key("pkcs8-pem"))
-
-
-def _public_line(blob: bytes) -> str:
-    return f"{wire_type(blob).decode()} {base64.b64encode(blob).decode()}"

@@ -87,7 +87,7 @@ class Delivery:
             self._waiting.appendleft(frame)
 
     def free_lane(self) -> "Lane | None":
-        """Send the frames that are waiting for a lane, and then return the least loaded lane, or None if all are full."""
+        """Send the frames that wait for a lane, and then return the least loaded lane, or None if all are full."""
         while self.lanes:
             lane = min(self.lanes.values(), key=_load)
             if lane.load >= LANE_WINDOW:

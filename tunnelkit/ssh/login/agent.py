@@ -1,4 +1,4 @@
-"""One login's use of the ssh-agent, which may be dead, or may be asking its owner."""
+"""One login's use of the ssh-agent, which may be dead, or may be slow because it is asking its owner for approval."""
 
 import asyncio
 import time
@@ -16,18 +16,20 @@ _SLOW_SIGNATURE = 0.5
 
 
 class LoginAgent(asyncssh.SSHAgentClient):
-    """A connection to the agent at `path`, if there is one. The try runs `list_when_wanted` meanwhile, and closes it.
+    """A connection to the agent at `path`, if there is one. Its owner runs `list_when_wanted` as a task, and closes it.
 
-    Listing is a job of its own so that other keys can be tried while a slow agent asks its owner.
+    Listing is a task of its own so that other keys can be tried while a slow agent asks its owner.
     """
 
     def __init__(self, path: str | None, reads: keyring.KeyReads, clock: DialClock) -> None:
         super().__init__(path or "")
         self.bind: Callable[[asyncssh.SSHAgentClient], Awaitable[None]] | None = None
-        """This tells the agent which host the login is for, as a key with destination constraints needs."""
+        """A function that tells the agent which host the login is for. Keys that are limited to some hosts need that.
+        """
         self.refused_keys: list[str] = []
         """The fingerprints of the keys that the agent would not sign with. asyncssh passes over those in silence."""
         self.has_signed_slowly = False
+        """Whether a signature took so long, or came from such a key, that a person probably confirmed it."""
         self._path = path
         self._reads = reads
         self._clock = clock
@@ -49,7 +51,11 @@ class LoginAgent(asyncssh.SSHAgentClient):
         return [f"The agent refused to sign with {key}. {why}" for key in self.refused_keys]
 
     async def keys(self, patient: bool = False) -> list[asyncssh.SSHKeyPair]:
-        """Return the agent's keys. Unless the caller is `patient`, a slow agent has none while it `is_pending`."""
+        """Return the agent's keys, or none if it is dead.
+
+        Unless the caller is `patient`, the first call waits only briefly and later ones not at all, so a slow agent
+        seems to have no keys while it `is_pending`.
+        """
         if self._path and (patient or not self._wanted.is_set()):
             self._wanted.set()
             with self._clock.waiting_for(Wait.AGENT), anyio.move_on_after(None if patient else keyring.AGENT_TIMEOUT):

@@ -1,8 +1,8 @@
 """Telling a login that waits for a person from one whose server has frozen. docs/login.md has the rules as a table.
 
 SSH does not say that somebody is being asked to approve a login. To retry such a login would send that person one push
-after another, but to give up on a frozen server would end a tunnel over an outage. So a slow or failed login is judged
-by the signs that a person was asked, and by the signs that nobody can have been.
+notification after another, but to give up on a frozen server would end a tunnel over an outage. So a slow or failed
+login is judged by the signs that a person was asked, and by the signs that nobody can have been.
 """
 
 import math
@@ -25,11 +25,11 @@ class NoApproval(GatewayError):
 
 
 class LoginStalls(GatewayError):
-    """Two logins in a row came to no verdict. A person may have been asked each time."""
+    """Two logins in a row ended with neither acceptance nor rejection. A person may have been asked each time."""
 
 
 class Approval:
-    """Watches one try for the signs that a person is involved, and keeps its conclusions in the hop's memory."""
+    """Watches one login for signs that a person is involved, and keeps its conclusions in `memory` for the next."""
 
     def __init__(self, memory: HopMemory, login: Login, person: Person, clock: DialClock, wire: Wire) -> None:
         self.long_waits: set[Wait] = set()
@@ -41,7 +41,10 @@ class Approval:
         self._wire = wire
 
     def watch(self) -> None:
-        """Look at the current wait, after each tick. Raises TimeoutError if a server that asks nobody has frozen."""
+        """Note whether the current wait has become long. Call it after each tick of the clock.
+
+        Raises TimeoutError if a server that cannot be asking a person has used up its `patience`.
+        """
         clock, patience = self._clock, self._memory.patience
         if self._awaits_machine:
             if clock.waited > patience:
@@ -54,7 +57,7 @@ class Approval:
             self._person.explain_wait(clock.waiting)
 
     def succeeded(self) -> None:
-        """Note that the login was accepted."""
+        """Record whether the accepted login needed a person and, if it did not, how long the next one may take."""
         memory = self._memory
         was_automatic = self._login.is_by_key_alone and Wait.VERDICT not in self.long_waits
         usual = round(self._clock.spent[Wait.VERDICT])
@@ -65,13 +68,16 @@ class Approval:
         memory.told.difference_update(Wait)
 
     def abandoned(self) -> None:
-        """Note that the try was cancelled. A hop's first login may have set off a push with no sign at all."""
+        """Note that the login was cancelled. A first login may have sent somebody a push with no sign of it here."""
         has_begun = self._clock.waiting in (Wait.VERDICT, Wait.AGENT) and not self._wire.is_held
         is_unknown = not self._memory.has_logged_in and not self._awaits_machine
         self._memory.needs_person |= self._person.proxy_gave_url or (has_begun and is_unknown)
 
     def judge(self, error: TunnelError, was_turned_away: bool) -> TunnelError:
-        """Return the error to raise in place of `error`. A server that hung up on purpose has turned us away."""
+        """Return the error to raise for a failed login: `error`, or one that stops retries if a person was being asked.
+
+        `was_turned_away` says that the server ended the connection with a disconnect message, and so on purpose.
+        """
         has_expired = self._clock.expired_after is not None
         if isinstance(error, AuthError):
             was_declined = self._login.was_push_announced or (self._was_asked and self._has_waited)
@@ -96,7 +102,7 @@ class Approval:
 
     @property
     def _awaits_machine(self) -> bool:
-        """Whether the try is waiting for a server that cannot be asking a person, however long it takes.
+        """Whether the login is waiting for a server that cannot be asking a person, however long it takes.
 
         OpenSSH asks people through PAM, which only a password or keyboard-interactive sets off. Any other server counts
         as such if it has accepted a key at once before, and has said nothing new since.
@@ -108,8 +114,10 @@ class Approval:
 
     @property
     def _has_waited(self) -> bool:
+        """Whether the agent or the server took long enough to have been asking a person."""
         return bool(self.long_waits & {Wait.AGENT, Wait.VERDICT})
 
     @property
     def _was_asked(self) -> bool:
+        """Whether there is a sign, other than a long wait, that this login asked a person for approval."""
         return self._memory.needed_approval or self._login.was_push_announced or self._person.has_news

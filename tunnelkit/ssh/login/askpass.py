@@ -10,6 +10,7 @@ from tunnelkit.ssh.program import Program
 log = logging.getLogger(__name__)
 
 MAX_ANSWER = 4096
+"""The most bytes that are read of the program's answer."""
 
 
 def is_forced() -> bool:

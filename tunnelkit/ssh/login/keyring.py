@@ -51,7 +51,11 @@ class KeyReads:
         self._files: dict[str, bytes | None] = {}
         """The digest of each file, or None if it could not be read."""
         self._agents: dict[str, set[bytes] | float | None] = {}
-        """Each agent's keys. To ask a slow agent again could disturb its owner, so that has its socket's age here."""
+        """The keys that each agent listed.
+
+        A slow agent may prompt its owner whenever it is asked, so for one of those this holds the time at which its
+        socket was made. Only a new socket then counts as a change.
+        """
 
     async def file(self, path: str) -> bytes | OSError:
         """Return the content, or why there is none. Raises Unavailable if that is no fault of the file's."""
@@ -123,7 +127,10 @@ def import_key(pem: bytes, passphrase: str | None) -> asyncssh.SSHKey:
 
 
 def as_secret(secret: str) -> str:
-    """Prepare a secret for asyncssh. The result is really bytes, as text that is not UTF-8 would end up in an error."""
+    """Return a password or passphrase as bytes, typed as the text that asyncssh declares. It accepts both.
+
+    asyncssh would fail to encode text that is not valid UTF-8, and the exception would hold the secret.
+    """
     try:
         return cast(str, secret.encode("utf-8", "surrogateescape"))
     except UnicodeError:

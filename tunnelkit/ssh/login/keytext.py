@@ -11,6 +11,7 @@ import textwrap
 import webencodings
 
 MAX_KEY = 64 * 1024
+"""The most bytes that a key's file or text may have."""
 
 _BEGIN = re.compile(r"-----BEGIN\s+((?:[A-Z0-9]+\s+)?PRIVATE\s+KEY)-----")
 _HEADER = re.compile(r"Proc-Type:\s*4,ENCRYPTED|DEK-Info:\s*[A-Z0-9-]+,[0-9A-Fa-f]{16}(?:[0-9A-Fa-f]{16})?")

@@ -1,4 +1,4 @@
-"""One try at logging in to one hop: which keys, passwords and answers are sent, and what to say if none will do."""
+"""One login to one host: which keys, passwords and answers are sent, and what to say if none will do."""
 
 import re
 from collections.abc import Sequence
@@ -26,6 +26,7 @@ _ONE_TIME = re.compile(
     r"|einmal|c[oó]digo|codice|usage unique|nouveau|neues|nuev[ao]|код|验证码|コード",
     re.IGNORECASE,
 )
+"""Words, in several languages, that show that a question wants a one-time code or a new password."""
 _ACCOUNT = re.compile(r"\S+@\S+")
 """An account's name within a question. Its words say nothing about what is wanted."""
 
@@ -63,6 +64,7 @@ class Login:
         self._answered: list[str] = []
         """What was sent besides keys, as a message names it."""
         self._unanswered: str | None = None
+        """What the server asked for that nobody could give, as a message names it."""
         self._sent_code = False
         self._password_prompts = self._challenges = self._rounds = 0
 
@@ -181,9 +183,11 @@ class Login:
 
     @property
     def _keys_are_not_enough(self) -> bool:
+        """Whether the server is known to want a password or a code, from this login or the last one."""
         return self._key_accepted or self._memory.needed_answers
 
     def _reason(self) -> list[str]:
+        """Return a line with what the server has said since the password was sent, if it has said anything."""
         said = self.person.latest_notice
         return [f"It said: {said[-_MAX_REASON:]}"] if said and said != self._said_before else []
 
@@ -227,7 +231,8 @@ class Login:
         return not _ONE_TIME.search(words) and (has_one_to_give or bool(_PASSWORD.search(words)))
 
     async def _ask(self, kind: PromptKind, text: str, echo: bool = False) -> str | None:
-        # A key that used to be enough is waited for; a prompt would hold up the reconnect until someone noticed.
+        # If a key was enough last time, we fail and wait for that key to work again. A prompt would hold up the
+        # reconnect until somebody noticed it.
         if self._memory.has_logged_in and not self._keys_are_not_enough:
             return None
         return await self.person.ask(kind, text, echo)

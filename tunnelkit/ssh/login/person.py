@@ -1,4 +1,4 @@
-"""The dealings of one try at one hop with the person who is logging in, if there is one."""
+"""Putting one login's questions and notices to the person who is logging in, if there is one."""
 
 from tunnelkit.model.events import Audience, Notice, Prompt, PromptKind, ask
 from tunnelkit.ssh.clock import DialClock, Wait
@@ -12,7 +12,8 @@ _MAX_REMEMBERED = 1000
 class Person:
     """Puts questions to the `audience`, and passes on the notices that it has not seen in an earlier dial.
 
-    This object is also what holds the try's turn in a race.
+    When dials to several gateways race, only the one that holds `turns` may prompt. This object stands for its dial
+    there.
     """
 
     def __init__(self, memory: HopMemory, audience: Audience, clock: DialClock, turns: Turns) -> None:
@@ -29,6 +30,7 @@ class Person:
         self.has_news = False
         """Whether the server has said anything that it had not said in an earlier dial."""
         self.proxy_gave_url = False
+        """Whether the ProxyCommand has printed a URL, which is usually one for the person to sign in at."""
 
     async def ask(self, kind: PromptKind, text: str, echo: bool = False) -> str | None:
         """Return the answer, or None if nobody can give one. The question waits its turn, with the clock stopped."""
@@ -47,7 +49,7 @@ class Person:
         return answer
 
     def hear_server(self, text: str, was_prompted: bool = False) -> None:
-        """Pass on a banner or instructions. If the text `was_prompted`, a question has shown it already."""
+        """Pass on a banner or instructions. `was_prompted` says that a prompt has shown this text already."""
         if lines := self._accept(text):
             self.latest_notice = " ".join(" ".join(lines).split())
             self.has_news |= self._tell(Notice(f"{self._hop.alias} says: ", "\n".join(lines), was_prompted))

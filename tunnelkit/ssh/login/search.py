@@ -1,6 +1,5 @@
 """Finding the keys and certificates for one login, in the order to offer them."""
 
-import base64
 import contextlib
 import os
 from collections.abc import AsyncGenerator, Sequence
@@ -22,7 +21,7 @@ from tunnelkit.ssh.login.keyring import KeyReads, Keyring, Locked
 from tunnelkit.ssh.login.keytext import BadKey
 from tunnelkit.ssh.login.person import Person
 from tunnelkit.ssh.supplies import Signer, SuppliedKey, Supplies
-from tunnelkit.ssh.trust.known_hosts import key_fingerprint, public_key
+from tunnelkit.ssh.trust.known_hosts import key_fingerprint, public_key, public_line
 
 _DEFAULT_FILES = ("id_ed25519", "id_ecdsa", "id_rsa", "id_ed25519_sk", "id_ecdsa_sk")
 _MAX_COMMENT = 60
@@ -34,7 +33,7 @@ class Offer(NamedTuple):
     label: str
     pair: asyncssh.SSHKeyPair
     leads: bool = False
-    """Whether it is a certificate that was asked for by name."""
+    """Whether it is offered before the rest of its group, as a certificate that the user has named is."""
 
 
 @dataclass(frozen=True)
@@ -66,7 +65,9 @@ class KeySearch:
         self._certificates: list[UserCertificate] = []
         """The certificates that were named, as a key or by CertificateFile."""
         self._locked: list[_Identity] = []
+        """The encrypted keys that need a passphrase typed. They are put off until the other keys have been refused."""
         self._awaiting_agent: list[_Identity] = []
+        """The files that cannot sign, but may name a key in an agent that has yet to answer."""
 
     @property
     def notes(self) -> list[str]:
@@ -237,6 +238,7 @@ class KeySearch:
             return asyncssh.load_keypairs([await self._ring.decrypt(pem, passphrase)])[0]
 
     async def _public_beside(self, path: str | None) -> bytes | None:
+        """Return the key in the .pub file beside `path`, in wire format, if there is one."""
         data = await self._read(path + ".pub") if path else None
         with contextlib.suppress(ValueError):
             return public_key(data).public_data if isinstance(data, bytes) else None
@@ -248,7 +250,7 @@ class KeySearch:
         offers = [self._certified(certificate, pair, leads=True) for certificate in named]
         offers.append(Offer(f"{label} ({key_fingerprint(pair.public_data)})", pair))
         if pair.has_cert:  # Only a certificate from the agent comes joined to its key.
-            self._notes += date_notes(f"of {label}", pair.algorithm + b" " + base64.b64encode(pair.public_data))
+            self._notes += date_notes(f"of {label}", public_line(pair.public_data))
         for file in [path.removesuffix(".pub") + ending for ending in ("-cert", "-cert.pub")] if path else []:
             data = await self._read(file)
             beside = read_certificate(file, data)

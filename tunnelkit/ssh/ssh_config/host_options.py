@@ -58,7 +58,7 @@ class HostOptions:
             return convert(self[keyword]) if self[keyword] else None
 
     def every(self, keyword: str, convert: Callable[[Any], T]) -> tuple[T, ...]:
-        """Do as `first` for each of a keyword's values other than `none`, and leave out repeated results."""
+        """Return what `convert` makes of each of a keyword's values, leaving out `none` and repeated results."""
         results = []
         for value, origin in self.lines[keyword]:
             with at(origin, keyword):

@@ -121,6 +121,7 @@ KEYWORDS = dict.fromkeys(_IGNORED.split(), Keyword(lambda line: None)) | {
     "SessionType": Keyword(choice("default", "none", "subsystem"), "default"),
     "StdinNull": Keyword(flag, False),
 }
+"""Every keyword, by its name as ssh's manual spells it."""
 
 _NAMES = {spelling.lower(): name for name, keyword in KEYWORDS.items() for spelling in (name, *keyword.aliases.split())}
 """The name of the keyword that each spelling stands for. The spellings are in lower case."""

@@ -21,6 +21,7 @@ if sys.platform != "win32":
     import pwd
 
 SYSTEM_FILE = "/etc/ssh/ssh_config"
+"""The ssh_config that applies to every user, and is read after the user's own."""
 
 EXEC_TIMEOUT = 30.0
 """How long one `Match exec` may run, in seconds. It allows a slow probe of a network, and ends one that hangs."""

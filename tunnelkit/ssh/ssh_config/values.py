@@ -11,6 +11,7 @@ from contextlib import suppress
 from tunnelkit.ssh.ssh_config.syntax import Invalid, Line
 
 NEEDS_VALUE = "needs a value. Add one, or remove the line."
+"""The message for a keyword with nothing after it."""
 
 _MAX_NUMBER = 2**31 - 1  # ssh keeps numbers and times in a C int.
 _MAX_PORT = 65535
@@ -120,6 +121,7 @@ def switch(*also_on: str) -> Callable[[Line], bool]:
 
 
 flag = switch()
+"""The parser of a plain `yes` or `no`."""
 
 
 def flag_or_path(line: Line) -> bool | str:

@@ -85,6 +85,7 @@ class HostMemory:
     def __init__(self, hop: Hop) -> None:
         self.lookup = Lookup(hop)
         self.proved: KnownKey | None = None
+        """The key that the host last proved that it holds."""
         self.recorded: KnownKey | None = None
         """A key that this tunnel took as new. Its file may be /dev/null, and a reconnect must still know it."""
         self.expected: asyncssh.SSHKey | None = None

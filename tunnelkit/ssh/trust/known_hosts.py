@@ -81,7 +81,7 @@ def lines(data: bytes) -> Iterator[tuple[int, bytes]]:
     """Yield each line that is neither blank nor a comment, after its number."""
     data = webencodings.decode(data, "utf-8")[0].encode()
     for number, raw in enumerate((raw for piece in io.BytesIO(data) for raw in piece.splitlines()), 1):
-        line = raw.removeprefix(codecs.BOM_UTF8).strip()  # Files that were joined have one in the middle.
+        line = raw.removeprefix(codecs.BOM_UTF8).strip()  # Concatenated files can have a byte order mark anywhere.
         if line and not line.startswith(b"#"):
             yield number, line
 
@@ -134,12 +134,16 @@ def wire_type(blob: bytes) -> bytes:
     return blob[4 : 4 + int.from_bytes(blob[:4])]
 
 
+def public_line(blob: bytes) -> bytes:
+    """Return a key or certificate in wire format as `TYPE BASE64`, which is how a .pub file has it."""
+    return wire_type(blob) + b" " + base64.b64encode(blob)
+
+
 def key_fingerprint(blob: bytes) -> str:
     """Return the fingerprint of a key in wire format. As in `ssh-add -l`, a certificate has that of its key."""
-    kind = wire_type(blob)
-    if _CERTIFICATE in kind:
+    if _CERTIFICATE in wire_type(blob):
         with contextlib.suppress(ValueError):
-            blob = public_key(kind + b" " + base64.b64encode(blob)).public_data
+            blob = public_key(public_line(blob)).public_data
     return fingerprint(blob)
 
 
@@ -208,9 +212,10 @@ def _matching(hosts: bytes, names: Sequence[str]) -> list[str]:
 
 
 def _hashes(salt: bytes, names: list[bytes]) -> list[bytes]:
-    """Return the HMAC-SHA1 of each name.
+    """Return the HMAC-SHA1 of each name, which is how HashKnownHosts hides it.
 
-    It is spelt out because `hmac.digest` drops the GIL at every call, and beside busy relays waits long to get it back.
+    The HMAC is spelt out for speed. `hmac.digest` drops the GIL at every call, and beside busy relays waits long to get
+    it back. `hmac.new` makes the search of a large file about a third slower.
     """
     key = salt.ljust(64, b"\0")
     inner = key.translate(_INNER)

@@ -14,7 +14,9 @@ from tunnelkit.model.account import home
 from tunnelkit.runtime import files
 
 FORMAT_VERSION = 1
+"""The version of the cache file's format."""
 MAX_PINS = 256
+"""The most fingerprints in the file. The oldest are dropped first."""
 _MAX_FILE = 64 * 1024
 
 _learnt: dict[str, str] = {}

@@ -32,7 +32,7 @@ class RevocationList:
 
     def krl_revokes(self, blob: bytes) -> bool:
         """Return whether a key or certificate, in wire format, is in the KRL. Blocks, because it runs ssh-keygen."""
-        line = known_hosts.wire_type(blob) + b" " + base64.b64encode(blob) + b"\n"
+        line = known_hosts.public_line(blob) + b"\n"
         try:
             program = Program(["ssh-keygen", "-Q", "-f", self.path, "/dev/stdin"], stdin=subprocess.PIPE)
             answer = program.finish(_KEYGEN_TIMEOUT, known_hosts.MAX_LINE, line)
