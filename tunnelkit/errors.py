@@ -4,6 +4,7 @@ import copy
 from typing import ClassVar, Literal, TypeVar
 
 TargetReason = Literal["refused", "timeout", "prohibited", "unreachable"]
+"""Why a gateway did not reach a target."""
 Failure = TypeVar("Failure", bound="TunnelError")
 
 
@@ -21,29 +22,29 @@ class UndeliveredError(TunnelError):
 
 
 class SettingsError(TunnelError):
-    """Bad usage, or a bad setting or file."""
+    """The command or a function was called wrongly, or a setting or a file is invalid."""
 
     exit_code = 2
 
 
 class GatewayError(TunnelError):
-    """A hop could not be reached, or the link to it was lost."""
+    """The gateway or a jump host could not be reached, or the SSH connection to it was lost."""
 
     exit_code = 10
 
 
 class ProxyCommandError(GatewayError):
-    """A hop's ProxyCommand ended, or stayed silent, before any SSH server answered through it."""
+    """A ProxyCommand ended, or stayed silent, before any SSH server answered through it."""
 
 
 class HostKeyError(TunnelError):
-    """A hop did not prove to be the host that was asked for. No credential was sent to it."""
+    """The gateway or a jump host did not prove to be the host that was asked for. No credential was sent to it."""
 
     exit_code = 11
 
 
 class UnknownHostKeyError(HostKeyError):
-    """Nothing is on record for this host."""
+    """No pin, known_hosts line or trusted authority vouches for the host's key."""
 
 
 class ChangedHostKeyError(HostKeyError):
@@ -55,7 +56,7 @@ class RevokedHostKeyError(HostKeyError):
 
 
 class AuthError(TunnelError):
-    """A key could not be used, or a hop rejected the login."""
+    """A key could not be used, or the gateway or a jump host rejected the login."""
 
     exit_code = 12
 
@@ -103,7 +104,7 @@ class FleetError(APIError):
 
 
 def our_bug(error: BaseException) -> TunnelError:
-    """What to raise for an exception that nothing expected. Its text is left out, as that may quote a secret."""
+    """Return the error to raise for an exception that nothing expected. It omits the text, which may quote a secret."""
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
     failure = TunnelError(f"Unexpected {type(error).__name__}. This is a bug in tunnelkit: please report it.")
@@ -112,7 +113,7 @@ def our_bug(error: BaseException) -> TunnelError:
 
 
 def reworded(error: Failure, message: str) -> Failure:
-    """The same error, with the same exit code, in other words."""
+    """Return a copy of `error` with another message, and the same class, exit code and cause."""
     other = copy.copy(error)
     other.args = (message,)
     other.__cause__ = error.__cause__
@@ -120,10 +121,12 @@ def reworded(error: Failure, message: str) -> Failure:
 
 
 def tunnel_closed() -> GatewayError:
+    """Return the error to raise when a tunnel is used after it has closed."""
     return GatewayError("The tunnel is closed. Use it inside its `with` block.")
 
 
 def tunnel_forked(pid: int) -> GatewayError:
+    """Return the error to raise when a forked child uses a tunnel that belongs to the process `pid`."""
     return GatewayError(
         f"The tunnel belongs to process {pid}, from which this one was forked. Its ports work from here, but only "
         "that process can ask about it or change it. For more, open a tunnel after the fork."

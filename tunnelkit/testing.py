@@ -40,7 +40,7 @@ __all__ = ["Gateway"]
 
 _CONNECT_TIMEOUT = 60.0
 _DELIVERY_TIMEOUT = 5.0
-"""How long a gateway that is stopping waits for targets to take what it still holds for them."""
+"""The seconds that a stopping gateway waits for targets to take what it still holds for them."""
 
 
 class Gateway:
@@ -116,7 +116,8 @@ class Gateway:
     async def _listen(self) -> None:
         # We make the socket, because uvloop's own address look-up would start threads that crash a forked child.
         sock = tcp_socket(self.host, self.port)
-        self._bridges = TaskScope(lambda error: self._server.close())  # A test is not to pass over a broken gateway.
+        # A bug in copying data closes the server, so that the test notices it.
+        self._bridges = TaskScope(lambda error: self._server.close())
         self._server = await asyncssh_compat.listen(
             sock=sock,
             server_factory=lambda: _LinkServer(self._routes, self._links, self._bridges),
@@ -157,7 +158,10 @@ async def _run_far_end(session: asyncssh.SSHServerProcess[bytes]) -> None:
 
 
 class DemoGateway(Gateway):
-    """The gateway of `tunnelkit demo`. It also runs the far end of `resume`, which knows nothing of `routes`."""
+    """The gateway of `tunnelkit demo`, which also runs the helper process (the far end) that `resume` needs.
+
+    That process connects to targets by itself, so `routes` does not apply to resumable connections.
+    """
 
     _session_options: ClassVar[Mapping[str, object]] = {
         "process_factory": _run_far_end,

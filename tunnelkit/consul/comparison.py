@@ -34,14 +34,15 @@ class Comparison:
         self, kind: str, live: Mapping[str, object] | None, wanted: Mapping[str, object], scope: Mapping[str, str]
     ) -> None:
         self._kind = kind
-        # A token can put an entry in a namespace that nothing else names, so the live entry knows best.
+        # The live entry's own namespace and partition win, as a token can imply ones that `scope` does not name.
         self._scope: dict[str, object] = {**scope, **{fold(key): value for key, value in (live or {}).items()}}
         # Each folded path keeps the first spelling that is seen. The live entry goes first, so that is the server's.
         self._spellings: dict[str, str] = {}
         self._live = self._record(live or {}, {}, "")
-        # This is set only now, because what was dropped from the live entry does not matter.
+        # `_record` sets `pruned`, so it is reset here: what was dropped from the live entry does not matter.
         self.pruned = False
-        """Whether the wanted entry has a field that does not count, and so could be misspelt without showing."""
+        """Whether a field of the wanted entry was dropped as empty or default. If it is misspelt, no diff shows that.
+        """
         self._wanted = self._record(wanted, live or {}, "")
         self.live = None if live is None else _text(self._live)
         """The live entry's normal form as JSON text, for a diff."""

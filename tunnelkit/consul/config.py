@@ -21,13 +21,13 @@ from tunnelkit.model.secrets import printable, shown
 log = logging.getLogger("tunnelkit.consul")
 
 _TRIES = 5
-"""How often a write may lose its compare-and-set. One loss is a race; this many mean a writer that will not stop."""
+"""How often a write is tried if its compare-and-set fails. This many failures mean that another writer never rests."""
 
 _NO_SUCH_INDEX = 2**64 - 1
 """The largest index that Consul takes. No entry reaches it, so a compare-and-set with it never writes."""
 
 _INVALID = (HTTPStatus.BAD_REQUEST, HTTPStatus.INTERNAL_SERVER_ERROR)
-"""Consul refuses a bad kind or a bad entry with either of these."""
+"""The statuses with which Consul refuses a bad kind or a bad entry."""
 
 _BLAMED_FIELD = re.compile(r"""config key "([^"]+)"|'([A-Z][\w.\[\]*-]*)'|\b([A-Z]\w+\[\d+\][\w.\[\]]*)""")
 """The ways in which a refusal names a field: as unknown, as impossible to decode, or as invalid."""
@@ -170,7 +170,7 @@ class Config:
         if reply.is_success:
             return self._api.succeeded(reply)
         if reply.status_code == HTTPStatus.FORBIDDEN and index == _NO_SUCH_INDEX:
-            # Consul checks the fields before the token, so a token that may only read has still had its verdict.
+            # Consul checks the fields before the token. So the entry is valid, and a dry run needs no right to write.
             return False
         error = self._api.refusal(reply, f"the entry {entry.label}")
         blamed = _BLAMED_FIELD.search(str(error))

@@ -20,7 +20,7 @@ Document: TypeAlias = dict[str, Any]
 """A config entry. Its fields depend on its kind, and a caller must be able to index them without a cast."""
 
 MAX_DEPTH = 32
-"""This is far deeper than any real entry, and stops one that contains itself well before Python's recursion limit."""
+"""How deep an entry may nest. The limit stops one that contains itself well before Python's recursion limit."""
 
 _OUR_FIELDS = ("kind", "name", "namespace", "partition", "config")
 """The fields that we look up ourselves. They need one spelling, even if they were given in capitals."""

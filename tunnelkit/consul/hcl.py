@@ -20,10 +20,10 @@ from tunnelkit.errors import SettingsError
 log = logging.getLogger("tunnelkit.consul")
 
 MAX_TOKENS = 100_000
-"""Names, values and marks in one file. It allows intentions with thousands of sources, and bounds the parser's time."""
+"""The most names, values and marks in one file. It allows thousands of intentions, and bounds the parser's time."""
 
 MAX_NESTING = 100
-"""Blocks and lists inside each other. The limit keeps the parser well within Python's limit on recursion."""
+"""How deep blocks and lists may nest. It keeps the parser well within Python's limit on recursion."""
 
 _TOKEN = re.compile(
     r"""

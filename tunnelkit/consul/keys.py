@@ -8,7 +8,7 @@ from tunnelkit.errors import SettingsError
 from tunnelkit.http.rest import UncheckedJSON
 
 MAX_KEY = 8192
-"""Characters. A key travels in a URL, and one this long is more likely a value in the wrong place."""
+"""The longest key, in characters. A key travels in a URL, and a longer one is more likely a misplaced value."""
 
 
 @dataclass(frozen=True)

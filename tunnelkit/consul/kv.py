@@ -21,7 +21,7 @@ from tunnelkit.errors import ConsulError, SettingsError, TunnelError
 log = logging.getLogger("tunnelkit.consul")
 
 _MAX_BLOCKING = 50
-"""Watches of one client that hold a connection each. The client's other connections stay free for other calls.
+"""How many of a client's watches may each hold a connection open. The rest poll, so that other calls find one free.
 
 An agent takes 200 connections from one gateway, and after an outage it still counts those of the lost link for a while.
 """

@@ -55,7 +55,7 @@ class Catalog:
         self._group: anyio.abc.TaskGroup | None = None
 
     def add(self, instances: Instances) -> None:
-        """Keep `instances` up to date for as long as somebody else holds a reference to it."""
+        """Keep one service's list of `instances` up to date, for as long as somebody else holds a reference to it."""
         self.followed[instances.service] = instances
         self._start_watch(instances)
 
@@ -63,7 +63,7 @@ class Catalog:
         """Run the watches on one link after another, until cancelled."""
         try:
             while True:
-                await self._pool.changes.until(lambda: any(map(_is_answering, self._pool.links)))
+                await self._pool.changes.until(lambda: any(map(_is_serving, self._pool.links)))
                 self._link = await self._pool.wait_for_link()
                 await self._watch_until_outage()
                 await self._api.transport.aclose()  # The idle connections in its pool run over the old link.
@@ -78,10 +78,10 @@ class Catalog:
 
     async def _watch_until_outage(self) -> None:
         async with anyio.create_task_group() as self._group:
-            # This loop goes by name, because a variable that held an `Instances` would keep it in use.
+            # The loop is over the keys, because a variable that held an `Instances` would keep it alive.
             for service in self.followed:
                 self._start_watch(self.followed[service])
-            await self._pool.changes.until(lambda: not _is_answering(self._link))
+            await self._pool.changes.until(lambda: not _is_serving(self._link))
             self._group.cancel_scope.cancel()
             self._group = None
             for instances in self.followed.values():
@@ -104,7 +104,7 @@ class Catalog:
 
     def _report(self, outcome: Outcome, instances: Instances | None) -> bool:
         """Give one outcome to `instances`, and return whether its watch is to go on."""
-        if instances is None or not _is_answering(self._link):
+        if instances is None or not _is_serving(self._link):
             # A query that failed with its link says nothing about Consul.
             return False
         try:
@@ -127,5 +127,5 @@ class Catalog:
         return {place: weights[place] for place in sorted(weights, key=str)[:MAX_INSTANCES]}
 
 
-def _is_answering(link: Link) -> bool:
-    return not (link.is_dead or link.is_silent or link.is_retired)
+def _is_serving(link: Link) -> bool:
+    return link.is_answering and not link.is_retired

@@ -21,7 +21,7 @@ from tunnelkit.model.secrets import printable
 log = logging.getLogger("tunnelkit.consul")
 
 MAX_TOKEN = 8192
-"""Characters. A SecretID has 36, so anything this long is the wrong file."""
+"""The longest token, in characters. A SecretID has 36, so anything longer than this is the wrong file."""
 
 INDEX_HEADER = "X-Consul-Index"
 """The header of a reply that gives the index from which a blocking query waits."""

@@ -22,7 +22,7 @@ _MAX_WAIT = 30
 """Seconds for which the agent may hold a blocking query. It bounds how long a silent agent goes unnoticed."""
 
 _PACE = 0.1
-"""Seconds between a watch's blocking queries in the long run, so that a key that never rests cannot flood the agent."""
+"""The least average time between a watch's blocking queries, in seconds, so that a busy key cannot flood the agent."""
 
 _BURST = 5
 """How many queries a quiet watch may save up, so that a few changes in a row are reported without delay."""
@@ -31,7 +31,7 @@ _POLL = 1.0
 """The least pause between the queries of a watch that polls, in seconds."""
 
 _POLLS_PER_SECOND = 50
-"""The limit for all the watches of a client together. With more watches than this, each polls less often."""
+"""The most polls that all of a client's watches make in a second. With more watches, each polls less often."""
 
 _MAX_BACKOFF = 5.0
 """The longest pause after a failed query, in seconds."""
@@ -52,6 +52,7 @@ class Watches:
         self._api = api
         self._max_blocking = max_blocking
         self._blocking: set[asyncio.Event] = set()
+        """The watches that use blocking queries, each identified by its `wanted` event."""
         self._count = 0
 
     async def follow(self, path: str, params: Params, wanted: asyncio.Event) -> AsyncGenerator[Outcome, None]:

@@ -25,12 +25,13 @@ log = logging.getLogger("tunnelkit.fleet")
 T = TypeVar("T")
 
 DEFAULT_ENDPOINT = "unix:///var/run/fleet.sock"
+"""Where fleet listens on the gateway, unless an argument or FLEETCTL_ENDPOINT says otherwise."""
 
 _NO_SUCH_UNIT = "unit does not exist"
 """The words by which fleet's own 404 is told from that of another server."""
 
 MAX_PAGES = 10_000
-"""This is far more than any cluster fills. It ends the listing of a server that always offers another page."""
+"""The most pages in one listing. No cluster fills so many, but a faulty server may always offer another."""
 
 
 class _FleetAPI(rest.RestAPI):

@@ -12,8 +12,11 @@ from tunnelkit.errors import SettingsError
 from tunnelkit.fleet.unit_file import Option
 
 STATES = ("inactive", "loaded", "launched")
+"""The states that a unit can be asked to be in."""
 TEMPLATE_TYPES = ("service", "socket", "target", "timer", "path")
+"""The suffixes that a template or an instance, whose name has an @, may have."""
 TYPES = (*TEMPLATE_TYPES, "automount", "busname", "device", "mount", "scope", "slice", "snapshot", "swap")
+"""The suffixes that any other unit's name may have."""
 
 MAX_NAME = 256
 """fleet's own limit on a unit's name."""

@@ -26,10 +26,10 @@ _NOT_HTTP = "The account may have a forced command, or a shell that prints somet
 
 
 class SocketTransport(PooledTransport):
-    """A transport that forwards the socket or, if that is refused, runs the command, and from then on always does.
+    """A transport that reaches fleet's socket by SSH forwarding or, if that is refused, through `fleetctl fd-forward`.
 
-    Its own pool holds one SSH session of the command, which requests take in turn and which is closed when it is idle.
-    With more sessions, idle ones would hold the places that others wait for.
+    Once the command has worked, it is always used. Requests then take turns in one SSH session, which is closed when it
+    is idle, because sshd allows few sessions and an idle one would keep others waiting.
     """
 
     def __init__(self, tunnel: Tunnel, path: str) -> None:

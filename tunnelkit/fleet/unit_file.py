@@ -11,7 +11,7 @@ from typing import NamedTuple, NoReturn
 from tunnelkit.errors import SettingsError
 
 MAX_UNIT = 1024 * 1024
-"""Characters. Real unit files have a few thousand, so anything this long is the wrong file."""
+"""The longest unit file, in characters. Real ones have a few thousand, so a longer one is the wrong file."""
 
 MAX_LINE = 2047
 """The longest line that fleet's parser takes, in bytes."""

@@ -43,7 +43,7 @@ def matching_lines(old: Sequence[str], new: Sequence[str]) -> Iterator[_Pair]:
 
 
 def _anchors(old: Sequence[str], new: Sequence[str]) -> list[_Pair]:
-    """Return the most lines that occur once on each side and keep their order: a longest increasing subsequence."""
+    """Return the longest run of lines that occur exactly once on each side and come in the same order on both."""
     old_counts, new_counts = Counter(old), Counter(new)
     positions = {line: j for j, line in enumerate(new) if old_counts[line] == new_counts[line] == 1}
     # `ends[n]` is the last pair of the best run of n + 1 pairs so far.

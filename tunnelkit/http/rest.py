@@ -1,4 +1,4 @@
-"""What the adapters share: an API's address, and requests whose failures are tunnelkit's errors.
+"""What the Consul and fleet adapters share: an API's address, and requests whose failures are tunnelkit's errors.
 
 The transport is used without an httpx2 client, so there are no redirects, proxies, cookies or .netrc to turn off.
 """
@@ -20,10 +20,10 @@ from tunnelkit.model.addresses import parse_target
 from tunnelkit.model.secrets import printable, shown
 
 MAX_REPLY = 256 * 1024 * 1024
-"""Bytes. A reply is held whole in memory, so one that never ends has to be stopped."""
+"""The largest reply, in bytes. A reply is held whole in memory, so one that never ends has to be stopped."""
 
 DEFAULT_TIMEOUT = 60.0
-"""Seconds for which a server may stay silent. A tunnel notices a dead link sooner, so a read on one is repeated."""
+"""Seconds for which a server may stay silent. A dead link is noticed sooner, in time to repeat a read on the next."""
 
 _ADDRESS = re.compile(
     r"""

@@ -207,6 +207,7 @@ def _describe(cause: Exception) -> str:
 
 
 def _way_to_async() -> str:
+    """Return advice on how to get an async tunnel, which depends on whether an event loop is running."""
     try:
         asyncio.get_running_loop()
     except RuntimeError:

@@ -126,7 +126,7 @@ class LinkKeeper:
 
     @contextlib.asynccontextmanager
     async def moving_to(self, diallers: Sequence[Dialler]) -> AsyncIterator[Link]:
-        """Dial each of a new set of gateways at most once, and yield the first link. Raises TunnelError if none comes.
+        """Race a new set of gateways, with no retries, and yield the first link. Raises TunnelError if none comes.
 
         When the block ends, these gateways replace the old ones, whose links are retired. If no link comes, or the
         block raises, the tunnel stays as it was.

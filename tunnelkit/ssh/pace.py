@@ -61,7 +61,7 @@ _ABANDONED = 120.0
 
 _FIREWALL_WINDOW = 31.0
 _FIREWALL_LIMIT = 6
-"""`ufw limit` refuses this connection and later ones within _FIREWALL_WINDOW seconds, which includes a margin."""
+"""`ufw limit` refuses the sixth connection in 30 s. _FIREWALL_WINDOW is that time with a second's margin."""
 
 # sshd adds up penalties for an address, and bans it once they exceed 15 s. A rejected login costs 5 s, and leaving
 # without a login costs 1 s. A dial waits until at most _CREDIT seconds are outstanding.

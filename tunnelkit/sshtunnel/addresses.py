@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 HostPort = tuple[str, int]
 BindAddress = HostPort | str
+"""Where a tunnel listens: a host and port, or the path of a unix socket."""
 LocalAddress = BindAddress | tuple[str]
 """A local address may leave out its port."""
 
@@ -16,9 +17,10 @@ LOOPBACK = "127.0.0.1"
 """The address to listen on if no address is given. sshtunnel listens on every interface, which exposes the target."""
 
 ANY_PORT = 0
-"""This port asks the kernel for a free port."""
+"""The port number that asks the kernel for any free port."""
 
 SSH_PORT = 22
+"""The port of a gateway or a proxy for which none is given."""
 
 
 @dataclass(frozen=True)

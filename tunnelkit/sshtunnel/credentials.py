@@ -50,6 +50,7 @@ class Credentials:
             logger.error("%s", self.problem)
         self.in_folders = folder_keys(folders, logger)
         self.were_folders_named = folders is not None
+        """Whether `host_pkey_directories` was given, so that its keys are offered whatever ssh_config says."""
         self.keys = [*self.given, *(agent_keys() if allow_agent else ()), *self.in_folders]
         """All the keys, in the order of sshtunnel's `ssh_pkeys`."""
         if not (self.keys or password or (not pkey and _may_be_configured(self.config))):

@@ -76,10 +76,11 @@ class SSHTunnelForwarder(Listeners):
             one_or_many("local_bind_address", local_bind_address, local_bind_addresses),
             one_or_many("remote_bind_address", remote_bind_address, remote_bind_addresses),
         )
-        # tunnelkit's limit on clients covers all the listeners, so it would make one tunnel wait for another.
+        # threaded=False serves one client at a time on each listener. tunnelkit's limit covers all listeners together,
+        # so it can stand in for that only if there is a single one.
         max_connections = 1 if not threaded and len(self._wanted) == 1 else None
         self._given: dict[str, Any] = {"port": port, "user": ssh_username or None, "max_connections": max_connections}
-        """Settings that no attribute shows as they were given. None leaves the choice to ssh_config."""
+        """Settings for the tunnel as they were given. A port or user of None leaves the choice to ssh_config."""
         if not threaded and max_connections is None:
             warnings.warn("threaded=False has no effect with several tunnels.", RuntimeWarning, stacklevel=2)
 

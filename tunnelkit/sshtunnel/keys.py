@@ -13,14 +13,15 @@ from typing import Protocol, runtime_checkable
 
 from tunnelkit import sshtunnel
 from tunnelkit.model.secrets import is_key_text
-from tunnelkit.runtime import files
-from tunnelkit.runtime.loops import LoopThread
+from tunnelkit.runtime import files, loops
+from tunnelkit.runtime.threads import DaemonThreads
 from tunnelkit.ssh.login import keyring, keytext
 from tunnelkit.ssh.login.keytext import BadKey
 from tunnelkit.ssh.supplies import Signer, SuppliedKey
 from tunnelkit.ssh.trust.known_hosts import public_line, wire_type
 
 FilePath = str | os.PathLike[str]
+"""A file's or a folder's path, as sshtunnel's arguments take it."""
 
 _FILE_NAMES = ("id_rsa", "id_ecdsa", "id_ed25519")
 """The files to look for in a folder, in sshtunnel's order."""
@@ -127,11 +128,9 @@ def agent_keys() -> list[Key]:
     path = os.environ.get("SSH_AUTH_SOCK")
     if not path:
         return []
-    thread = LoopThread()  # The caller's own thread may be running an event loop.
-    try:
-        return [Key(public) for public in thread.run(lambda: keyring.agent_keys(path)) or ()]
-    finally:
-        thread.stop()
+    # The agent is asked in another thread, because the caller's own may be running an event loop.
+    listed = DaemonThreads().submit(loops.run, keyring.agent_keys(path)).result()
+    return [Key(public) for public in listed or ()]
 
 
 def folder_keys(folders: Sequence[FilePath] | None, logger: logging.Logger | None) -> list[Key]:

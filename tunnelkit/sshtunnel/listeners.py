@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 
 class Listeners:
-    """The reporting half of SSHTunnelForwarder. It owns `tunnel_is_up`, and reads the run that `start()` makes.
+    """The base class of SSHTunnelForwarder, with its members that only report. The subclass sets `_run` when it starts.
 
     The `local_bind_*` members raise BaseSSHTunnelForwarderError unless the forwarder is started. They keep working
     while it reconnects, because the listeners do.

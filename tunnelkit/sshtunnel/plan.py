@@ -1,6 +1,6 @@
-"""Turning a forwarder's attributes into a tunnel's plan.
+"""Turning an SSHTunnelForwarder's attributes into a `Plan`, which holds the settings of a tunnelkit tunnel.
 
-An argument that the program gave wins over ssh_config, as in sshtunnel. A default of the drop-in's applies only where
+An argument that the program gave wins over ssh_config, as in sshtunnel. A default of this package's applies only where
 ssh_config is silent, so that it never weakens what the user has set there.
 """
 
@@ -40,13 +40,16 @@ _IGNORED_BY_SSHTUNNEL = (
     "ForwardAgent=no",
     "NoHostAuthenticationForLocalhost=no",
 )
-"""These switch off what sshtunnel passes over in ssh_config, and what is no less safe when it is off."""
+"""Options that switch off parts of ssh_config that sshtunnel ignores. Switching these off is never less safe."""
 
 
 def plan_for(
     forwarder: "SSHTunnelForwarder", credentials: Credentials, detour: Detour, given: Mapping[str, object]
 ) -> tuple[Plan, Supplies]:
-    """Return a plan with no forwards yet, and the objects for its dials. Raises TunnelError or ValueError."""
+    """Return a plan with no forwards yet, and the keys and socket for its dials. Raises TunnelError or ValueError.
+
+    `given` holds the settings that come straight from the forwarder's arguments, such as the port and the user.
+    """
     keepalive = float(forwarder.set_keepalive or 0)
     options = [*_IGNORED_BY_SSHTUNNEL]
     if detour != Detour():
@@ -65,6 +68,7 @@ def plan_for(
         "reverse": [],
         "socks": [],
     }
+    # This first plan only serves to read ssh_config, on which the remaining options depend.
     plan = make_plan(bracketed(forwarder.ssh_host), (), settings)
     chain = plan_chain(plan, plan.gateways[0])
     config = chain[-1].config

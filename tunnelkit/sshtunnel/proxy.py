@@ -29,6 +29,7 @@ class SocketLike(Protocol):
 
 
 ProxyArgument = SocketLike | HostPort | str
+"""What `ssh_proxy` takes: an object to send and receive through, or another address to connect to."""
 
 
 @dataclass(frozen=True)

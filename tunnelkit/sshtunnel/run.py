@@ -1,4 +1,4 @@
-"""One run of a forwarder, from `start()` to `stop()`."""
+"""The tunnel behind an SSHTunnelForwarder from `start()` to `stop()`, with blocking methods for it to call."""
 
 import contextlib
 import logging

@@ -18,7 +18,7 @@ from tunnelkit.model.secrets import shown
 from tunnelkit_cli.inputs import read_bytes
 
 MAX_FOLDER = 256 * 1024 * 1024
-"""Bytes. A folder is held whole in memory while it is synced, and one this large is probably the wrong folder."""
+"""The most bytes in a folder. It is held whole in memory, and a larger one is probably the wrong folder."""
 
 _SHOWN_REFUSALS = 20
 """An error names this many refused files, and counts the rest."""
@@ -29,6 +29,7 @@ Include = Annotated[
     list[str] | None,
     typer.Option(metavar="PATTERN", help="Send what fits this, even if it is a secret or a link out of the folder."),
 ]
+"""The --include option, which `kv sync` and `config apply` share."""
 
 
 class Upload:

@@ -30,7 +30,9 @@ from tunnelkit_cli.options import Flags, flag_of
 T = TypeVar("T")
 
 DEFAULT_USER = "core"
+"""fleetctl's login name, which is used only if nothing else, including ssh_config, names one."""
 DEFAULT_KNOWN_HOSTS = "~/.fleetctl/known_hosts"
+"""The file in which fleetctl records host keys."""
 
 
 def with_fleet(context: typer.Context, work: Callable[[Fleet], Awaitable[T]]) -> T:

@@ -103,7 +103,7 @@ def _describe(applied: Applied, dry_run: bool, needs_replace: bool) -> str:
 
 
 def _move(context: typer.Context, names: list[str], goal: State, report: "_UnitReport") -> None:
-    """Start units, if `goal` is launched, or else stop them. Only a start makes a unit that is missing."""
+    """Start units if `goal` is launched, and otherwise stop them. A start creates a missing unit; a stop refuses it."""
     folders = {unit_name(typed): os.path.dirname(typed) for typed in names}
 
     async def look_up(fleet: Fleet, name: str) -> Unit | str:
