@@ -7,6 +7,7 @@ arguments.py   the arguments that name a tunnel, which completion.py completes
 options.py     the flags of the settings, and the `Request` that they add up to
 output.py      printing, the log and the report of errors; help.py lays out `--help`
 terminal.py    questions for the person at the terminal
+awaited.py     the part of `wait` that asks named tunnels, and ssh_arguments.py the part of `ssh` that reads its line
 adapters.py    what `consul` and `fleet` share, and inputs.py the files that they read
 
 A command imports at the top, with one exception: whatever loads asyncssh is imported where it is used. That takes a

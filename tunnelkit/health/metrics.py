@@ -1,12 +1,12 @@
 """Tunnels' status in Prometheus' text format."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import get_args
 
 from prometheus_client import generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
 from tunnelkit.model.status import Cause, State, Status
@@ -15,6 +15,24 @@ CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 CAUSES = get_args(Cause)
 """Every cause is reported even at 0, because to Prometheus a series that first appears at 1 has not increased."""
+
+
+_METRICS = {
+    "link_up": ("gauge", "1 while a link is up."),
+    "link_state": ("gauge", "1 for the link's state."),
+    "ready": ("gauge", "1 while the tunnel is ready."),
+    "reconnects": ("counter", "Links made after the first."),
+    "failovers": ("counter", "Moves to another gateway."),
+    "resumed": ("counter", "Times that a connection outlived a link."),
+    "links": ("gauge", "Live links."),
+    "round_trip_seconds": ("gauge", "The shortest seen."),
+    "instances": ("gauge", "Healthy ones of a consul:// target."),
+    "open_connections": ("gauge", "Clients connected now."),
+    "connections": ("counter", "Clients accepted."),
+    "bytes": ("counter", "Bytes to and from the gateway."),
+    "errors": ("counter", "Connections that failed."),
+}
+"""The type and the help of each metric, by its name after `tunnelkit_`."""
 
 
 def render(tunnels: Sequence[Status]) -> bytes:
@@ -28,61 +46,38 @@ class _Snapshot(Collector):
 
     tunnels: Sequence[Status]
 
-    def collect(self) -> Iterator[Metric]:
-        tunnel = ["tunnel"]
-        forward = ["tunnel", "forward"]
-        up = GaugeMetricFamily("tunnelkit_link_up", "1 while a link is up.", labels=tunnel)
-        state = GaugeMetricFamily("tunnelkit_link_state", "1 for the link's state.", labels=[*tunnel, "state"])
-        ready = GaugeMetricFamily("tunnelkit_ready", "1 while the tunnel is ready.", labels=tunnel)
-        reconnects = CounterMetricFamily("tunnelkit_reconnects", "Links made after the first.", labels=tunnel)
-        failovers = CounterMetricFamily("tunnelkit_failovers", "Moves to another gateway.", labels=tunnel)
-        resumed = CounterMetricFamily("tunnelkit_resumed", "Times that a connection outlived a link.", labels=tunnel)
-        links = GaugeMetricFamily("tunnelkit_links", "Live links.", labels=[*tunnel, "gateway", "state"])
-        trip = GaugeMetricFamily("tunnelkit_round_trip_seconds", "The shortest seen.", labels=[*tunnel, "gateway"])
-        healthy = GaugeMetricFamily("tunnelkit_instances", "Healthy ones of a consul:// target.", labels=forward)
-        now_open = GaugeMetricFamily("tunnelkit_open_connections", "Clients connected now.", labels=forward)
-        total = CounterMetricFamily("tunnelkit_connections", "Clients accepted.", labels=forward)
-        moved = CounterMetricFamily("tunnelkit_bytes", "Bytes to and from the gateway.", labels=[*forward, "direction"])
-        errors = CounterMetricFamily("tunnelkit_errors", "Connections that failed.", labels=[*forward, "cause"])
+    def collect(self) -> Iterable[Metric]:
+        metrics = {name: Metric(f"tunnelkit_{name}", text, kind) for name, (kind, text) in _METRICS.items()}
         for status in self.tunnels:
-            name = status.name or "default"
-            up.add_metric([name], status.state == "up")
-            ready.add_metric([name], status.ready)
-            reconnects.add_metric([name], status.reconnects)
-            resumed.add_metric([name], status.resumed)
-            failovers.add_metric([name], status.failovers)
-            for (gateway, link_state), count in Counter((link.gateway, link.state) for link in status.links).items():
-                links.add_metric([name, gateway, link_state], count)
-            for gateway, seconds in _round_trips(status).items():
-                trip.add_metric([name, gateway], seconds)
-            for candidate in get_args(State):
-                state.add_metric([name, candidate], status.state == candidate)
-            for each in status.forwards:
-                now_open.add_metric([name, each.name], each.connections)
-                total.add_metric([name, each.name], each.connections_total)
-                moved.add_metric([name, each.name, "sent"], each.bytes_sent)
-                moved.add_metric([name, each.name, "received"], each.bytes_received)
-                if each.instances is not None:
-                    healthy.add_metric([name, each.name], len(each.instances))
-                for cause, count in {**dict.fromkeys(CAUSES, 0), **each.errors}.items():
-                    errors.add_metric([name, each.name, cause], count)
-        yield from (
-            up,
-            state,
-            ready,
-            reconnects,
-            failovers,
-            resumed,
-            links,
-            trip,
-            healthy,
-            now_open,
-            total,
-            moved,
-            errors,
-        )
+            for name, labels, value in _samples(status):
+                suffix = "_total" if metrics[name].type == "counter" else ""
+                metrics[name].add_sample(
+                    metrics[name].name + suffix, {"tunnel": status.name or "default"} | labels, value
+                )
+        return metrics.values()
 
 
-def _round_trips(status: Status) -> dict[str, float]:
-    measured = [(link.round_trip_ms / 1000, link.gateway) for link in status.links]
-    return {gateway: seconds for seconds, gateway in sorted(measured, reverse=True)}
+def _samples(status: Status) -> Iterator[tuple[str, dict[str, str], float]]:
+    """Yield a tunnel's samples: the metric's name, the labels beside `tunnel`, and the value."""
+    yield "link_up", {}, status.state == "up"
+    yield "ready", {}, status.ready
+    yield "reconnects", {}, status.reconnects
+    yield "resumed", {}, status.resumed
+    yield "failovers", {}, status.failovers
+    for (gateway, state), count in Counter((link.gateway, link.state) for link in status.links).items():
+        yield "links", {"gateway": gateway, "state": state}, count
+    for gateway in dict.fromkeys(link.gateway for link in status.links):
+        shortest = min(link.round_trip_ms for link in status.links if link.gateway == gateway)
+        yield "round_trip_seconds", {"gateway": gateway}, shortest / 1000
+    for candidate in get_args(State):
+        yield "link_state", {"state": candidate}, status.state == candidate
+    for each in status.forwards:
+        forward = {"forward": each.name}
+        yield "open_connections", forward, each.connections
+        yield "connections", forward, each.connections_total
+        yield "bytes", forward | {"direction": "sent"}, each.bytes_sent
+        yield "bytes", forward | {"direction": "received"}, each.bytes_received
+        if each.instances is not None:
+            yield "instances", forward, len(each.instances)
+        for cause, count in {**dict.fromkeys(CAUSES, 0), **each.errors}.items():
+            yield "errors", forward | {"cause": cause}, count
