@@ -196,9 +196,11 @@ def test_a_stalled_reader_pauses_its_sender_and_no_one_else(through):
 
 @kinds(EVERY)
 def test_a_stalled_target_pauses_the_client(through):
-    path = through(deaf)
+    path = through(deaf, drain=0)
     with path.dial() as sock:
         assert send_until_blocked(sock) < 64 * MIB
+    with pytest.raises(tunnelkit.UndeliveredError):
+        path.tunnel.close()
 
 
 @kinds(EVERY)

@@ -27,10 +27,12 @@ GRACE = 1.5
 
 _TICK = 0.02
 _PING_INTERVAL = 0.1
+_LAST_LOOK = 0.5
+"""An ending that is cancelled waits at most this long for the gateway to show what it has, before reporting a loss."""
 _NOISE = 4096
 """Changes in a link's queue that are smaller than this are our own pings, and no progress."""
 
-Carrier = Relay | Upstream
+UploadHolder = Relay | Upstream
 """Something that may hold a part of an upload."""
 
 
@@ -48,7 +50,7 @@ class Ending:
         self._pool = pool
         self._streams = streams
         self._counters = {forward.counters for forward in forwards}
-        self._seen: set[Carrier] = set()
+        self._seen: set[UploadHolder] = set()
         for relay in self._relays():
             relay.poll()  # A client that has reset is otherwise noticed only at the next poll, and would count.
         self._look()
@@ -63,8 +65,17 @@ class Ending:
 
         With `wait_for_clients`, that time goes to letting connections end by themselves, and GRACE to the rest.
         """
-        if wait_for_clients:
-            await _poll(self._look, seconds)
+        try:
+            if wait_for_clients:
+                await _poll(self._look, seconds)
+            await self._wind_down(GRACE if wait_for_clients else max(seconds, GRACE))
+        except anyio.get_cancelled_exc_class():
+            with anyio.CancelScope(shield=True):  # Data may have arrived that no answer from the gateway has shown yet.
+                async with _pinging(self._pool):
+                    await _poll(lambda: self.loss, _LAST_LOOK)
+            raise
+
+    async def _wind_down(self, seconds: float) -> None:
         if self._streams is not None:
             self._streams.close()
         progress: object = None
@@ -78,29 +89,29 @@ class Ending:
             before, progress = progress, self._progress(busy)
             if progress != before:
                 moved_at = time.monotonic()
-            if not all(carrier.is_delivered for carrier in busy):
+            if not all(holder.is_delivered for holder in busy):
                 return True
             # With no link, a client that is being held and has sent nothing has nothing to wait for.
             is_served = any(self._pool.links or isinstance(each, Upstream) or each.is_joined for each in busy)
             return is_served and time.monotonic() - moved_at < GRACE
 
         async with _pinging(self._pool):
-            await _poll(wind_down, GRACE if wait_for_clients else max(seconds, GRACE))
+            await _poll(wind_down, seconds)
 
     def _relays(self) -> list[Relay]:
         return [relay for forward in self._forwards for relay in forward.relays if not relay.is_ending]
 
-    def _look(self) -> list[Carrier]:
+    def _look(self) -> list[UploadHolder]:
         """Return the relays and upstreams that are still open, and remember them for `loss`."""
         is_everything = self._streams is not None
         upstreams = [each for each in self._opener.channels if is_everything or each.counters in self._counters]
-        busy: list[Carrier] = [*(relay for forward in self._forwards for relay in forward.relays), *upstreams]
+        busy: list[UploadHolder] = [*(relay for forward in self._forwards for relay in forward.relays), *upstreams]
         self._seen.update(each for each in busy if isinstance(each, Upstream) or not each.is_ending)
         return busy
 
-    def _progress(self, busy: Sequence[Carrier]) -> object:
+    def _progress(self, busy: Sequence[UploadHolder]) -> object:
         """Return a value that changes for as long as data moves towards a client or along a link."""
-        return [carrier.buffered for carrier in busy], [link.wire.unsent // _NOISE for link in self._pool.all_links]
+        return [holder.buffered for holder in busy], [link.wire.unsent // _NOISE for link in self._pool.all_links]
 
 
 async def settle(forwards: Sequence[BaseForward], opener: Opener, pool: LinkPool, since: float, seconds: float) -> None:
@@ -108,7 +119,7 @@ async def settle(forwards: Sequence[BaseForward], opener: Opener, pool: LinkPool
     await anyio.sleep(_TICK)  # A client that has only just closed may still be in a listener's backlog.
     relays = [each for forward in forwards for each in forward.relays if each.opened_at >= since and not each.is_ending]
     finished = finished_peers()
-    uploads: list[Carrier] = [each for each in opener.channels if each.is_orphan and each.opened_at >= since]
+    uploads: list[UploadHolder] = [each for each in opener.channels if each.is_orphan and each.opened_at >= since]
     uploads += [each for each in relays if each.client_eof or sockets.has_hung_up(each.sock) or finished(each.sock)]
     async with _pinging(pool):
         await _poll(lambda: not all(upload.is_delivered for upload in uploads), max(seconds, GRACE))
@@ -116,8 +127,8 @@ async def settle(forwards: Sequence[BaseForward], opener: Opener, pool: LinkPool
         raise loss
 
 
-def _loss(carriers: Iterable[Carrier], cause: str) -> UndeliveredError | None:
-    names = sorted({carrier.counters.label for carrier in carriers if not carrier.is_delivered})
+def _loss(holders: Iterable[UploadHolder], cause: str) -> UndeliveredError | None:
+    names = sorted({holder.counters.label for holder in holders if not holder.is_delivered})
     if not names:
         return None
     return UndeliveredError(

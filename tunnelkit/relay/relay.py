@@ -204,7 +204,7 @@ class Relay(asyncio.BufferedProtocol):
     def buffer_updated(self, nbytes: int) -> None:
         upstream = self._upstream
         if not upstream.accepts_data:  # The target has gone. Reading on lets the client get to its reply.
-            self._has_lost_data |= nbytes >= _BULK
+            self._has_lost_data |= nbytes >= _BULK and not self._is_reverse
             return
         self._busy_at = time.monotonic() if nbytes >= _BULK else 0.0
         upstream.write(self._commons.read_buffer[:nbytes])
@@ -229,7 +229,7 @@ class Relay(asyncio.BufferedProtocol):
         asyncio.get_running_loop().call_soon(self._sync)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._has_lost_data |= self._paused or (self._is_reverse and self._upstream.cut and bool(self.buffered))
+        self._has_lost_data |= (self._upstream.cut and bool(self.buffered)) if self._is_reverse else self._paused
         if self._is_wound_down and sockets.has_hung_up(self.sock):  # The client finished just before its reset.
             self._has_lost_data |= bool(sockets.peek(self.sock))
         self._upstream.discard(flush=self.client_eof or self._is_wound_down)

@@ -12,10 +12,13 @@ import socket
 import sys
 import weakref
 from collections.abc import Callable
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 _sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 _loops: weakref.WeakSet[asyncio.AbstractEventLoop] = weakref.WeakSet()
-_callbacks: set[weakref.WeakMethod[Callable[[], None]]] = set()
+_callbacks: weakref.WeakKeyDictionary[Any, Callable[[Any], None]] = weakref.WeakKeyDictionary()
 _replaced: list[object] = []
 """The parts of a loop that a child has set aside. Collecting them would print a warning for each socket."""
 
@@ -44,9 +47,9 @@ def keep_loop_from_forks() -> None:
         _loops.add(loop)
 
 
-def when_forked(method: Callable[[], None]) -> None:
-    """Call a bound method in each forked child, for as long as its object lives."""
-    _callbacks.add(weakref.WeakMethod(method, _callbacks.discard))
+def when_forked(subject: T, function: Callable[[T], None]) -> None:
+    """Call `function(subject)` in each forked child, for as long as the subject lives."""
+    _callbacks[subject] = function
 
 
 def _in_child() -> None:
@@ -54,9 +57,8 @@ def _in_child() -> None:
         _let_go_of_sockets()
         for loop in _loops:
             _give_own_selector(loop)
-    for reference in list(_callbacks):
-        if method := reference():
-            method()
+    for subject, function in list(_callbacks.items()):
+        function(subject)
     _sockets.clear()
     _loops.clear()
     _callbacks.clear()

@@ -32,7 +32,7 @@ class LoopThread:
         self._orphans: set[asyncio.Task[object]] = set()
         self._thread = threading.Thread(target=self._serve, name="tunnelkit", daemon=True)
         self._thread.start()
-        when_forked(self._keep_orphans)
+        when_forked(self, LoopThread._keep_orphans)
 
     def run(self, work: Callable[[], Awaitable[T]]) -> T:
         """Do `work` on the loop, and wait for its outcome. Ctrl-C cancels it. Raises LoopStopped."""
