@@ -49,7 +49,7 @@ from tunnelkit.runtime.fork import Owner, keep_loop_from_forks
 from tunnelkit.runtime.tasks import Arguments, Notifier, TaskScope
 from tunnelkit.runtime.threads import in_thread
 from tunnelkit.ssh.carrier import Trace
-from tunnelkit.ssh.chain import plan_chains
+from tunnelkit.ssh.chain import Hop, plan_chains
 from tunnelkit.ssh.config_forwards import forwards_of
 from tunnelkit.ssh.dial import log_step
 from tunnelkit.ssh.gateway import Gateway
@@ -110,6 +110,7 @@ class Engine:
         self._idleness = Idleness(self._totals, self.opener.channels)
         self.gateways = GatewaySet(self.reporter, on_prompt, self.crash)
         self._patient = patient
+        self._chains: list[list[Hop]] = []
         self.reloading = asyncio.Lock()
         """Held during a reload, which compares the running forwards with a plan and must not meet another."""
         self._resumer: Resumer | None = None
@@ -129,6 +130,16 @@ class Engine:
     def state(self) -> State:
         return self.lifecycle.state(self.pool.state)
 
+    async def resolve(self) -> list[list[Hop]]:
+        """Return the hops to each gateway, and fill in `plan.resolved`. Raises SettingsError or GatewayError.
+
+        ssh_config is read only at the first call, because its `Match exec` commands may have effects.
+        """
+        if not self._chains:
+            self._chains = await in_thread(plan_chains, self.plan)
+            self.plan = with_destination(self.plan, self._chains)
+        return self._chains
+
     async def start(self, remembered: Mapping[str, int] | None = None, trace: Trace = log_step) -> None:
         """Bind, connect and wait until ready, or raise having released everything.
 
@@ -138,8 +149,7 @@ class Engine:
         self.lifecycle.enter(Phase.STARTING)
         keep_loop_from_forks()
         try:
-            chains = await in_thread(plan_chains, self.plan)
-            self.plan = with_destination(self.plan, chains)
+            chains = await self.resolve()
             await self._bind_all(chains[0][-1].config, remembered or {})
             gateways = await self.gateways.prepare(self.plan, chains, trace)
             self._check_open()

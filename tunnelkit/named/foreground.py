@@ -19,7 +19,6 @@ from tunnelkit.model.status import Status
 from tunnelkit.named import logs
 from tunnelkit.named.derived import derived_identities
 from tunnelkit.named.records import claim_name
-from tunnelkit.named.request import resolved
 from tunnelkit.named.service import keep, keep_named
 from tunnelkit.named.state import Claim, Identity, NoStateFolder, StateFiles, has_place
 from tunnelkit.runtime import signals
@@ -132,7 +131,7 @@ async def _close(engine: Engine, drain: bool) -> None:
 
 async def _keep(engine: Engine, on_ready: Callable[[Status], None], is_service: bool) -> int:
     try:
-        if (claim := await _claim(engine.plan, is_service)) is not None:
+        if (claim := await _claim(engine, is_service)) is not None:
             return await keep_named(engine, claim, on_ready)
     except NoStateFolder as error:  # The folder cannot be made, is full, or can hold no socket.
         if not is_service or engine.lifecycle.phase is not Phase.NEW:
@@ -142,8 +141,11 @@ async def _keep(engine: Engine, on_ready: Callable[[Status], None], is_service: 
     return await keep(engine, None, on_ready)
 
 
-async def _claim(plan: Plan, is_service: bool) -> Claim | None:
+async def _claim(engine: Engine, is_service: bool) -> Claim | None:
     """Take the plan's name. The tunnel of the environment is listed under the name that `--detach` would give it."""
-    if plan.name is not None:
-        return await claim_name(Identity.of(plan.name, plan.project))
-    return StateFiles(derived_identities(await resolved(plan))[0]).claim() if is_service and has_place() else None
+    if engine.plan.name is not None:
+        return await claim_name(Identity.of(engine.plan.name, engine.plan.project))
+    if not is_service or not has_place():
+        return None
+    await engine.resolve()
+    return StateFiles(derived_identities(engine.plan)[0]).claim()
