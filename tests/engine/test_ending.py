@@ -3,14 +3,17 @@
 import contextlib
 import json
 import signal
+import subprocess
 import sys
+import time
 
 import pytest
 
-from tests.lab.command import Running, tunnelkit
+from tests.lab.command import TUNNELKIT, Running, tunnelkit
 from tests.lab.sink import Sink
 from tests.lab.target import dial, exchange, reset
 from tests.lab.waiting import until
+from tunnelkit.relay.stdio import QUIET_STDIN
 
 MIB = 1 << 20
 UPLOAD = """
@@ -101,6 +104,18 @@ def test_an_idle_hang_up_leaves_an_upload_whole(start, sink, resume):
     _, port = start(sink, resume=resume, on_demand=True, idle_timeout=0.2)
     upload(port)
     assert until(lambda: sink.uploads) == [(MIB, "eof")]
+
+
+@both_ways
+def test_connect_waits_out_a_pause_in_an_upload_to_a_half_closed_target(sshd, stack, resume):
+    sink = stack.enter_context(Sink(half_close=True))
+    connect = [TUNNELKIT, "connect", sshd.address, sink.address, *sshd.flags, *["--resume"] * resume]
+    with subprocess.Popen(connect, bufsize=0, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        process.stdin.write(b"first")
+        assert process.stdout.read() == b""
+        time.sleep(1.5 * QUIET_STDIN)
+        process.stdin.write(b"last")
+    assert process.returncode == 0 and until(lambda: sink.uploads) == [(9, "eof")]
 
 
 def test_resume_timeout_does_not_cut_a_half_closed_target_that_reads_on(start, stack):

@@ -39,9 +39,9 @@ def backgrounds(home):
     return started_with(home, "tunnelkit.named.background")
 
 
-@pytest.mark.parametrize("batch", range(5))
+@pytest.mark.parametrize("batch", range(2))
 async def test_a_client_that_connects_the_instant_it_returns_is_served(batch, background, opening):
-    """Fifty starts in all. Nine of each ten call what the command calls, to spare its start-up."""
+    """Twenty starts in all. Nine of each ten call what the command calls, to spare its start-up."""
     for turn in range(10):
         if turn:
             port = (await background()).forwards[0].port

@@ -58,7 +58,7 @@ class Ending:
     @property
     def loss(self) -> UndeliveredError | None:
         """The error for the uploads that are not delivered. Read it before resetting the clients."""
-        return _loss(self._seen, "the link is down" if _is_down(self._pool) else "the target or the link is too slow")
+        return _loss(self._seen, self._pool, "Check what the target has, and send the rest again.")
 
     async def run(self, seconds: float, wait_for_clients: bool = False) -> None:
         """Deliver the uploads, pass on the replies that have arrived, and close the upstreams, within `seconds`.
@@ -123,22 +123,20 @@ async def settle(forwards: Sequence[BaseForward], opener: Opener, pool: LinkPool
     uploads += [each for each in relays if each.client_eof or sockets.has_hung_up(each.sock) or finished(each.sock)]
     async with _pinging(pool):
         await _poll(lambda: not all(upload.is_delivered for upload in uploads), max(seconds, GRACE))
-    if loss := _loss(uploads, "the tunnel goes on trying while it can"):
+    if loss := _loss(uploads, pool, "The running tunnel may yet deliver it, so check the target before sending again."):
         raise loss
 
 
-def _loss(holders: Iterable[UploadHolder], cause: str) -> UndeliveredError | None:
+def _loss(holders: Iterable[UploadHolder], pool: LinkPool, advice: str) -> UndeliveredError | None:
     names = sorted({holder.counters.label for holder in holders if not holder.is_delivered})
     if not names:
         return None
+    is_down = all(link.is_silent for link in pool.all_links)
+    cause = "the link is down" if is_down else "its connection ended, or the target or the link was too slow"
     return UndeliveredError(
-        f"An upload through {', '.join(names)} was not delivered in full when its time ran out or its connection "
-        f"ended: {cause}. Check what the target has, and send the rest again. A longer `drain` gives uploads more time."
+        f"An upload through {', '.join(names)} was not delivered in full: {cause}. {advice} "
+        "A longer `drain` gives uploads more time."
     )
-
-
-def _is_down(pool: LinkPool) -> bool:
-    return all(link.is_silent for link in pool.all_links)
 
 
 async def _poll(is_unfinished: Callable[[], object], seconds: float) -> None:

@@ -46,7 +46,7 @@ class Counters:
     def lost_upload(self) -> None:
         """Report that a lost link took some of an upload with it. Its client may have closed, and so cannot be told."""
         if self.report is not None:
-            self.report(self.name, "link_lost", f"An upload through {self.label} was not delivered: the link was lost.")
+            self.report(self.name, "link_lost", f"An upload through {self.label} was cut off when its link ended.")
 
     @property
     def label(self) -> str:

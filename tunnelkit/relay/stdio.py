@@ -8,20 +8,20 @@ import math
 import os
 import select
 import sys
-from collections.abc import AsyncIterator
 
 import anyio
-import anyio.abc
 
 from tunnelkit.errors import TunnelError
 from tunnelkit.relay.remote import STDOUT, RemoteCommand
 from tunnelkit.relay.stream import PeerGone, Stream
 from tunnelkit.relay.upstream import READ_SIZE
+from tunnelkit.runtime.tasks import alongside
 from tunnelkit.runtime.threads import in_thread
 
 QUIET_STDIN = 1.0
-"""SSH does not say whether a target has closed or only half-closed. So after its EOF, stdin is passed on until it
-ends or has been quiet for this long."""
+"""SSH does not say whether a target has closed or only half-closed. So after a reply and its EOF, stdin is passed on
+until it ends or has been quiet for this long. A target that sent only an EOF is taking an upload, and gets it all.
+"""
 
 _BROKEN_PIPE = 141
 """What a shell reports for a process that SIGPIPE ended."""
@@ -37,13 +37,10 @@ async def join_command(command: RemoteCommand) -> int:
             await command.send_eof()
 
     with contextlib.suppress(BrokenPipeError):
-        async with _tasks() as group:
-            group.start_soon(feed)
+        async with alongside(feed):
             async for descriptor, chunk in command.output():
                 await in_thread(_write, descriptor, chunk)
-            status = await command.wait()
-            group.cancel_scope.cancel()
-        return status
+            return await command.wait()
     return _BROKEN_PIPE
 
 
@@ -51,9 +48,8 @@ async def join_stream(stream: Stream) -> int:
     """Copy stdin to a stream and the stream to stdout, until both have ended. Return 0, or 141 if our reader left."""
     pipe = _StdioPipe(stream)
     with contextlib.suppress(BrokenPipeError):
-        async with _tasks() as group:
-            group.start_soon(pipe.feed)
-            await pipe.print()
+        async with alongside(pipe.print):
+            await pipe.feed()
         return 0
     return _BROKEN_PIPE
 
@@ -65,40 +61,38 @@ class _StdioPipe:
         self._stream = stream
         self._printed_all = anyio.Event()
         self._reading = anyio.CancelScope()
+        self._patience = math.inf
+        """How long stdin may stay quiet before it is given up."""
 
     async def print(self) -> None:
+        has_replied = False
         async for chunk in self._stream:
+            has_replied = True
             await in_thread(_write, STDOUT, chunk)
         with open(os.devnull, "wb") as nothing:  # This gives our reader its EOF while this process goes on.
             os.dup2(nothing.fileno(), STDOUT)
         self._printed_all.set()
-        self._reading.deadline = anyio.current_time() + QUIET_STDIN
+        if has_replied or os.isatty(0):
+            self._patience = QUIET_STDIN
+            self._reading.deadline = anyio.current_time() + QUIET_STDIN
 
     async def feed(self) -> None:
+        """Pass stdin on, and return once the other direction has ended too."""
         try:
             with contextlib.suppress(PeerGone):  # The target need not read it all.
                 while chunk := await self._read():
                     await self._stream.send(chunk)
-                await self._stream.send_eof()
+                if chunk is not None:  # Input that was given up must not end as if it were whole.
+                    await self._stream.send_eof()
         except anyio.BrokenResourceError:
             await self._printed_all.wait()  # What arrived before the cut is printed first.
             raise
+        await self._printed_all.wait()
 
-    async def _read(self) -> bytes:
-        deadline = anyio.current_time() + QUIET_STDIN if self._printed_all.is_set() else math.inf
-        with anyio.CancelScope(deadline=deadline) as self._reading:
+    async def _read(self) -> bytes | None:
+        with anyio.move_on_after(self._patience) as self._reading:
             return await _read_stdin()
-        return b""
-
-
-@contextlib.asynccontextmanager
-async def _tasks() -> AsyncIterator[anyio.abc.TaskGroup]:
-    """Give a task group that raises its first error as itself, and not inside an ExceptionGroup."""
-    try:
-        async with anyio.create_task_group() as group:
-            yield group
-    except ExceptionGroup as errors:
-        raise errors.exceptions[0] from None
+        return None
 
 
 async def _read_stdin() -> bytes:
