@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from tunnelkit.config import values
+from tunnelkit.config.document import entry_names
 from tunnelkit.config.environment import misspelt_variables, variable
 from tunnelkit.config.setting import Topic
 from tunnelkit.config.settings import SETTINGS
@@ -96,6 +97,8 @@ def with_flags(
             settings = {name: value for name in names if (value := given.pop(name)) not in (None, [])}
             if any(values.is_inline_key(key) for key in settings.get("key", ())):
                 raise SettingsError("--key takes a path, as others can see arguments. Put key text in TUNNELKIT_KEY.")
+            if file:  # A pipe may keep us waiting, so it is read now, before the command takes over the signals.
+                entry_names(file)
             return command(flags=Flags(settings, file), **given)
 
         shared: dict[str, tuple[Any, object]] = {name: (_option(name, short), None) for name in names} | {

@@ -15,6 +15,7 @@ from tunnelkit.errors import SettingsError
 from tunnelkit.model.addresses import local_path
 from tunnelkit.model.names import suggestion
 from tunnelkit.model.secrets import shown
+from tunnelkit.runtime import files
 
 FORMAT_VERSION = 1
 MAX_FILE = 1024 * 1024
@@ -31,6 +32,7 @@ _STRING_OR_COMMENT = re.compile(
 )
 _LONG_KEY = re.compile(r"\.[^.=,\n]*" * MAX_KEY_PARTS)
 _TYPOGRAPHY = re.compile("[\u00a0\u2000-\u200f\u2018-\u201f\u202f\u3000\ufeff]")
+_ESCAPE_ERRORS = ("Invalid hex value", "Unescaped", "Escaped character")
 _TOP_KEYS = ("version", "defaults", "tunnels")
 
 
@@ -55,6 +57,8 @@ def read_document(given: str | None) -> Document:
         raise SettingsError(f"{path}: this tunnelkit reads only version = {FORMAT_VERSION}. Upgrade tunnelkit.")
     entries = {}
     for name, table in _table(top.get("tunnels", {}), f"tunnels in {path}").items():
+        if isinstance(table, list) and table and isinstance(table[0], dict):
+            raise SettingsError(f"{shown(name)} is a list of tables in {path}. Write [tunnels.NAME], not [[…]].")
         if not isinstance(table, dict):
             raise SettingsError(f"{shown(name)} is directly under [tunnels] in {path}. Put it under [tunnels.NAME].")
         entries[name] = table
@@ -71,10 +75,13 @@ def entry_names(given: str | None = None) -> list[str]:
 
 def _load(path: str, is_named: bool) -> dict[str, object]:
     try:
-        with open(local_path(path), "rb") as file:
-            if not is_named:  # In a shared folder, another user may have put a file here since the search.
+        if is_named:  # A command reads its file several times, and this keeps what a pipe gives only once.
+            data = files.read(local_path(path), MAX_FILE)
+        else:
+            with open(local_path(path), "rb") as file:
+                # In a shared folder, another user may have put a file here since the search.
                 check_owners(path, [os.fstat(file.fileno()).st_uid])
-            data = file.read(MAX_FILE + 1)
+                data = file.read(MAX_FILE + 1)
     except (OSError, ValueError) as error:
         why = error.strerror if isinstance(error, OSError) else error
         raise SettingsError(
@@ -95,8 +102,11 @@ def _load(path: str, is_named: bool) -> dict[str, object]:
     except ValueError as error:
         problem = str(error)
         at = re.search(r"at line (\d+)", problem)
-        if at and _TYPOGRAPHY.search(text.split("\n")[int(at[1]) - 1]):
+        written = text.split("\n")[int(at[1]) - 1] if at else ""
+        if _TYPOGRAPHY.search(written):
             problem += ". That line has a curly quote or an invisible character, as text from a web page may: retype it"
+        elif "\\" in written and problem.startswith(_ESCAPE_ERRORS):
+            problem += ". In double quotes a backslash starts an escape: put a Windows path in single quotes"
     # Raised out here: both errors above carry the whole document, secrets and all.
     raise SettingsError(f"{path} is not valid TOML: {problem}.")
 

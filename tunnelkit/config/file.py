@@ -47,6 +47,8 @@ def read_file(
     path, shared_table, tables = read_document(given)
     if not tables:
         raise SettingsError(f"{path} has no tunnels. Add a [tunnels.NAME] table with a gateway and targets.")
+    for name, table in tables.items():
+        _check_not_dotted(name, table, path)
     for name in wanted:
         if name not in tables:
             raise SettingsError(f"{path} has no tunnel {shown(name)}. It has: {', '.join(map(shown, tables))}.")
@@ -97,6 +99,18 @@ def extra_forwards(layer: Layer) -> list[ForwardSpec]:
         if choice is not None and isinstance(choice.value, tuple):
             specs += [parse_forward(text, kind, choice.folder) for text in choice.value]
     return specs
+
+
+def _check_not_dotted(name: str, table: Mapping[str, object], path: str) -> None:
+    """Raise SettingsError for `[tunnels.a.b]`, which TOML reads as a table `b` within the entry `a`."""
+    for key, value in table.items():
+        is_meant_as_key = key.lower().replace("-", "_") in (*_ENTRY_KEYS, "env")
+        if isinstance(value, dict) and not is_meant_as_key:
+            quoted = shown(f"{name}.{key}").replace("'", '"')
+            raise SettingsError(
+                f"Unknown table {shown(key)} in the tunnel {shown(name)} of {path}.{suggestion(key.lower(), ['env'])} "
+                f"If the dot is part of the tunnel's name, put the name in quotes: [tunnels.{quoted}]."
+            )
 
 
 def _target_texts(targets: object) -> tuple[str, ...]:

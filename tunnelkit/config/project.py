@@ -42,17 +42,37 @@ def check_owners(path: str, owners: Iterable[int]) -> None:
 
 
 def real_path(path: str | None) -> str:
-    """Return the real path of the file in force, which is what identifies its project."""
-    return os.path.realpath(local_path(find_file(path) or DEFAULT_FILE))
+    """Return the real path of the file in force, which is what identifies its project.
+
+    A pipe, as from `-f <(…)`, has no real path that can be opened, so it is known by the path that was typed.
+    """
+    typed = local_path(find_file(path) or DEFAULT_FILE)
+    real = os.path.realpath(typed)
+    return typed if os.path.exists(typed) and not os.path.exists(real) else real
+
+
+def files_above() -> list[str]:
+    """Return the real path of each tunnelkit.toml from here upwards, nearest first, whether or not it is in force."""
+    paths = (folder / DEFAULT_FILE for folder in _folders_upwards())
+    return [os.path.realpath(path) for path in paths if os.path.lexists(path)]
+
+
+def working_folder() -> str | None:
+    """Return the current folder, or None if it has been deleted."""
+    try:
+        return os.getcwd()
+    except OSError:
+        return None
+
+
+def _folders_upwards() -> list[Path]:
+    here = working_folder()
+    return [Path(here), *Path(here).parents] if here else []
 
 
 def _folders_up_to_root() -> list[Path]:
     """Return the folders from here up to the repository's root. Outside a repository none is searched."""
-    try:
-        here = Path.cwd()
-    except OSError:
-        return []
-    folders = [here, *here.parents]
+    folders = _folders_upwards()
     for count, folder in enumerate(folders, 1):
         if any(os.path.lexists(folder / mark) for mark in _ROOT_MARKS):
             return folders[:count]
