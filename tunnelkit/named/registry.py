@@ -53,7 +53,7 @@ def check_known(identity: Identity, file: str | None, *, or_entry: bool = False)
     """Raise SettingsError for a tunnel that was never started: that may be a typo, unlike one that has ended."""
     known = known_identities()
     name = identity.name
-    check_none_earlier([] if identity in known else [name])
+    check_none_earlier([] if is_running(identity) else [name])
     if identity in known or (or_entry and identity.project):
         return
     if identity.project:
