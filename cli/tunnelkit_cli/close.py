@@ -9,7 +9,7 @@ import typer
 
 from tunnelkit.errors import SettingsError
 from tunnelkit.named import registry
-from tunnelkit.named.state import Identity, known_identities
+from tunnelkit.named.state import Identity, is_running, known_identities
 from tunnelkit_cli import output
 from tunnelkit_cli.arguments import File, Names
 
@@ -26,8 +26,15 @@ async def close(
     """
     if bool(names) == every:
         raise SettingsError("Say which tunnel to close, or --all. `tunnelkit down` closes those of this project.")
-    identities = {registry.find(name, file, or_entry=True) for name in names} if names else known_identities()
+    identities = {_find(name, file) for name in names} if names else known_identities()
     return await close_all(identities, as_json, were_named=not every)
+
+
+def _find(name: str, file: str | None) -> Identity:
+    """Return the tunnel to close. The path that `ls` shows for one finds it even if that has since become a link."""
+    as_shown = Identity.of(name.removeprefix("@"), file)
+    is_shown = file and as_shown in known_identities() and is_running(as_shown)
+    return as_shown if is_shown else registry.find(name, file, or_entry=True)
 
 
 async def close_all(identities: Iterable[Identity], as_json: bool, were_named: bool) -> int:

@@ -2,22 +2,26 @@
 
 from tunnelkit.config.file import read_file
 from tunnelkit.config.project import find_file, real_path
+from tunnelkit.config.settings import SETTINGS
 from tunnelkit.errors import TunnelError, UndeliveredError
 from tunnelkit.model.status import Reloaded, Status
 from tunnelkit.named import changes, registry
 from tunnelkit.named.identity import as_typed
 from tunnelkit.named.state import Identity, is_running, of_project
 from tunnelkit_cli import output
-from tunnelkit_cli.arguments import File, Names
+from tunnelkit_cli.arguments import Names
+from tunnelkit_cli.options import Flags, with_flags
 from tunnelkit_cli.terminal import prompter
 
 
-async def reload(names: Names = None, file: File = None, as_json: output.Json = False) -> int:
+@with_flags(without=SETTINGS)
+async def reload(flags: Flags, names: Names = None, as_json: output.Json = False) -> int:
     """Bring running tunnels in line with tunnelkit.toml.
 
     With no name, it takes all of this project's. Forwards that did not change keep their ports and connections. A
     changed gateway or login gets a new link behind the same ports. If anything fails, the tunnel stays as it was.
     """
+    file = flags.file
     identities = [registry.find(name, file) for name in names] if names else _running_entries(file)
     plans = {identity: await changes.plan_to_reload(identity, file) for identity in identities}
     failures = output.Failures()
@@ -44,10 +48,12 @@ def _running_entries(file: str | None) -> list[Identity]:
     entries = read_file(file)
     running = [each for each in of_project(real_path(file)) if is_running(each)]
     for name in [each.name for each in running if each.name not in entries]:
-        output.log.warning("%s is no longer in the file. It runs on until `tunnelkit close %s`.", name, name)
+        words = as_typed(name, real_path(file))
+        output.log.warning("%s is no longer in the file. It runs on until `tunnelkit close %s`.", name, words)
     if not any(each.name in entries for each in running):
         registry.check_none_earlier(entries)
-        raise TunnelError(f"No tunnel of {find_file(file)} is running. Start them with `tunnelkit up --detach`.")
+        which = f"No entry that {find_file(file)} has now" if running else f"No tunnel of {find_file(file)}"
+        raise TunnelError(f"{which} is running. Start them with `tunnelkit up --detach`.")
     return [each for each in running if each.name in entries]
 
 

@@ -65,6 +65,30 @@ def test_run_and_env_give_the_env_table(echo, write_file, cli, home, monkeypatch
     assert cli("run", "@work", *show).stdout.startswith("pg://127.0.0.1:")
 
 
+def test_no_variable_of_a_forwards_name_is_left_from_another_tunnel(write_file, cli, home, monkeypatch):
+    write_file(work={"targets": ["db=./db.sock:a:1", "gone=a:2"]})
+    cli("up", "--detach")
+    cli("remove", "work", "gone")
+    for name in ("DB_HOST", "DB_PORT", "GONE_PORT", "OTHER_PORT"):
+        monkeypatch.setenv(f"TUNNEL_{name}", "1")
+    show = "env | grep ^TUNNEL_ | sort"
+    wanted = f"TUNNEL_DB_ADDRESS={home}/db.sock\nTUNNEL_OTHER_PORT=1\n"
+    assert cli("run", "@work", "--", "sh", "-c", show).stdout == wanted
+    assert subprocess.check_output(["sh", "-c", cli("env", "work").stdout + show], text=True) == wanted
+
+
+def test_a_field_of_a_removed_forward_starts_no_command(write_file, cli, home):
+    write_file(work={"targets": ["db=a:1"]})
+    cli("up", "--detach")
+    cli("remove", "work", "db")
+    runs = [cli("run", "@work", *words) for words in (["--", "echo", "{db.port}"], ["-e", "A={db.port}", "--", "pwd"])]
+    append(home, '[tunnels.work.env]\nPGPORT = "{db.port}"\n')
+    runs.append(cli("run", "@work", "--", "pwd"))
+    assert [(done.returncode, done.stdout, "was removed" in done.stderr) for done in runs] == [(125, "", True)] * 3
+    cli("add", "work", "db=a:2")
+    assert cli("run", "@work", "--", "printenv", "PGPORT").stdout.strip().isdigit()
+
+
 @pytest.mark.parametrize(
     ("text", "cause"),
     [

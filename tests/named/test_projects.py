@@ -3,6 +3,8 @@
 import contextlib
 import json
 import os
+import shlex
+import signal
 import sys
 from pathlib import Path
 
@@ -15,7 +17,7 @@ from tests.lab.keyboard import Keyboard
 from tests.lab.programs import need
 from tests.lab.sshd import make_key
 from tests.lab.target import deaf, dial, exchange, is_listening
-from tests.lab.waiting import free_port, until
+from tests.lab.waiting import PATIENCE, free_port, until
 from tunnelkit.forward import binding
 
 
@@ -104,6 +106,71 @@ def test_with_no_file_a_name_means_the_one_project_that_runs_it(projects, cli, s
     assert (started(done)["file"], done.stderr) == (None, "")
 
 
+@pytest.mark.parametrize("marks", [[], [".git", "sub/.git"]], ids=["no repository", "submodule"])
+def test_below_one_project_a_name_never_means_anothers(projects, cli, monkeypatch, marks):
+    files = [str(project / "tunnelkit.toml") for project in projects]
+    cli("up", "-d", "-f", files[0])
+    Path(files[1]).write_text("[not parsed")
+    for project in projects:
+        for folder in ("sub", *marks):
+            (project / folder).mkdir()
+    monkeypatch.chdir(projects[1] / "sub")
+    done = cli("run", "-q", "@staging", "--", "echo", "ran")
+    assert (done.returncode, done.stdout, [f"-f {file}" in done.stderr for file in files]) == (125, "", [True, True])
+    with pytest.raises(library.SettingsError, match="below one project"), library.attach("staging"):
+        pass
+    monkeypatch.chdir(projects[0] / "sub")
+    assert cli("run", "@staging", "--", "echo", "ran").stdout == "ran\n"
+
+
+def test_the_file_may_be_a_pipe(write_file, echo, home):
+    write_file(db={"targets": [echo.address]})
+    text = (home / "tunnelkit.toml").read_text() + "[tunnels.db.env]\nWORD = 'piped'"
+    done = tunnelkit("run", "-f", "/dev/stdin", "@db", "--", "printenv", "WORD", input=text)
+    assert (done.stdout, done.stderr) == ("piped\n", "")
+
+
+def test_sigterm_ends_the_wait_for_a_pipe(home):
+    def writing_end():
+        with contextlib.suppress(OSError):  # It can be opened only once the command has opened the other end.
+            return os.open(home / "fifo", os.O_WRONLY | os.O_NONBLOCK)
+
+    os.mkfifo(home / "fifo")
+    with Running("run", "-f", "fifo", "@db", "--", "true") as run, open(until(writing_end), "wb"):
+        run.terminate()
+        assert run.wait(PATIENCE) == -signal.SIGTERM
+
+
+@pytest.mark.parametrize("change", ["moved", "moved and linked", "repointed", "own"])
+def test_a_down_that_closes_nothing_says_how_to_close_what_may_have_been_meant(projects, cli, home, sshd, change):
+    a, b = projects
+    link = home / "tunnelkit.toml"
+    if change == "own":
+        port = port_of(started(cli("open", sshd.address, "a:1", *sshd.flags, "-d", "--json", "--name", "staging")))
+    else:
+        port = port_of(started(cli("up", "-d", "--json", "-f", a / "tunnelkit.toml")))
+    if change.startswith("moved"):
+        a.rename(home / "c")
+        (b / "tunnelkit.toml").write_text("[tunnels.other]")
+    if change == "moved and linked":
+        a.symlink_to(home / "c")
+    link.symlink_to(b / "tunnelkit.toml")
+    done = cli("down", "--json")
+    assert (started(done), f"Nothing of {b}/tunnelkit.toml was running" in done.stderr) == ([], True)
+    assert (is_listening(port), "is gone" in done.stderr) == (True, change.startswith("moved"))
+    advice = shlex.split(done.stderr.split("`")[1])
+    assert (cli(*advice[1:]).returncode, is_listening(port)) == (0, False)
+
+
+def test_reload_after_a_rename_does_not_say_that_nothing_runs(write_file, echo, cli):
+    write_file(db={"targets": [echo.address]})
+    cli("up", "-d")
+    write_file(renamed={"targets": [echo.address]})
+    said = cli("reload").stderr
+    assert "db is no longer in the file" in said and "No entry that tunnelkit.toml has now is running" in said
+    assert "no longer" not in cli("reload", "-q").stderr
+
+
 def test_a_project_is_the_same_through_a_link(projects, cli, home):
     (home / "link").symlink_to(projects[0])
     pids = {started(cli("up", "-d", "--json", "-f", f"{folder}/tunnelkit.toml"))["pid"] for folder in ("a", "link")}
@@ -145,6 +212,50 @@ def test_restart_keeps_the_settings_and_ports_of_a_tunnel_of_ones_own(sshd, echo
     again = started(cli("restart", first["name"], "--json"))
     assert (again["name"], again["forwards"], again["pid"] != first["pid"]) == (first["name"], first["forwards"], True)
     assert exchange(again["forwards"][0]["address"]) == b"ping"
+
+
+def test_restart_keeps_what_add_and_remove_did_to_a_tunnel_of_ones_own(sshd, echo, make_target, cli):
+    words = ["open", sshd.address, "db=a:1", "gone=a:2", *sshd.flags, "-d", "--json"]
+    name = started(cli(*words))["name"]
+    cli("remove", name, "db", "gone")
+    before = started(cli("add", name, f"db={make_target(says('new')).address}", echo.address, "-D", "0", "--json"))
+    for _ in range(2):
+        after = started(cli("restart", name, "-q", "--json"))
+        assert (after["name"], after["forwards"]) == (name, before["forwards"])
+    assert (exchange(port_of(after)), started(cli(*words))["pid"]) == (b"new", after["pid"])
+
+
+def test_a_restart_that_cannot_log_in_leaves_a_tunnel_of_ones_own_running(make_sshd, echo, cli):
+    sshd = make_sshd()
+    port = port_of(started(cli("open", sshd.address, echo.address, *sshd.flags, "-d", "--json", "--name", "mine")))
+    sshd.authorized_keys.write_text("")
+    done = cli("restart", "mine")
+    assert (done.returncode, "left as it was" in done.stderr, exchange(port)) == (12, True, b"ping")
+
+
+def test_a_restart_that_fails_after_the_close_says_how_to_start_again(sshd, echo, cli, home, monkeypatch):
+    (home / "run").mkdir()
+    with monkeypatch.context() as patch:
+        patch.setenv("TUNNELKIT_PASSWORD", "hunter2")
+        cli("open", sshd.address, f"s=./run/s:{echo.address}", "db=a:1", *sshd.flags, "-d", "--name", "mine")
+    (home / "run").rename(home / "moved")
+    said = cli("restart", "mine").stderr
+    assert f"`tunnelkit open {sshd.address} s={home}/run/s:{echo.address} db=a:1 --detach --name mine`" in said
+    assert "password" in said and "hunter2" not in said
+
+
+@pytest.mark.parametrize("name", ["mine", "db"])
+def test_restart_keeps_the_working_folder_of_the_start(write_file, sshd, echo, cli, home, monkeypatch, name):
+    (home / "px").write_text(f"#!/bin/sh\nexec {shlex.join([TUNNELKIT, 'connect', sshd.address, *sshd.flags])} $1:$2\n")
+    (home / "px").chmod(0o700)
+    option = "ProxyCommand=./px %h %p"
+    write_file(db={"targets": [echo.address], "ssh_option": [option]})
+    own = [sshd.address, echo.address, *sshd.flags, "-o", option, "--name", name]
+    started(cli("open", *(["@db"] if name == "db" else own), "-d", "--json"))
+    (home / "sub").mkdir()
+    monkeypatch.chdir(home / "sub")
+    cli("reload", name)
+    assert exchange(port_of(started(cli("restart", name, "--json")))) == b"ping"
 
 
 def test_restart_applies_what_reload_cannot(write_file, echo, cli):

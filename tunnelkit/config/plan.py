@@ -1,10 +1,11 @@
 """The plan of a tunnel: everything that says which tunnel is wanted, gathered from all sources and checked."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple, Self, get_args
 
 from tunnelkit.config.layers import Origin, Source
+from tunnelkit.config.project import working_folder
 from tunnelkit.config.setting import revealed
 from tunnelkit.config.settings import TunnelSettings
 from tunnelkit.model.addresses import (
@@ -68,6 +69,12 @@ class Plan:
     """The variables that the entry used, and Consul's, as they were when the plan was made. They may hold secrets."""
     resolved: Resolved | None = None
     """None until ssh_config has been read for the plan."""
+    folder: str | None = field(default_factory=working_folder, compare=False)
+    """The working folder of the tunnel's start, on which a command such as `ProxyCommand=./proxy` depends."""
+    added: tuple[ForwardSpec, ...] = ()
+    """The forwards that `tunnelkit add` has given the running tunnel. They count in no comparison or derived name."""
+    removed: tuple[str, ...] = ()
+    """The names of the forwards that have been removed from it. One of the `added` may have taken such a name since."""
 
     @property
     def gateway(self) -> str:
@@ -117,7 +124,16 @@ class Plan:
     def without_forwards(self) -> Self:
         """Return the plan of the same link, dialled at once, with no listener at all: not even those of ssh_config."""
         options = (NO_FORWARDS, *self.settings.ssh_option)
-        return replace(self.with_settings(ssh_option=options, on_demand=False), forwards=())
+        return replace(self.with_settings(ssh_option=options, on_demand=False), forwards=(), added=())
+
+    def after_removing(self, names: Collection[str]) -> Self:
+        """Return the plan of a running tunnel from which these forwards have been removed."""
+        added = tuple(spec for spec in self.added if spec.name not in names)
+        return replace(self, added=added, removed=tuple(sorted({*self.removed, *names})))
+
+    def with_changes(self, specs: Sequence[ForwardSpec]) -> list[ForwardSpec]:
+        """Return the forwards to start with: `specs`, which are the plan's and ssh_config's, as they were changed."""
+        return named([*(spec for spec in specs if spec.name not in self.removed), *self.added])
 
     def taking(self, names: Collection[str], other: "Plan") -> Self:
         """Return the plan with the settings of these `names`, and their origins, as the `other` plan has them."""
@@ -134,6 +150,7 @@ class Plan:
         """Return the plan for another tunnelkit process."""
         return vars(self) | {
             "forwards": [forward_to_json(spec) for spec in self.forwards],
+            "added": [forward_to_json(spec) for spec in self.added],
             "settings": {name: revealed(value) for name, value in self.settings},
             "as_ssh": self.as_ssh and asdict(self.as_ssh),
         }
@@ -144,6 +161,8 @@ class Plan:
         parsed: PlanJson = {
             "gateways": tuple(data["gateways"]),
             "forwards": tuple(map(forward_from_json, data["forwards"])),
+            "added": tuple(map(forward_from_json, data["added"])),
+            "removed": tuple(data["removed"]),
             "settings": TunnelSettings.model_validate(data["settings"]),
             "origins": {name: Origin(Source(source), text) for name, (source, text) in data["origins"].items()},
             "as_ssh": data["as_ssh"] and AsSsh(**data["as_ssh"]),

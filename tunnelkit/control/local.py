@@ -4,6 +4,7 @@ import asyncio
 import socket
 import time
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 
 import anyio
 
@@ -76,6 +77,8 @@ class LocalHandle(TunnelHandle):
         for forward in added:
             forward.is_lent = not keep
         if keep:
+            plan = self.engine.plan
+            self.engine.plan = replace(plan, added=(*plan.added, *(forward.spec for forward in added)))
             self._memory.note()
         else:
             self.lent.update(added)
@@ -84,6 +87,7 @@ class LocalHandle(TunnelHandle):
     async def remove(self, names: Sequence[str]) -> None:
         forwards = [forward for forward in self.engine.forwards if forward.name in names]
         self.lent.difference_update(forwards)
+        self.engine.plan = self.engine.plan.after_removing([each.name for each in forwards if not each.is_lent])
         await self.engine.remove(*forwards)
 
     async def reload(self, plan: Plan, audience: Audience) -> Reloaded:

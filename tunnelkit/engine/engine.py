@@ -304,7 +304,7 @@ class Engine:
             raise copy.copy(self.lifecycle.loss)
 
     async def _bind_all(self, config: HostConfig, remembered: Mapping[str, int]) -> None:
-        specs = forwards_of(self.plan, config)
+        specs = self.plan.with_changes(forwards_of(self.plan, config))
         as_ssh = self.plan.as_ssh
         if as_ssh is not None and not config.exit_on_forward_failure:
             # ssh goes on without those that fail. So do we, for as long as something is left to go on for.

@@ -2,29 +2,31 @@
 
 import contextlib
 import os
-from collections.abc import Sequence
+import shlex
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
 from tunnelkit.config.plan import Plan
-from tunnelkit.config.project import find_file
+from tunnelkit.config.project import find_file, working_folder
 from tunnelkit.config.sources import make_plan
 from tunnelkit.control.handle import TunnelHandle
 from tunnelkit.control.worker import answer_tunnel
-from tunnelkit.errors import SettingsError
+from tunnelkit.errors import SettingsError, TunnelError, UndeliveredError, reworded
 from tunnelkit.model.addresses import ForwardSpec
 from tunnelkit.model.events import PromptHandler
 from tunnelkit.model.names import suggestion
 from tunnelkit.model.secrets import shown
 from tunnelkit.model.status import ForwardStatus, Reloaded, Status
-from tunnelkit.named.acquire import borrowed
+from tunnelkit.named.acquire import acquire, borrowed
 from tunnelkit.named.derived import derived_name
 from tunnelkit.named.detach import detach, start_in_background
 from tunnelkit.named.holders import naming_holder
+from tunnelkit.named.identity import as_typed
 from tunnelkit.named.match import variables_for, with_start_arguments
 from tunnelkit.named.records import claim_name
-from tunnelkit.named.registry import NotRunning, check_known
-from tunnelkit.named.request import Request, resolved
+from tunnelkit.named.registry import NotRunning, check_known, close
+from tunnelkit.named.request import Need, Request, resolved
 from tunnelkit.named.state import Identity
 
 
@@ -76,20 +78,64 @@ async def plan_to_restart(identity: Identity, file: str | None) -> Plan:
         # ssh_config is read now, so that a mistake in it is found while the tunnel still runs. A derived name is
         # derived again, because its ports must not follow the same words to another destination.
         is_derived = not identity.project and identity.name.startswith(derived_name(plan))
-        return await resolved(replace(plan, resolved=None, name=None if is_derived else identity.name))
+        with _in_folder_of(plan):
+            return await resolved(replace(plan, resolved=None, name=None if is_derived else identity.name))
     return Request(f"@{identity.name}", file=file if find_file(file) else identity.project).plan()
 
 
-async def start_again(plan: Plan, on_prompt: PromptHandler | None) -> Status:
-    """Start a tunnel that has been closed in the background, from its `plan_to_restart`, and return its status."""
-    if plan.name is None:
-        return await detach(Request(plan.gateways, prepared=plan), on_prompt)
-    with await claim_name(Identity.of(plan.name, plan.project)) as claim:
-        return await start_in_background(plan, claim, on_prompt)
+async def restart(
+    identity: Identity, plan: Plan, on_prompt: PromptHandler | None, on_loss: Callable[[UndeliveredError], object]
+) -> Status:
+    """Close a tunnel, start it in the background from its `plan_to_restart`, and return its status.
+
+    The settings of one of the user's own are kept nowhere but in its process, so it is closed only after a trial
+    login has succeeded. This changes the process's working folder while it lasts.
+    """
+    outcome = f"The tunnel {identity.name} was not restarted, and is left as it was."
+    way_back = _way_to_start(identity, plan)
+    try:
+        with _in_folder_of(plan):
+            if not identity.project and not plan.settings.on_demand:  # An `on_demand` start needs no gateway.
+                async with acquire(Request(plan.gateways, prepared=plan), Need.LINK, on_prompt):
+                    pass
+            await close(identity, on_loss)
+            outcome = f"The tunnel {identity.name} is closed. Start it again with {way_back}."
+            if plan.name is None:
+                return await detach(Request(plan.gateways, prepared=plan), on_prompt)
+            with await claim_name(Identity.of(plan.name, plan.project)) as claim:
+                return await start_in_background(plan, claim, on_prompt)
+    except TunnelError as error:
+        raise reworded(error, f"{error}\n{outcome}") from None
+
+
+def _in_folder_of(plan: Plan) -> contextlib.AbstractContextManager[None]:
+    """Return a block that runs in the folder of the tunnel's start, unless that is gone."""
+    if not (plan.folder and os.access(plan.folder, os.X_OK)):
+        return contextlib.nullcontext()
+    if working_folder() is None:  # There is no folder to come back to.
+        os.chdir(plan.folder)
+    return contextlib.chdir(plan.folder)
+
+
+def _way_to_start(identity: Identity, plan: Plan) -> str:
+    """Return the command that starts a tunnel. Its settings are only named, as their values may hold secrets."""
+    if identity.project:
+        return f"`tunnelkit up {as_typed(identity.name, identity.project)} --detach`"
+    specs = plan.with_changes(plan.forwards)
+    targets = [_as_target(spec) for spec in specs if spec.kind == "local"]
+    words = shlex.join(["open", plan.shown_gateway, *targets, "--detach", "--name", identity.name])
+    settings = ", ".join(dict.fromkeys([*plan.origins, *(spec.kind for spec in specs if spec.kind != "local")]))
+    return f"`tunnelkit {words}`" + (f", and what you gave it for: {settings}" if settings else "")
+
+
+def _as_target(spec: ForwardSpec) -> str:
+    listen = f"{str(spec.listen).removeprefix(':')}:" if spec.listen_given else ""
+    return f"{spec.name}={listen}{spec.target}"
 
 
 async def _entry_now(tunnel: TunnelHandle, file: str | None) -> Plan:
     running = tunnel.plan
     environ = variables_for(running, (await tunnel.status()).forwards, os.environ)
     source = file if running.project and find_file(file) else running.file
-    return with_start_arguments(make_plan(f"@{running.entry}", file=source, environ=environ), running)
+    entry = make_plan(f"@{running.entry}", file=source, environ=environ)
+    return with_start_arguments(replace(entry, folder=running.folder), running)

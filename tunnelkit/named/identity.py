@@ -3,7 +3,7 @@
 1. If the file in force has an entry of that name, or its project is running a tunnel of that name, it is the project's.
 2. Otherwise it is the user's own.
 3. Only where no file is in force and none of the user's own runs, a command that looks for a tunnel takes the one
-   project's that is running.
+   project's that is running, unless a folder above has another project's file.
 """
 
 import contextlib
@@ -11,7 +11,7 @@ import logging
 import shlex
 
 from tunnelkit.config.document import read_document
-from tunnelkit.config.project import find_file, real_path
+from tunnelkit.config.project import files_above, find_file, real_path
 from tunnelkit.errors import SettingsError
 from tunnelkit.model.names import check_tunnel_name
 from tunnelkit.named.state import Identity, StateFiles, is_running, known_identities
@@ -38,6 +38,12 @@ def identify(typed: str, file: str | None, *, is_looking: bool = True) -> Identi
         raise SettingsError(f"Several projects are running a tunnel {own.name}. Say which one you mean:{choices}")
     if not paths:
         return own
+    if others := [path for path in files_above() if path != paths[0]]:
+        raise SettingsError(
+            f"This folder is below one project, whose file is not in force here, and another is running {own.name}. "
+            f"Say which one you mean:\n  -f {shlex.quote(others[0])} (above this folder)"
+            f"\n  -f {shlex.quote(paths[0])} (running)"
+        )
     log.warning("There is no tunnelkit.toml here. Using the running tunnel %s, from %s.", own.name, paths[0])
     return Identity.of(own.name, paths[0])
 

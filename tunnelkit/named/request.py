@@ -117,7 +117,8 @@ class Request:
             forwards = (*(spec for spec in running.forwards if spec.name not in given.typed), *typed)
             variables = running.variables if self.gateway is None else given.variables
             added = [*self.flags, *(name for name in self.own_settings if name in given.origins)]
-            own = wanted = replace(running, forwards=forwards, variables=variables).taking(added, given)
+            as_started = replace(running, forwards=forwards, variables=variables, added=(), removed=())
+            own = wanted = as_started.taking(added, given)
         running = running.taking(self.own_settings, wanted)
         match = matches(running, wanted, flags=self.additions, uses_ports=uses_ports, asks_consul=self.asks_consul)
         return match, wanted, own

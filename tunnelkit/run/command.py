@@ -19,7 +19,7 @@ from tunnelkit.named.request import Need, Request
 from tunnelkit.run.local_command import PASSED_SIGNALS, ChildProcess, LocalCommand
 from tunnelkit.run.proxy import CommandProxy, past_other_proxies
 from tunnelkit.run.routing.launcher import RoutedProcess
-from tunnelkit.run.variables import fill_in, shared, variables
+from tunnelkit.run.variables import fill_in, inherited, shared, variables
 from tunnelkit.runtime import signals
 
 log = logging.getLogger(__name__)
@@ -71,8 +71,10 @@ async def run_with_tunnel(
             prepare_routing(tunnel.asked)
             forwards, added = await _prepare(tunnel, surroundings)
             process = routed.through(tunnel) if routed else ChildProcess()
-            filled_in = [fill_in(word, forwards) for word in words]
-            exit_code = await command.run(filled_in, public_environ() | added, process)
+            filled_in = [fill_in(word, forwards, tunnel.plan.removed) for word in words]
+            stale = inherited(tunnel.plan, forwards)
+            kept = {name: value for name, value in public_environ().items() if name not in stale}
+            exit_code = await command.run(filled_in, kept | added, process)
     assert exit_code is not None
     return exit_code
 
@@ -90,5 +92,5 @@ async def _prepare(tunnel: TunnelHandle, surroundings: Surroundings) -> tuple[li
         forwards.append(replace(proxy.forward, name="socks") if is_free else proxy.forward)
         result = proxy.variables(forwards)
     result |= variables(tunnel.plan, forwards)
-    result |= {key: fill_in(value, forwards) for key, value in surroundings.given.items()}
+    result |= {key: fill_in(value, forwards, tunnel.plan.removed) for key, value in surroundings.given.items()}
     return forwards, proxy.with_password(result) if proxy else result

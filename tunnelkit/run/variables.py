@@ -1,8 +1,9 @@
 """Telling a local command where a tunnel's forwards are: `{db.port}` in its arguments, and TUNNEL_DB_PORT."""
 
 import logging
+import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from tunnelkit.config.file import read_env
 from tunnelkit.config.plan import Plan
@@ -16,7 +17,8 @@ PRIVATE_PREFIX = "run_proxy_"
 """How the name of a forward begins if one `run` has added it for its own command. No other command is told of it."""
 
 _PLACEHOLDER = re.compile(r"\{([a-z][a-z0-9_]*)\.(\w+)\}")
-_FIELDS = ("host", "port", "address", "url", "http_url")
+_VARIABLE_FIELDS = ("host", "port", "address")
+_FIELDS = (*_VARIABLE_FIELDS, "url", "http_url")
 
 
 def shared(forwards: Iterable[ForwardStatus]) -> list[ForwardStatus]:
@@ -31,25 +33,41 @@ def variables(plan: Plan, forwards: Sequence[ForwardStatus]) -> dict[str, str]:
     """
     table = read_env(plan.file, plan.entry) if plan.file and plan.entry else {}
     places = {
-        f"TUNNEL_{forward.name}_{field}".upper(): value
+        _variable(forward.name, field): value
         for forward in forwards
         for field, value in _fields(forward).items()
-        if field in ("host", "port", "address")
+        if field in _VARIABLE_FIELDS
     }
-    return places | {key: fill_in(value, forwards, doubts_any=True) for key, value in table.items()}
+    return places | {key: fill_in(value, forwards, plan.removed, doubts_any=True) for key, value in table.items()}
 
 
-def fill_in(text: str, forwards: Iterable[ForwardStatus], doubts_any: bool = False) -> str:
+def inherited(plan: Plan, forwards: Sequence[ForwardStatus]) -> list[str]:
+    """Return the variables of this process that are named after one of the tunnel's forwards, present or removed.
+
+    They may be left from another tunnel, and `variables` does not replace them all: a socket has no host or port.
+    """
+    names = [*(forward.name for forward in forwards), *plan.removed]
+    return sorted(os.environ.keys() & {_variable(name, field) for name in names for field in _VARIABLE_FIELDS})
+
+
+def fill_in(
+    text: str, forwards: Iterable[ForwardStatus], removed: Collection[str] = (), doubts_any: bool = False
+) -> str:
     """Replace `{NAME.port}` and its kin for these forwards, and leave all other braces as they are.
 
     A name that is nearly a forward's gets a warning. With `doubts_any`, so does every name that is not a forward's.
-    Raises SettingsError for the host or port of a unix socket.
+    Raises SettingsError for the host or port of a unix socket, and for a forward that has been `removed`.
     """
     by_name = {forward.name: forward for forward in forwards}
 
     def value(match: re.Match[str]) -> str:
         name, field = match.groups()
         if name not in by_name:
+            if name in removed and field in _FIELDS:
+                raise SettingsError(
+                    f"{match[0]} cannot be filled in: the forward {name} was removed from the running tunnel. "
+                    "Bring it back with `tunnelkit add` or `tunnelkit reload`."
+                )
             hint = suggestion(name, by_name)
             if field in _FIELDS and (hint or doubts_any):
                 log.warning("%s is left as it is: no forward has that name.%s", match[0], hint)
@@ -64,6 +82,10 @@ def fill_in(text: str, forwards: Iterable[ForwardStatus], doubts_any: bool = Fal
         return fields[field]
 
     return _PLACEHOLDER.sub(value, text)
+
+
+def _variable(name: str, field: str) -> str:
+    return f"TUNNEL_{name}_{field}".upper()
 
 
 def _fields(forward: ForwardStatus) -> dict[str, str]:
