@@ -13,7 +13,7 @@ from typing import Annotated, TextIO
 import typer
 
 import tunnelkit
-from tunnelkit.model.names import NOTICE_LOGGER
+from tunnelkit.model.names import NOTICE_LOGGER, UPGRADE_LOGGER
 from tunnelkit.model.secrets import printable
 from tunnelkit.model.status import Status
 from tunnelkit.named import logs
@@ -43,7 +43,8 @@ class _Screen(logging.Handler):
     """The lowest level that is shown. A notice counts as a warning: somebody may have to act on it."""
 
     def filter(self, record: logging.LogRecord) -> bool:
-        return (logging.WARNING if record.name == NOTICE_LOGGER else record.levelno) >= self.least
+        level = {NOTICE_LOGGER: logging.WARNING, UPGRADE_LOGGER: logging.ERROR}.get(record.name, record.levelno)
+        return level >= self.least
 
     def emit(self, record: logging.LogRecord) -> None:
         if sys.stderr is not None and not hasattr(record, "file_only"):

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import hashlib
 import json
 import logging
 import os
@@ -74,6 +75,7 @@ def test_it_holds_none_of_the_callers_streams_and_shows_no_secret(sshd, echo, st
     record = json.loads((state_folder / "db.json").read_text())
     pid, port = record["pid"], record["ports"]["db"]
     assert len(record.pop("destination")) == 64
+    assert record.pop("targets") == {"db": [hashlib.sha256(echo.address.encode()).hexdigest()[:16], True]}
     assert record == {
         "version": 2,
         "gateway": sshd.address,

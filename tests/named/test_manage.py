@@ -106,7 +106,9 @@ async def test_after_kill_9_the_record_is_noticed_once_and_the_name_is_free(back
     await eventually(lambda: not os.path.exists(f"/proc/{first.pid}"))
     assert await registry.statuses() == await registry.statuses() == []
     assert caplog.text.count("it was killed") == 1
-    assert files_of("db").read() == Record(first.gateway, None, {"db": first.forwards[0].port}, destination=ANY)
+    assert files_of("db").read() == Record(
+        first.gateway, None, {"db": first.forwards[0].port}, destination=ANY, targets=ANY
+    )
     assert exchange((await background()).forwards[0].port) == b"ping"
 
 

@@ -99,7 +99,7 @@ def test_a_remembered_port_is_the_same_after_the_upgrade(store, kind, sshd, echo
     else:
         name = derived_name(make_plan(sshd.address, [target], sshd.settings))
     port = store(name)
-    first = cli(*start, "-d", "--json")
+    first = cli(*start, "-d", "--json", "--quiet")
     assert (port_of(first), exchange(port), "has taken over" in first.stderr) == (port, b"ping", kind == "entry")
     assert cli("close", name).returncode == 0
     again = cli(*start, "-d", "--json")

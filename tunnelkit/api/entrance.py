@@ -110,7 +110,13 @@ def open(
     with loading_meanwhile("asyncssh" if worker == "thread" else None):
         from tunnelkit.config.sources import make_plan
 
-    plan = make_plan(gateway, targets, options, settings=settings, file=None if file is None else os.fspath(file))
+    make = partial(
+        make_plan, gateway, targets, options, settings=settings, file=None if file is None else os.fspath(file)
+    )
+    if (plan := make()).entry:
+        from tunnelkit.named.exported import check_not_exported
+
+        check_not_exported(plan, lambda environ: make(environ=environ))
     return Entrance(partial(_opened, plan, worker, on_prompt), on_event, is_blocking=worker == "process")
 
 

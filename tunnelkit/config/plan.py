@@ -149,8 +149,8 @@ class Plan:
     def to_json(self) -> PlanJson:
         """Return the plan for another tunnelkit process."""
         return vars(self) | {
-            "forwards": [forward_to_json(spec) for spec in self.forwards],
-            "added": [forward_to_json(spec) for spec in self.added],
+            "forwards": [forward_to_json(spec) | {"name_given": spec.name_given} for spec in self.forwards],
+            "added": [forward_to_json(spec) | {"name_given": spec.name_given} for spec in self.added],
             "settings": {name: revealed(value) for name, value in self.settings},
             "as_ssh": self.as_ssh and asdict(self.as_ssh),
         }
@@ -189,7 +189,8 @@ def forward_from_json(data: dict[str, Any]) -> ForwardSpec:
     target = None if data["target"] is None else _target_from(data["target"])
     proxy = data.get("private")
     private = PrivateProxy(proxy["password"], tuple(proxy["route"]), proxy["dns"]) if proxy else None
-    return ForwardSpec(data["kind"], Endpoint(**data["listen"]), target, data["name"], data["listen_given"], private)
+    listen, name_given = Endpoint(**data["listen"]), data.get("name_given", True)
+    return ForwardSpec(data["kind"], listen, target, data["name"], data["listen_given"], private, name_given)
 
 
 def _endpoint_json(target: Target) -> dict[str, Any]:

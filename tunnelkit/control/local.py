@@ -3,7 +3,7 @@
 import asyncio
 import socket
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import anyio
@@ -17,6 +17,7 @@ from tunnelkit.errors import GatewayError, TunnelError
 from tunnelkit.forward.base import BaseForward
 from tunnelkit.model.addresses import Endpoint, ForwardSpec, Target
 from tunnelkit.model.events import Audience, EventHandler, PromptHandler
+from tunnelkit.model.ports import KnownPort
 from tunnelkit.model.status import ForwardStatus, Reloaded, Status
 from tunnelkit.relay.stream import Stream
 
@@ -27,9 +28,9 @@ _LEAST_PATIENCE = 30.0
 class PortMemory:
     """Where a tunnel keeps its free ports from one start to the next. This base class keeps nothing."""
 
-    def recall(self) -> Mapping[str, int]:
-        """Return the port that each forward had last time."""
-        return {}
+    def recall(self) -> Sequence[KnownPort]:
+        """Return the ports that forwards have had, the latest first. It is called before each change that is noted."""
+        return ()
 
     def note(self) -> None:
         """Store the ports that the tunnel has now. A failure is logged, because the change has already been made."""
@@ -73,7 +74,7 @@ class LocalHandle(TunnelHandle):
                 raise GatewayError(f"The tunnel {engine.plan.name} is running but not ready. {engine.status().reason}")
 
     async def add(self, specs: Sequence[ForwardSpec], *, keep: bool = False) -> list[ForwardStatus]:
-        added = await self.engine.add(*specs, remembered=self._memory.recall() if keep else {})
+        added = await self.engine.add(*specs, remembered=self._memory.recall() if keep else ())
         for forward in added:
             forward.is_lent = not keep
         if keep:

@@ -11,6 +11,7 @@ import webencodings
 
 from tunnelkit.config import values
 from tunnelkit.config.options import Path
+from tunnelkit.config.state_folder import remembered_ports
 from tunnelkit.errors import ConsulError, SettingsError
 from tunnelkit.http.backend import StreamSource
 from tunnelkit.http.rest import Params, RestAPI, parse_address, variable
@@ -68,7 +69,7 @@ class ConsulAPI(RestAPI):
         max_connections: int,
     ) -> None:
         agent = parse_address(
-            address or variable("CONSUL_HTTP_ADDR") or "127.0.0.1",
+            address or _address_variable() or "127.0.0.1",
             "Consul address",
             default_port=8500,
             tls_given=bool(ca_file or cert_file or key_file or server_name),
@@ -138,6 +139,18 @@ def _is_rate_limited(reply: httpx2.Response) -> bool:
     # A limit on what only the leader can do has the status 503, which other failures have too.
     is_leaders_limit = reply.status_code == httpx2.codes.SERVICE_UNAVAILABLE and "rate limit exceeded" in reply.text
     return is_leaders_limit or reply.status_code == httpx2.codes.TOO_MANY_REQUESTS
+
+
+def _address_variable() -> str | None:
+    """Return CONSUL_HTTP_ADDR, unless it is the way into a tunnel: on the gateway, that port is something else."""
+    address = variable("CONSUL_HTTP_ADDR")
+    local = re.search(r"(?:^|/)(?:localhost|127\.[0-9.]+|\[::1\]):([0-9]{1,5})\b", address or "")
+    if local and int(local[1]) in remembered_ports():
+        raise SettingsError(
+            f"CONSUL_HTTP_ADDR points at port {local[1]} of a tunnel on this machine, as after `tunnelkit env`. "
+            "Unset it, or give Consul's address as the gateway sees it."
+        )
+    return address
 
 
 def _boolean_variable(name: str, *, default: bool) -> bool:

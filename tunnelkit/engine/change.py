@@ -1,7 +1,7 @@
 """Changing several forwards of a running tunnel at once, so that either all of the change happens or none of it."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Self
 
 import anyio
@@ -10,6 +10,7 @@ from tunnelkit.engine.forwards import ForwardSet
 from tunnelkit.errors import ListenError, tunnel_closed
 from tunnelkit.forward.base import BaseForward
 from tunnelkit.model.addresses import ForwardSpec, named
+from tunnelkit.model.ports import KnownPort, inherited
 from tunnelkit.ssh.link import Link
 
 log = logging.getLogger(__name__)
@@ -19,8 +20,8 @@ class ForwardChange:
     """A change that puts new forwards in the place of those that are `leaving`: first `prepare`, and then `commit`.
 
     Its `with` block reserves the new names and takes no lock, so a change that waits for a link holds up no other.
-    A new forward with the name of a leaving one takes that one's port, unless it asks for another. The constructor
-    raises SettingsError for a name that is taken.
+    A new forward that asks for no port inherits that of a leaving one, or else a `remembered` one, by the rule in
+    model/ports.py. The constructor raises SettingsError for a name that is taken.
     """
 
     def __init__(
@@ -28,12 +29,15 @@ class ForwardChange:
         forwards: ForwardSet,
         leaving: Sequence[BaseForward],
         specs: Sequence[ForwardSpec],
-        remembered: Mapping[str, int],
+        remembered: Sequence[KnownPort],
     ) -> None:
         self._forwards = forwards
         self._leaving = leaving
         self._specs = named(specs, [*forwards.reserved, *(each.name for each in forwards if each not in leaving)])
-        self._ports = {**remembered, **{each.name: each.listening_on.port for each in leaving if _is_here(each.spec)}}
+        held = {each.listening_on.port for each in forwards if _is_here(each.spec)}
+        known = [KnownPort.of(each.spec, each.listening_on.port) for each in leaving if _is_here(each.spec)]
+        known += [each for each in remembered if each.port not in held]
+        self._ports = {name: each.port for name, each in inherited(self._specs, known).items()}
         self._made: list[BaseForward] = []
 
     def __enter__(self) -> Self:

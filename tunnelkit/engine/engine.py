@@ -5,7 +5,7 @@ import contextlib
 import copy
 import logging
 import os
-from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
 import anyio
@@ -37,6 +37,7 @@ from tunnelkit.links.keeper import LinkChange
 from tunnelkit.links.pool import LinkPool
 from tunnelkit.model.addresses import ForwardSpec, Service, Target
 from tunnelkit.model.events import EventHandler, PromptHandler
+from tunnelkit.model.ports import KnownPort, inherited
 from tunnelkit.model.status import State, Status
 from tunnelkit.relay.counters import Counters, Totals, totals
 from tunnelkit.relay.opener import Opener
@@ -90,8 +91,6 @@ class Engine:
         self._commons = RelayCommons()
         report = self.reporter.connection_failed
         self._services = Services(settings, self.opener, self.pool, self.tasks)
-        self.reserved_ports: Callable[[], Collection[int]] = frozenset
-        """Returns the ports that no forward may take as a new free port."""
         self.resources = Resources(
             settings,
             lambda: self.plan.settings,
@@ -101,7 +100,6 @@ class Engine:
             self.tasks,
             report,
             self._services.follow,
-            lambda: self.reserved_ports(),
         )
         self._changes = Notifier()
         self.forwards = ForwardSet(self.resources, self.pool, self._changes)
@@ -140,17 +138,17 @@ class Engine:
             self.plan = with_destination(self.plan, self._chains)
         return self._chains
 
-    async def start(self, remembered: Mapping[str, int] | None = None, trace: Trace = log_step) -> None:
+    async def start(self, remembered: Sequence[KnownPort] = (), trace: Trace = log_step) -> None:
         """Bind, connect and wait until ready, or raise having released everything.
 
-        `remembered` has the ports to prefer, by forward. `trace` is told of each step of each dial.
+        `remembered` has the ports that forwards may inherit. `trace` is told of each step of each dial.
         """
         self._check_open()
         self.lifecycle.enter(Phase.STARTING)
         keep_loop_from_forks()
         try:
             chains = await self.resolve()
-            await self._bind_all(chains[0][-1].config, remembered or {})
+            await self._bind_all(chains[0][-1].config, remembered)
             gateways = await self.gateways.prepare(self.plan, chains, trace)
             self._check_open()
             if not self.plan.settings.on_demand:
@@ -169,10 +167,10 @@ class Engine:
         self.lifecycle.enter(Phase.RUNNING)
         self.tasks.spawn(self._hang_up_when_idle if self.plan.settings.on_demand else self._close_when_idle)
 
-    async def add(self, *specs: ForwardSpec, remembered: Mapping[str, int] | None = None) -> list[BaseForward]:
+    async def add(self, *specs: ForwardSpec, remembered: Sequence[KnownPort] = ()) -> list[BaseForward]:
         """Add forwards and set them up. If this raises or is cancelled, none of them was added."""
         self._check_open()
-        with ForwardChange(self.forwards, [], specs, remembered or {}) as change:
+        with ForwardChange(self.forwards, [], specs, remembered) as change:
             await change.prepare()
             return await change.commit()
 
@@ -303,15 +301,16 @@ class Engine:
         if self.lifecycle.loss is not None:
             raise copy.copy(self.lifecycle.loss)
 
-    async def _bind_all(self, config: HostConfig, remembered: Mapping[str, int]) -> None:
+    async def _bind_all(self, config: HostConfig, remembered: Sequence[KnownPort]) -> None:
         specs = self.plan.with_changes(forwards_of(self.plan, config))
+        ports = {name: known.port for name, known in inherited(specs, remembered).items()}
         as_ssh = self.plan.as_ssh
         if as_ssh is not None and not config.exit_on_forward_failure:
             # ssh goes on without those that fail. So do we, for as long as something is left to go on for.
             self.forwards.dispensable = len(specs) if as_ssh.command else len(specs) - 1
         for spec in specs:
             try:
-                self.forwards.admit(await self.forwards.make(spec, remembered.get(spec.name, 0)))
+                self.forwards.admit(await self.forwards.make(spec, ports.get(spec.name, 0)))
             except ListenError as error:
                 self.forwards.do_without(error)
 

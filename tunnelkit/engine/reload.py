@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import replace
 from typing import get_args
 
@@ -17,6 +17,7 @@ from tunnelkit.errors import TunnelError
 from tunnelkit.links.dialler import Dialler
 from tunnelkit.model.addresses import ForwardKind
 from tunnelkit.model.events import Audience, Notice, Prompt, ask
+from tunnelkit.model.ports import KnownPort
 from tunnelkit.model.status import Reloaded
 from tunnelkit.runtime.threads import in_thread
 from tunnelkit.ssh.chain import Hop, plan_chains
@@ -27,7 +28,7 @@ from tunnelkit.ssh.link import Link
 log = logging.getLogger(__name__)
 
 
-async def reload(engine: Engine, wanted: Plan, remembered: Mapping[str, int], caller: Audience) -> Reloaded:
+async def reload(engine: Engine, wanted: Plan, remembered: Sequence[KnownPort], caller: Audience) -> Reloaded:
     """Give a running tunnel the `wanted` plan, but for the settings that need a restart, and return what changed.
 
     Raises UndeliveredError after the change, and any other TunnelError with nothing changed. The `caller` is asked the
@@ -59,6 +60,8 @@ async def reload(engine: Engine, wanted: Plan, remembered: Mapping[str, int], ca
             async with moving as link:
                 await change.prepare(link)
                 engine.plan = plan
+                for forward in (each for each in running if each.name in kept):
+                    forward.spec = specs[specs.index(forward.spec)]  # The user may just have typed its generated name.
             come = [each.name for each in await change.commit(plan.settings.drain)]
 
     gone = [each.name for each in leaving]

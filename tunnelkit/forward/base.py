@@ -4,7 +4,7 @@ import asyncio
 import logging
 import socket
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from tunnelkit.config.settings import TunnelSettings
@@ -38,7 +38,6 @@ class Resources:
     report: Report
     follow: Callable[[Service], Awaitable[Instances]]
     """Returns a service's instances, which are kept up to date for as long as anybody holds them."""
-    reserved_ports: Callable[[], Collection[int]]
 
 
 class BaseForward(ABC):

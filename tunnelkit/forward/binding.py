@@ -6,8 +6,9 @@ import os
 import socket
 import stat
 import sys
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Sequence
 
+from tunnelkit.config.state_folder import remembered_ports
 from tunnelkit.errors import AddressInUse, ListenError
 from tunnelkit.model.addresses import EVERY_ADDRESS, Endpoint
 from tunnelkit.runtime import network, sockets
@@ -21,12 +22,10 @@ _NO_SUCH_FAMILY = (errno.EAFNOSUPPORT, errno.EADDRNOTAVAIL, errno.EPROTONOSUPPOR
 _FREE_PORT_TRIES = 20
 
 
-async def bind_port(
-    where: Endpoint, remembered: int = 0, reserved: Callable[[], Collection[int]] = frozenset
-) -> list[socket.socket]:
+async def bind_port(where: Endpoint, remembered: int = 0) -> list[socket.socket]:
     """Listen on one port of every address of `where`.
 
-    Port 0 stands for the `remembered` one if that is free, and otherwise for any free port that is not `reserved`.
+    Port 0 stands for the `remembered` one if that is free, and otherwise for a free port that no record has.
     """
     try:
         if where.host.lower() == "localhost":
@@ -41,8 +40,8 @@ async def bind_port(
         # The free port that the first address gets may be taken on the second.
         for _ in range(0 if where.port else _FREE_PORT_TRIES):
             with contextlib.suppress(OSError):
-                return _bind_free(hosts, reserved())
-        return _bind_all(hosts, where.port) if where.port else _bind_free(hosts, reserved())
+                return _bind_free(hosts)
+        return _bind_all(hosts, where.port) if where.port else _bind_free(hosts)
     except OSError as error:
         raise _cannot_listen(where, error) from error
 
@@ -103,7 +102,8 @@ def _bind_all(hosts: Sequence[str], port: int) -> list[socket.socket]:
     return bound
 
 
-def _bind_free(hosts: Sequence[str], reserved: Collection[int]) -> list[socket.socket]:
+def _bind_free(hosts: Sequence[str]) -> list[socket.socket]:
+    reserved = remembered_ports()
     with contextlib.ExitStack() as passed_over:  # These stay bound meanwhile, so the kernel cannot offer one twice.
         while (bound := _bind_all(hosts, 0))[0].getsockname()[1] in reserved:
             for sock in bound:

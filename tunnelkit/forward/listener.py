@@ -7,7 +7,7 @@ import ipaddress
 import logging
 import os
 import socket
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from tunnelkit.forward import binding
@@ -50,16 +50,14 @@ class Listener:
         self._timer: asyncio.TimerHandle | None = None
         self._is_short = False
 
-    async def bind(
-        self, where: Endpoint, remembered: int = 0, reserved: Callable[[], Collection[int]] = frozenset
-    ) -> Endpoint:
+    async def bind(self, where: Endpoint, remembered: int = 0) -> Endpoint:
         """Listen, and return the address that was bound. Raises ListenError."""
         if where.path:
             sock, self._file = binding.bind_path(where.path)
             self._sockets = [sock]
             self._resume()
             return where
-        self._sockets = await binding.bind_port(where, remembered, reserved)
+        self._sockets = await binding.bind_port(where, remembered)
         self._resume()
         bound = Endpoint(*self._sockets[0].getsockname()[:2])
         name = self._counters.name

@@ -102,6 +102,8 @@ class ForwardSpec:
     name: str = ""
     listen_given: bool = field(default=True, compare=False)
     private: PrivateProxy | None = None
+    name_given: bool = field(default=True, compare=False)
+    """False if `named` has generated the name."""
 
 
 class _Malformed(Exception):
@@ -215,7 +217,7 @@ def named(specs: Sequence[ForwardSpec], taken: Iterable[str] = ()) -> list[Forwa
                 count += 1
                 name = f"{stem}_{count}"
             used.add(name)
-        result.append(replace(spec, name=name))
+        result.append(replace(spec, name=name, name_given=spec.name_given and bool(spec.name)))
     return result
 
 

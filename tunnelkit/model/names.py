@@ -9,6 +9,8 @@ from tunnelkit.model.secrets import shown
 TUNNEL_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,47}")
 NOTICE_LOGGER = "tunnelkit.notice"
 """The logger of what a server tells the person who logs in. The command shows its INFO lines unless it is --quiet."""
+UPGRADE_LOGGER = "tunnelkit.upgrade"
+"""The logger of a change to stored state that is made, and told, only once. The command shows it even if --quiet."""
 
 _MAX_COMPARED = 100
 _LEAST_LIKENESS = 0.5

@@ -8,6 +8,7 @@ Finding one
 Using one
     A command describes what it wants as a `Request` (request.py). `acquire` (acquire.py) gives it a handle: of the
     running tunnel if that `matches` (match.py), and otherwise of one that logs in for it. changes.py changes one.
+    exported.py refuses to start an entry from the variables that `env` has printed for it.
 Being one
     service.py runs an engine under a name, with its remembered ports (ports.py) and its log (logs.py), once
     records.py has taken the name. It does so in this process (foreground.py), or in one that detach.py starts

@@ -94,6 +94,7 @@ async def borrow_or_plan(
     if isinstance(found, TunnelHandle):
         return found
     claim = held.enter_context(found)
+    held.enter_context(claim.passing())
     return request.plan(), claim
 
 

@@ -9,6 +9,7 @@ from functools import partial
 import anyio
 
 from tunnelkit.config.plan import Plan
+from tunnelkit.control.local import PortMemory
 from tunnelkit.engine.engine import Engine
 from tunnelkit.engine.lifecycle import Phase
 from tunnelkit.errors import TunnelError, UndeliveredError
@@ -138,7 +139,7 @@ async def _keep(engine: Engine, on_ready: Callable[[Status], None], is_service: 
             raise
         level = logging.INFO if engine.plan.name else logging.DEBUG  # A container seldom has one, or needs one.
         log.log(level, "%s Until then, `ls` and `close` do not see this tunnel.", error)
-    return await keep(engine, None, on_ready)
+    return await keep(engine, PortMemory(), on_ready)
 
 
 async def _claim(engine: Engine, is_service: bool) -> Claim | None:

@@ -8,11 +8,12 @@ import anyio
 
 from tunnelkit.config.plan import Plan
 from tunnelkit.errors import SettingsError, TunnelError
+from tunnelkit.model.names import UPGRADE_LOGGER
 from tunnelkit.named.identity import as_typed
 from tunnelkit.named.registry import check_none_earlier
 from tunnelkit.named.state import FORMAT_VERSION, Claim, Identity, Record, StateFiles
 
-log = logging.getLogger(__name__)
+log = logging.getLogger(UPGRADE_LOGGER)
 
 _CLAIM_TRIES = 5
 _CLAIM_RETRY = 0.02

@@ -12,9 +12,10 @@ from tunnelkit.engine.destination import with_destination
 from tunnelkit.errors import SettingsError
 from tunnelkit.model.names import check_tunnel_name
 from tunnelkit.model.status import Status
+from tunnelkit.named.exported import check_not_exported
 from tunnelkit.named.identity import identify
 from tunnelkit.named.match import TARGETS, Match, matches, variables_for, with_start_arguments
-from tunnelkit.named.state import Identity
+from tunnelkit.named.state import Identity, is_running
 from tunnelkit.runtime.threads import in_thread
 from tunnelkit.ssh.chain import plan_chains
 
@@ -85,8 +86,14 @@ class Request:
             )
         return self, identity
 
-    def plan(self, environ: Mapping[str, str] = os.environ) -> Plan:
-        """Return the plan for starting the tunnel. Raises SettingsError."""
+    def plan(self, environ: Mapping[str, str] | None = None) -> Plan:
+        """Return the plan for starting the tunnel, by default with this process's variables. Raises SettingsError."""
+        if environ is None:
+            plan = self.plan(os.environ)
+            # A running tunnel is compared with the variables that it started with, so these do no harm.
+            if not self.prepared and plan.entry and not is_running(Identity.of(plan.name or "", plan.project)):
+                check_not_exported(plan, self.plan)
+            return plan
         gateway = self.gateway or f"@{self.name}"
         if self.reference is not None and find_file(self.file) is None:
             raise SettingsError(

@@ -15,7 +15,7 @@ from tunnelkit.model.events import Event, PromptHandler
 from tunnelkit.model.status import Status
 from tunnelkit.named import logs
 from tunnelkit.named.holders import naming_holder
-from tunnelkit.named.ports import RecordedPorts, remembered_ports
+from tunnelkit.named.ports import RecordedPorts
 from tunnelkit.named.records import prepare_record
 from tunnelkit.named.state import Claim
 from tunnelkit.relay.remote import RemoteCommand
@@ -43,15 +43,13 @@ async def open_for_command(
     engine = Engine(plan, on_event, on_prompt)
     if claim is not None:
         await prepare_record(claim, plan)
-    await start(engine, claim)
+    await start(engine, RecordedPorts(engine, claim, is_passing=True) if claim else PortMemory())
     has_started = True
     return LocalHandle(engine)
 
 
-async def start(engine: Engine, claim: Claim | None) -> None:
-    """Start an engine on free ports that no record remembers, but for those that the record of `claim` has for it."""
-    engine.reserved_ports = remembered_ports
-    ports = RecordedPorts(engine, claim) if claim else PortMemory()
+async def start(engine: Engine, ports: PortMemory) -> None:
+    """Start an engine on the ports that it remembers, and remember those that it gets."""
     async with naming_holder():
         await engine.start(ports.recall())
     ports.note()
@@ -67,15 +65,16 @@ async def keep_named(engine: Engine, claim: Claim, on_ready: Callable[[Status], 
         with claim, contextlib.ExitStack() as undo:
             await prepare_record(claim, engine.plan)
             undo.callback(claim.remove_socket)
-            callers.push_async_callback(ControlServer(claim.listen(), engine, RecordedPorts(engine, claim)).aclose)
+            ports = RecordedPorts(engine, claim)
+            callers.push_async_callback(ControlServer(claim.listen(), engine, ports).aclose)
             with logs.to_file(claim), _recorded_as_running(engine, claim):
-                return await keep(engine, claim, on_ready)
+                return await keep(engine, ports, on_ready)
 
 
-async def keep(engine: Engine, claim: Claim | None, on_ready: Callable[[Status], None]) -> int:
+async def keep(engine: Engine, ports: PortMemory, on_ready: Callable[[Status], None]) -> int:
     """Start a tunnel, wait for its end, close it and return its exit status. Raises as `keep_named` does."""
     try:
-        await start(engine, claim)
+        await start(engine, ports)
         on_ready(engine.status())
         return await _wait_for_end(engine)
     finally:

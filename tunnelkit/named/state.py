@@ -3,6 +3,7 @@
 Their STEM is the NAME of one of the user's own tunnels, or NAME@KEY for a project's, with a digest of its path as KEY.
 
 STEM.lock   locked for as long as the tunnel runs; the kernel unlocks it however the process ends
+STEM.run    locked, shared, by each passing tunnel: one that `run` has opened on the remembered ports
 STEM.sock   its control socket. A tunnel is running if this answers; no pid is ever signalled
 STEM.json   its `Record`
 STEM.end    why it last ended, as a line of text; the file's time says when
@@ -21,9 +22,11 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, replace
 from typing import Self
 
+from tunnelkit.config.state_folder import MAX_RECORD, state_folder
 from tunnelkit.errors import SettingsError
 from tunnelkit.model.account import home
 from tunnelkit.model.names import TUNNEL_NAME
+from tunnelkit.model.ports import KnownPort
 from tunnelkit.runtime.files import replace_file
 
 if sys.platform != "win32":
@@ -32,7 +35,6 @@ if sys.platform != "win32":
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 2
-MAX_RECORD = 1024 * 1024
 
 _KEY_LENGTH = 16
 _STATE_FILE = re.compile(rf"({TUNNEL_NAME.pattern})(?:@([0-9a-f]{{{_KEY_LENGTH}}}))?\.(?:json|sock)")
@@ -70,7 +72,7 @@ class Record:
     pid: int | None = None
     """Set while the tunnel runs. If it is set and the socket does not answer, the process was killed."""
     ports: dict[str, int] = field(default_factory=dict)
-    """The free port that each forward last had, by the forward's name."""
+    """The free port that each forward last had, by the forward's name, or by NAME@PORT once another has that name."""
     version: int = FORMAT_VERSION
     """Version 1 has only the fields above, so it does not say whose it is. Only a start raises the version."""
     file: str | None = None
@@ -79,14 +81,20 @@ class Record:
     """A digest of where the tunnel led when it last started."""
     exit_code: int = 0
     """That of the failure that last ended the tunnel, or 0."""
+    targets: dict[str, tuple[str | None, bool]] = field(default_factory=dict)
+    """By the keys of `ports`, the digest of each forward's target and whether the user gave its name."""
 
+    @property
+    def known_ports(self) -> list[KnownPort]:
+        """`ports` and `targets` together, the most recently used first."""
+        return [KnownPort(port, key.split("@")[0], *self.targets.get(key, ())) for key, port in self.ports.items()]
 
-def state_folder() -> str:
-    """Return the folder of all named tunnels' files. It may not exist."""
-    base = os.environ.get("XDG_STATE_HOME", "")
-    if not os.path.isabs(base):
-        base = os.path.join(home() or "/nonexistent", ".local", "state")
-    return os.path.join(base, "tunnelkit")
+    @known_ports.setter
+    def known_ports(self, known: list[KnownPort]) -> None:
+        self.ports, self.targets = {}, {}
+        for port, name, target, name_given in known:
+            key = f"{name}@{port}" if name in self.ports else name
+            self.ports[key], self.targets[key] = port, (target, name_given)
 
 
 def has_place() -> bool:
@@ -155,7 +163,9 @@ class StateFiles:
                 raise SettingsError(f"{path} was written by a later tunnelkit. Upgrade, or use another name.")
             ports = {name: port for name, port in data["ports"].items() if type(port) is int and 0 < port < 65536}
             later = (data["file"], data["destination"], int(data["exit_code"])) if data["version"] > 1 else ()
-            return Record(data["gateway"], data["pid"], ports, data["version"], *later)
+            record = Record(data["gateway"], data["pid"], ports, data["version"], *later)
+            record.targets = {key: (target, given) for key, (target, given) in (data.get("targets") or {}).items()}
+            return record
         except (FileNotFoundError, NotADirectoryError):
             pass
         except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
@@ -259,6 +269,24 @@ class Claim:
             with contextlib.suppress(OSError, UnicodeError):
                 if self.holds:
                     replace_file(self.files.path("end"), why + "\n")
+
+    @contextlib.contextmanager
+    def passing(self) -> Iterator[None]:
+        """Count as a passing tunnel for the length of the block, which may outlast the claim. Raises NoStateFolder."""
+        with self.files.writing():
+            descriptor = os.open(self.files.path("run"), os.O_RDONLY | os.O_CREAT, 0o600)
+        with open(descriptor) as file:
+            fcntl.flock(file, fcntl.LOCK_SH)  # This never waits: only the holder of the claim takes the other kind.
+            yield
+
+    def has_passing_tunnel(self) -> bool:
+        """Return whether any process is within `passing` for this name."""
+        with contextlib.suppress(OSError), open(self.files.path("run"), "r+b") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return True
+        return False
 
     def listen(self) -> socket.socket:
         """Bind the control socket, and return it for the caller to close. Raises NoStateFolder."""
