@@ -97,6 +97,7 @@ def test_only_the_tunnels_in_use_need_their_variables(write):
         ("[tunnels]\ngateway = 'gw'", "directly under [tunnels]"),
         ("[[tunnels.db]]\ngateway = 'gw'", "Write [tunnels.NAME], not [["),
         ("[tunnels.db.eu]\ngateway = 'gw'", 'put the name in quotes: [tunnels."db.eu"]'),
+        (DB + '[tunnels."db.eu"]', 'In [tunnels."db.eu"]'),
         (DB + "[tunnels.db.envs]", "Did you mean env?"),
         (DB + r'key = "C:\Users\me\key"', "Windows path in single quotes"),
         (DB + r'key = "D:\keys"', "Windows path in single quotes"),

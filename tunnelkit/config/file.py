@@ -61,7 +61,7 @@ def read_file(
     defaults = parse_layer(shared, Source.DEFAULTS, shared_reader.describe, folder)
     entries = {}
     for name, table in tables.items():
-        reader = _TableReader(f"[tunnels.{check_tunnel_name(name)}] of {path}", environ, name in wanted)
+        reader = _TableReader(f"{_title(check_tunnel_name(name))} of {path}", environ, name in wanted)
         own = reader.read(table, _ENTRY_KEYS)
         gateway, targets, autostart = (own.pop(key, None) for key in ("gateway", "targets", "autostart"))
         if gateway is None:  # An empty one is an error below, because it must not lead to the default host.
@@ -83,7 +83,7 @@ def read_file(
 def read_env(path: str, name: str) -> dict[str, str]:
     """Return an entry's `env` table, laid over that of `[defaults]`. Only the variables in these need to be set."""
     document = read_document(path)
-    tables = {"[defaults]": document.defaults, f"[tunnels.{name}]": document.entries.get(name, {})}
+    tables = {"[defaults]": document.defaults, _title(name): document.entries.get(name, {})}
     result: dict[str, str] = {}
     for title, table in tables.items():
         result |= _TableReader(f"{title} of {path}", os.environ, needs_variables=True).read_env(table.get("env", {}))
@@ -99,6 +99,11 @@ def extra_forwards(layer: Layer) -> list[ForwardSpec]:
         if choice is not None and isinstance(choice.value, tuple):
             specs += [parse_forward(text, kind, choice.folder) for text in choice.value]
     return specs
+
+
+def _title(name: str) -> str:
+    """Return the header of an entry's table, as the file has to spell it."""
+    return f'[tunnels."{name}"]' if "." in name else f"[tunnels.{name}]"
 
 
 def _check_not_dotted(name: str, table: Mapping[str, object], path: str) -> None:
