@@ -142,11 +142,13 @@ def test_sigterm_ends_the_wait_for_a_pipe(home):
 
 
 @pytest.mark.parametrize("change", ["moved", "moved and linked", "repointed", "own"])
-def test_a_down_that_closes_nothing_says_how_to_close_what_may_have_been_meant(projects, cli, home, sshd, change):
+def test_a_down_that_closes_nothing_says_how_to_close_what_may_have_been_meant(projects, cli, home, sshd, echo, change):
     a, b = projects
     link = home / "tunnelkit.toml"
     if change == "own":
-        port = port_of(started(cli("open", sshd.address, "a:1", *sshd.flags, "-d", "--json", "--name", "staging")))
+        port = port_of(
+            started(cli("open", sshd.address, echo.address, *sshd.flags, "-d", "--json", "--name", "staging"))
+        )
     else:
         port = port_of(started(cli("up", "-d", "--json", "-f", a / "tunnelkit.toml")))
     if change.startswith("moved"):
