@@ -2,19 +2,23 @@
 
 import asyncio
 import contextlib
+import contextvars
 import itertools
 import math
+import os
 import selectors
+from collections import defaultdict
 from types import SimpleNamespace
 
 import pytest
 
 from tunnelkit import GatewayError, TunnelError
 from tunnelkit.config.sources import make_plan
+from tunnelkit.config.state_folder import state_folder
 from tunnelkit.links.pool import LinkPool
 from tunnelkit.links.silence import SilenceWatch
 from tunnelkit.runtime.tasks import TaskScope
-from tunnelkit.ssh import contact, gateway, pace
+from tunnelkit.ssh import contact, gateway, journal, pace
 from tunnelkit.ssh.chain import plan_chain
 from tunnelkit.ssh.login.keyring import KeyReads
 
@@ -59,6 +63,7 @@ def scripted(monkeypatch):
     monkeypatch.setattr(pace, "monotonic", now)
     monkeypatch.setattr(contact, "monotonic", now)
     monkeypatch.setattr(pace, "wall_clock", now)
+    monkeypatch.setattr(journal, "state_anchor", lambda: "/nonexistent")  # Only `apart` makes a state folder.
     monkeypatch.setattr(gateway, "_reach", lambda hop, attempt: _gateways[id(hop)].reach(*attempt.args[-2:]))
     monkeypatch.setattr(KeyReads, "have_changed", have_changed)
     monkeypatch.setattr(SilenceWatch, "run", lambda self: asyncio.sleep(0))  # A test sets `is_silent` itself.
@@ -80,6 +85,7 @@ class Link:
 
     async def aclose(self):
         self.is_dead = True
+        self.on_close(self)
 
 
 class Gateway(gateway.Gateway):
@@ -167,6 +173,39 @@ def together(*tunnels):
         if not isinstance(outcome, int | TunnelError):
             raise outcome
     return outcomes
+
+
+class PerProcess:
+    """Stands for one of the pace's globals, of which each tunnel of `apart` has its own."""
+
+    def __init__(self):
+        self.own = contextvars.ContextVar("own")
+
+    def __getattr__(self, name):
+        return getattr(self.own.get(), name)
+
+    def __getitem__(self, key):
+        return self.own.get()[key]
+
+    def __delitem__(self, key):
+        del self.own.get()[key]
+
+
+def apart(*tunnels):
+    """Like `together`, but each tunnel is as if in a process of its own. They share only the real journal."""
+    records, journals = PerProcess(), PerProcess()
+
+    async def process(tunnel):
+        records.own.set(defaultdict(pace._HostRecord))  # noqa: SLF001
+        journals.own.set(journal.Journal())
+        return await tunnel
+
+    os.makedirs(state_folder(), exist_ok=True)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(pace, "forget_all", lambda: None)
+        patch.setattr(pace, "_records", records)
+        patch.setattr(pace, "_journal", journals)
+        return together(*map(process, tunnels))
 
 
 def keep(gateways, *arguments, **options):

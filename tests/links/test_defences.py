@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import json
 import os
 import socket
 import subprocess
@@ -9,6 +10,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 
 import pytest
 
@@ -56,6 +58,21 @@ def test_up_fails_once_for_entries_that_share_a_mistake(strict, write_file, cli,
     assert done.stderr.count("rejected the login" if wrong == "key" else "is unknown") == ENTRIES
     assert strict.count(CONNECTION) <= 2
     assert ssh("-F", write_config(home, strict), "box", "true").returncode == 0
+
+
+def test_detached_entries_whose_key_is_revoked_fail_once_and_return_together(strict, make_link, write_file, cli, home):  # noqa: F811
+    link, key = make_link(strict), home / "key"
+    key.write_bytes(strict.key.read_bytes())
+    key.chmod(0o600)
+    write_file(**entries(strict, 5, gateway=link.address, key=str(key)))
+    assert cli("up", "--detach").returncode == 0
+    strict.authorized_keys.write_text(public(make_key(home / "next")))
+    link.cut()
+    until(lambda: all("rejected the login" in cli("logs", f"entry{number}").stdout for number in range(5)))
+    assert link.accepted - 5 <= 2
+    (home / "next").replace(key)
+    until(lambda: all(each["ready"] for each in json.loads(cli("status", "--json").stdout)))
+    assert strict.count("drop connection") == 0
 
 
 def test_threads_share_a_rejection_and_a_mended_key_gets_in(strict, home):
@@ -128,6 +145,10 @@ def test_a_waiting_client_is_served_after_a_restart_behind_ufw_limit(tmp_path):
     in_own_network("restart_behind_ufw_limit", tmp_path)
 
 
+def test_detached_entries_return_after_a_restart_behind_ufw_limit(tmp_path):
+    in_own_network("restart_under_detached_entries", tmp_path)
+
+
 def in_own_network(scenario, folder):
     need_namespaces()
     program = f"import {__name__} as tests; tests.ip('link set lo up'); tests.{scenario}({str(folder)!r})"
@@ -163,6 +184,19 @@ def restart_behind_ufw_limit(folder):
         with pytest.raises(ConnectionRefusedError):
             for _ in range(6):
                 socket.create_connection(("127.0.0.1", server.port)).close()
+
+
+def restart_under_detached_entries(folder):
+    with Sshd(folder) as server:
+        table = "".join(f"{key} = {json.dumps(value)}\n" for key, value in entries(server)["entry0"].items())
+        Path("tunnelkit.toml").write_text(f"[tunnels.a]\n{table}[tunnels.b]\n{table}")
+        assert command.tunnelkit("up", "--detach").returncode == 0
+        limit_as_ufw_does(server.port)
+        server.stop()
+        time.sleep(2)  # Processes that dialled by themselves would have used four of the five connections by now.
+        server.start()
+        until(lambda: server.count("Accepted publickey") == 4)
+        assert " 0 REJECT" in subprocess.check_output([need("iptables"), "-nvL"], text=True)
 
 
 def no_route(folder):

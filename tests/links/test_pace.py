@@ -5,7 +5,7 @@ import math
 
 import pytest
 
-from tests.lab.scripted import DOWN, DROPPED, NO_ROUTE, Gateway, about, keep, now, scripted, together, tunnel  # noqa: F401
+from tests.lab.scripted import DOWN, DROPPED, NO_ROUTE, Gateway, about, apart, keep, now, scripted, together, tunnel  # noqa: F401
 from tunnelkit import AuthError, GatewayError, HostKeyError
 from tunnelkit.ssh import pace
 
@@ -83,10 +83,55 @@ def test_a_lock_out_that_another_program_caused_ends():
 
 
 @pytest.mark.parametrize("count", [2, 4])
-def test_a_lock_out_that_several_processes_keep_up_ends(count):
+def test_a_lock_out_that_several_machines_keep_up_ends(count):
     host = Limited(100, 4)
-    processes = [Gateway(100, host) for _ in range(count)]  # Under names of their own they share no memory.
-    assert together(*(tunnel(each, 300) for each in processes)) == [1] * count
+    machines = [Gateway(100, host) for _ in range(count)]  # Under names of their own they share no memory.
+    assert together(*(tunnel(each, 300) for each in machines)) == [1] * count
+
+
+@pytest.mark.parametrize("count", [2, 3, 8])
+@pytest.mark.parametrize("length", [0, 4, 20, 200])
+def test_several_processes_cost_no_more_failures_than_one(count, length):
+    host, crowd = Limited(200, length), range(count)
+    processes = [tunnel(Gateway(host, name="shared", distance=0.05), 350 + length, start_at=11 * n) for n in crowd]
+    assert apart(*processes) == [1] * count
+    assert min(time for time in host.logins if time >= 200) - host.end <= (4 if length < 7 else 55)
+    assert len([time for time in host.counted if 200 <= time < min(host.end, 204)]) <= 3
+
+
+def test_processes_that_start_one_after_another_wait_for_the_firewall():
+    host = Limited()
+    starts = [0, 1, 2, 3, 4, 5, 38, 39]
+    assert apart(*(tunnel(Gateway(host, name="shared"), 60, start_at=at) for at in starts)) == [1] * 8
+    assert host.refused == [5]
+
+
+def test_a_link_that_another_process_has_closed_does_not_make_a_host_seem_busy():
+    gone, new = Gateway(1, DOWN, name="shared"), Gateway(DOWN, name="shared")
+    assert isinstance(apart(tunnel(gone, 50), tunnel(new, 50, start_at=10))[1], GatewayError)
+    assert new.dials == [10]
+
+
+@pytest.mark.parametrize("trouble", [DOWN, REJECTED])
+def test_a_first_dial_neither_waits_for_another_process_nor_gets_its_error(trouble):
+    old, new = Gateway(10, *[trouble] * 5, FOR_GOOD, name="shared", distance=1), Gateway(FOR_GOOD, name="shared")
+    assert apart(tunnel(old, 13), tunnel(new, 13, start_at=11.5))[1] == 1
+    assert new.dials == [11.5]
+
+
+def test_processes_share_a_rejection_and_each_notices_new_keys():
+    def login():
+        return 10 - now() if now() < 10 else REJECTED if now() < 100 else FOR_GOOD
+
+    crowd = entries(6, login, distance=0.1, keys_change_at=100)
+    assert apart(tunnel(crowd[0], 50), *(tunnel(each, 105) for each in crowd[1:]))[1:] == [1] * 5
+    assert len([time for time in all_dials(crowd) if 10 <= time < 100]) == 1
+
+
+def test_processes_replace_their_cut_links_a_few_at_a_time():
+    crowd = entries(9, 9, FOR_GOOD, distance=1)
+    apart(*(tunnel(each, 20) for each in crowd))
+    assert all_dials(crowd) == about(*[0] * 9, 10, 11, 11, 11, 11, 12, 12, 12, 12)
 
 
 def test_a_crowd_follows_its_first_login_a_few_at_a_time():

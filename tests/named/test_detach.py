@@ -245,8 +245,8 @@ async def test_a_process_whose_folder_was_deleted_leaves_its_successors_files_al
     old = await background()
     shutil.rmtree(state_folder)
     new = await background()
-    before = {path.name: path.is_socket() or path.read_bytes() for path in state_folder.iterdir()}
+    before = {path.name: path.is_socket() or path.read_bytes() for path in state_folder.glob("db.*")}
     os.kill(old.pid, signal.SIGTERM)
     await eventually(lambda: not state(old.pid))
-    assert {path.name: path.is_socket() or path.read_bytes() for path in state_folder.iterdir()} == before
+    assert {path.name: path.is_socket() or path.read_bytes() for path in state_folder.glob("db.*")} == before
     assert (await status_of("db")).pid == files_of("db").read().pid == new.pid

@@ -1,6 +1,7 @@
 """Where named tunnels keep their files, and the one fact in them that every tunnel must heed, named or not.
 
-named/state.py describes the files, and is the only module that writes them.
+named/state.py describes the files, and is the only module that writes them. ssh/journal.py keeps one more file in
+the same folder, about dials.
 """
 
 import contextlib
@@ -19,6 +20,12 @@ def state_folder() -> str:
     if not os.path.isabs(base):
         base = os.path.join(home() or "/nonexistent", ".local", "state")
     return os.path.join(base, "tunnelkit")
+
+
+def state_anchor() -> str:
+    """Return the folder that the state folder lies under: XDG_STATE_HOME if that is absolute, or else the home."""
+    base = os.environ.get("XDG_STATE_HOME", "")
+    return base if os.path.isabs(base) else home() or "/nonexistent"
 
 
 def remembered_ports() -> set[int]:

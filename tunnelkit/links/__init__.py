@@ -7,5 +7,5 @@
 - `silence.SilenceWatch` notices within about a second that a link has stopped answering.
 - `outage.OutageLog` keeps what is logged of an outage to a few lines.
 
-This package decides whether to dial. When a dial may start is decided for the whole process by `ssh.pace`.
+This package decides whether to dial. When a dial may start is decided, for all tunnels together, by `ssh.pace`.
 """

@@ -5,6 +5,7 @@ A `Stop` identifies each hop that the dial will log in to, and a `Contact` recor
 
 import contextlib
 import hashlib
+import os
 import socket
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,6 +14,8 @@ from time import monotonic
 
 from tunnelkit.runtime import network
 from tunnelkit.ssh.chain import Hop
+
+_SALT = os.urandom(16)
 
 
 class Reach(Enum):
@@ -64,6 +67,8 @@ class Stop:
     manner: str
     """A digest of whether the dial can prompt a person, and of what it remembers from earlier logins."""
     connect_timeout: float
+    label: str
+    """The hop as a message names it."""
 
 
 def stops(chain: Sequence[Hop], manner: str = "", way_in: object = None, keys: object = None) -> list[Stop]:
@@ -72,17 +77,22 @@ def stops(chain: Sequence[Hop], manner: str = "", way_in: object = None, keys: o
     `way_in` and `keys` identify any socket and keys that a program has supplied as objects, outside its settings.
     """
     found = []
-    host, login = digest(way_in), digest(keys)
+    host, login = digest(socket.gethostname(), sealed(way_in)), digest(keys)  # Machines may share a state folder.
     for hop in chain:
         config = hop.config
         way = (config.proxy_command, config.bind_address, config.bind_interface, config.address_family)
         host = digest(host, hop.address, way)
         trust = (hop.policy, hop.pins, hop.settings.known_hosts)
-        login = digest(login, config, trust, hop.keys, hop.key_passphrase, hop.password)
-        found.append(Stop(host, login, manner, hop.connect_timeout))
+        login = digest(login, config, trust, hop.keys, sealed(hop.key_passphrase), sealed(hop.password))
+        found.append(Stop(host, login, manner, hop.connect_timeout, str(hop)))
     return found
 
 
+def sealed(secret: object) -> str | None:
+    """Return a stand-in for a secret that holds only in this process, so that no digest of it can confirm a guess."""
+    return digest(_SALT, secret) if secret else None
+
+
 def digest(*parts: object) -> str:
-    """Return a value that is equal for equal parts, and does not give away the secrets among them."""
+    """Return a value that is equal for equal parts. It may be written to a file, so passwords are `sealed` first."""
     return hashlib.sha256(repr(parts).encode()).hexdigest()

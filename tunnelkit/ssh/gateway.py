@@ -10,7 +10,7 @@ from tunnelkit.errors import GatewayError, HostKeyError, TunnelError, UnknownHos
 from tunnelkit.runtime.threads import in_thread
 from tunnelkit.ssh import algorithms, pace
 from tunnelkit.ssh.chain import Hop
-from tunnelkit.ssh.contact import digest, stops
+from tunnelkit.ssh.contact import digest, sealed, stops
 from tunnelkit.ssh.dial import DialAttempt, DialContext
 from tunnelkit.ssh.link import Link
 from tunnelkit.ssh.login import askpass
@@ -36,6 +36,8 @@ class Gateway:
         self._hops = _memories(chain)
         self._context = context or DialContext()
         self._latest: pace.Permit | None = None
+        """The permit of the latest dial that has ended, however it did."""
+        self._failed: pace.Permit | None = None
         self.replan: Callable[[], Sequence[Hop]] | None = None
         """A function that gives the chain anew before each dial, if set. ssh_config may depend on the network."""
 
@@ -85,8 +87,8 @@ class Gateway:
 
     async def may_be_accepted(self) -> bool:
         """Whether a rejected login is worth repeating: its keys have changed, or another tunnel got in with them."""
-        assert self._latest is not None and self._latest.reads is not None
-        return pace.was_accepted_since(self._latest) or await self._latest.reads.have_changed()
+        assert self._failed is not None and self._failed.reads is not None
+        return pace.was_accepted_since(self._failed) or await self._failed.reads.have_changed()
 
     async def _dial(
         self, turns: Turns, unattended: bool, may_begin: Callable[[], bool], wants_only_key: bool = False
@@ -95,11 +97,11 @@ class Gateway:
         hops, supplies = self._hops, self._context.supplies
         on_prompt = None if unattended else self._context.on_prompt or (askpass.ask if askpass.is_forced() else None)
         context = replace(self._context, on_prompt=on_prompt, is_unattended=unattended, wants_only_key=wants_only_key)
-        remembered = [(each.has_logged_in, each.needed_answers, each.password) for each in hops]
+        remembered = [(each.has_logged_in, each.needed_answers, sealed(each.password)) for each in hops]
         keys = (supplies.first_keys, supplies.last_keys, sorted(hops[-1].spent_keys))
         way_in = supplies.connection and id(supplies)
         manner = digest(unattended, on_prompt is None, remembered)
-        permit = pace.Permit(stops([each.hop for each in hops], manner, way_in, keys), KeyReads())
+        permit = pace.Permit(stops([each.hop for each in hops], manner, way_in, keys), KeyReads(), self._latest)
         link: Link | None = None
         try:
             async with pace.permitted(permit, may_begin):
@@ -108,9 +110,10 @@ class Gateway:
                     if attempt.link is not None:
                         link = attempt.link
                         permit.logged_in(link)
+                self._latest = permit
                 return attempt
         except TunnelError:
-            self._latest = permit
+            self._latest = self._failed = permit
             raise
         finally:
             # If the gateway was not logged in to, no link of its own will close the links to the jump hosts.

@@ -62,6 +62,8 @@ class Link:
         """Whether the link has been replaced. It then keeps the connections that it has, and gets no new ones."""
         self.answered_at = 0.0
         """When the latest ping that was answered had been sent. All that was sent before then has arrived."""
+        self.on_close: Callable[[Link], None] | None = None
+        """A function for the first `aclose` to call, which tells `pace` that the link is over."""
         self._client = client
         self._beneath = beneath
         # The handshake gives the first sample of the round trip. Later ones often take two trips, as sshd holds a
@@ -156,6 +158,9 @@ class Link:
 
     async def aclose(self) -> None:
         """Hang up, and wait until all that the link held is released."""
+        on_close, self.on_close = self.on_close, None
+        if on_close is not None:
+            on_close(self)
         self.close()
         with anyio.move_on_after(_CLOSE_PATIENCE, shield=True):
             if self._beneath is not None:
