@@ -182,8 +182,6 @@ def duration(seconds: float) -> str:
 
 def print_ready(status: Status, as_json: bool, prefix: str = "") -> None:
     """Print a tunnel that has become ready: a line for each forward, or one line of JSON."""
-    if not status.forwards:
-        log.warning("The tunnel leads nowhere: give a target such as consul:8500, or LocalForward in ssh_config.")
     if as_json:
         print_json(status.to_json())
     elif status.forwards:

@@ -250,3 +250,9 @@ async def test_a_process_whose_folder_was_deleted_leaves_its_successors_files_al
     await eventually(lambda: not state(old.pid))
     assert {path.name: path.is_socket() or path.read_bytes() for path in state_folder.glob("db.*")} == before
     assert (await status_of("db")).pid == files_of("db").read().pid == new.pid
+
+
+def test_only_a_tunnel_with_neither_forwards_nor_routes_is_said_to_lead_nowhere(write_file, cli):
+    write_file(bare={}, routed={"route": ["*.internal"]})
+    assert "leads nowhere" in cli("up", "-d", "bare").stderr
+    assert "leads nowhere" not in cli("up", "-d", "routed").stderr

@@ -50,7 +50,7 @@ def _is_random_base64(value: str) -> bool:
 def shown(value: object) -> str:
     """Quote what the user typed for a message, unless it may be a key typed in the wrong place."""
     try:
-        text = str(value)
+        text = str(value[0] if isinstance(value, list | tuple) and len(value) == 1 else value)
     except (ValueError, RecursionError):
         return "(too large to show)"
     if is_key_text(text):

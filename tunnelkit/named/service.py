@@ -75,7 +75,10 @@ async def keep(engine: Engine, ports: PortMemory, on_ready: Callable[[Status], N
     """Start a tunnel, wait for its end, close it and return its exit status. Raises as `keep_named` does."""
     try:
         await start(engine, ports)
-        on_ready(engine.status())
+        plan, status = engine.plan, engine.status()
+        if not (status.forwards or (plan.project and plan.settings.route) or (plan.as_ssh and plan.as_ssh.command)):
+            log.warning("The tunnel leads nowhere: give a target such as consul:8500, or LocalForward in ssh_config.")
+        on_ready(status)
         return await _wait_for_end(engine)
     finally:
         await engine.close()
