@@ -189,8 +189,15 @@ async def test_an_upload_that_timed_out_is_no_error_when_the_tunnel_closes(sshd,
 
 
 async def test_an_idle_connection_on_a_dead_link_is_no_error_when_the_tunnel_closes(sshd, link, make_target):
+    async def answer(reader, writer):
+        await read_request(reader)
+        # A reply that comes sooner than a round trip may have crossed the request, and so proves nothing.
+        await asyncio.sleep(tunnel.status().links[0].round_trip_ms / 1000)
+        writer.write(reply(b""))
+        await reader.read()
+
     async with tunnelkit.open(link.address, drain=0.2, **sshd.settings) as tunnel, client_for(tunnel) as client:
-        await client.post(f"http://{make_target(mirror).address}", content=b"x")
+        await client.post(f"http://{make_target(answer).address}", content=b"x")
         link.freeze()
     assert tunnel.status().state == "closed"
 
