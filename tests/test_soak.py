@@ -3,6 +3,8 @@ import pytest
 from tests import soak_endings
 from tests.soak import Soak
 
+pytestmark = pytest.mark.no_cover
+
 
 @pytest.mark.parametrize(("loop", "seed"), [("uvloop", 1), ("asyncio", 2)])
 def test_a_short_soak(loop, seed):

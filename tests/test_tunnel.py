@@ -54,6 +54,7 @@ async def test_a_tunnel_works_as_a_fixture_and_reports_its_status(tunnel, link, 
     }
 
 
+@pytest.mark.no_cover
 async def test_1000_sessions_with_a_third_reset_leave_nothing_behind(sshd, link, make_target):
     async def long_reply(reader, writer):
         writer.write(bytes(int(await reader.readline())))
@@ -185,6 +186,7 @@ async def test_an_idle_tunnel_closes_itself_only_once_its_last_client_has_gone(s
         assert tunnel.status().state == "closed"
 
 
+@pytest.mark.no_cover
 def test_a_crowd_of_stalled_readers_does_not_silence_the_gateway(sshd, make_target, echo, stack):
     async def long_reply(reader, writer):
         writer.write(reply)

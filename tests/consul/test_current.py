@@ -87,6 +87,7 @@ def with_field(document, path, value):
     return changed
 
 
+@pytest.mark.no_cover
 @pytest.mark.parametrize("kind", structs.KINDS)
 async def test_a_field_counts_as_changed_if_consul_stores_something_else(consul, server, kind):
     """Zero is a change for the fields that are pointers. Any other value is a change for all."""

@@ -126,6 +126,7 @@ def test_the_upload_goes_on_after_the_targets_eof(through):
     until(lambda: path.tunnel.status().connections == 0)
 
 
+@pytest.mark.no_cover
 @kinds(EVERY)
 def test_32_mib_both_ways_with_slow_readers_and_rekeys(through, sshd):
     up, down = (random.Random(seed).randbytes(32 * MIB) for seed in (1, 2))

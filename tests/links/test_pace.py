@@ -59,6 +59,7 @@ def test_several_tunnels_and_links_cost_no_more_failures_than_one(count, links):
     assert min(time for time in host.logins if time > 100) < 108
 
 
+@pytest.mark.no_cover
 @pytest.mark.parametrize("by_others", [0, 2, 4], ids="{} earlier connections".format)
 def test_a_crowd_that_meets_the_firewall_keeps_quiet_until_it_relents(by_others):
     host = Limited()
@@ -89,6 +90,7 @@ def test_a_lock_out_that_several_machines_keep_up_ends(count):
     assert together(*(tunnel(each, 300) for each in machines)) == [1] * count
 
 
+@pytest.mark.no_cover
 @pytest.mark.parametrize("count", [2, 3, 8])
 @pytest.mark.parametrize("length", [0, 4, 20, 200])
 def test_several_processes_cost_no_more_failures_than_one(count, length):

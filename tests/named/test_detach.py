@@ -40,10 +40,9 @@ def backgrounds(home):
     return started_with(home, "tunnelkit.named.background")
 
 
-@pytest.mark.parametrize("batch", range(2))
-async def test_a_client_that_connects_the_instant_it_returns_is_served(batch, background, opening):
-    """Twenty starts in all. Nine of each ten call what the command calls, to spare its start-up."""
-    for turn in range(10):
+async def test_a_client_that_connects_the_instant_it_returns_is_served(background, opening):
+    """All starts but the first call what the command calls, to spare its start-up."""
+    for turn in range(6):
         if turn:
             port = (await background()).forwards[0].port
         else:

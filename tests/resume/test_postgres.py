@@ -13,6 +13,7 @@ from tests.lab.waiting import until
 FAULTS = 20
 
 
+@pytest.mark.no_cover
 def test_pg_dump_and_a_transaction_come_through_unharmed(sshd, link, stack):
     database = stack.enter_context(Postgres())
     fill = "create table t (n int); create table big as select repeat(md5(n::text),30) from generate_series(1, 60000) n"

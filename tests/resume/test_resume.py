@@ -74,6 +74,7 @@ def folder_of(far_end):
     return next(Path(row[7]).parent for row in rows if row[6] in inodes and len(row) > 7)
 
 
+@pytest.mark.no_cover
 @pytest.mark.parametrize("links", [1, 4])
 def test_a_transfer_both_ways_comes_through_cuts_a_freeze_and_a_restart(resuming, server, link, echo, links):
     tunnel = resuming(echo.address, links=links, keepalive=1000)

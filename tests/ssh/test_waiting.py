@@ -99,6 +99,7 @@ async def test_a_server_can_neither_move_the_cursor_nor_forge_a_log_line(make_qu
     assert all(line.startswith("127.0.0.1 says: ") and line.isprintable() for line in lines)
 
 
+@pytest.mark.no_cover
 @given(st.text())
 def test_any_text_gives_printable_lines(text):
     assert all(line.isprintable() and line.strip() for line in safe_lines(text))
