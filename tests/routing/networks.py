@@ -204,7 +204,7 @@ class Networks:
         at_site = folder / "sshd-at-site"
         at_site.write_text(f'#!/bin/sh\nexec {shlex.join([*self.site.enter, need("sshd")])} "$@"\n')
         at_site.chmod(0o755)
-        self.sshd = stack.enter_context(Sshd(folder / "sshd", program=at_site, host=GATEWAY))
+        self.sshd = stack.enter_context(Sshd(folder / "sshd", "LogLevel INFO", program=at_site, host=GATEWAY))
         self.gateway = [self.sshd.address, *self.sshd.flags]
 
     def take_leaks(self):
