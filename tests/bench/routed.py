@@ -23,6 +23,9 @@ HOST = "10.0.0.5"
 def laboratory():
     with contextlib.ExitStack() as stack:
         networks = Networks(stack, Path(stack.enter_context(tempfile.TemporaryDirectory())))
+        # BBR's pacing would hold a download well below what the tunnel can carry, and so hide any cost of routing.
+        for machine in (networks.laptop, networks.site):
+            machine.ip("route replace 192.0.2.0/24 dev cable congctl cubic")
         target = ["env", "-C", ROOT, sys.executable, "-m", "tests.bench.servers", "target", HOST]
         networks.port = int(networks.site.start(stack, *target, stdout=subprocess.PIPE).stdout.readline())
         yield networks

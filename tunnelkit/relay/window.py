@@ -144,8 +144,8 @@ class Window:
         return None
 
     def _wanted_in_company(self, elapsed: float) -> int | None:
-        # Past the mark come the first bytes that the sample's first grant let through: they took a trip and the queue.
         """Return the size that keeps the queue short on a shared link, or None if it is too soon to tell."""
+        # Past the mark come the first bytes that the sample's first grant let through: they took a trip and the queue.
         if self._moved <= self._mark:
             return None
         trip = self._path.round_trip
