@@ -5,6 +5,8 @@ import os
 import shutil
 import subprocess
 
+import pytest
+
 import tunnelkit
 from tests.lab.postgres import Postgres
 from tests.lab.tls import Authority
