@@ -77,17 +77,19 @@ def _description(tunnel: Status) -> str:
         if forward.instances is not None
     ]
     header = ("FORWARD", "ADDRESS", "TARGET", "OPEN", "TOTAL", "SENT", "RECEIVED", "ERRORS")
-    return "\n".join([*lines, output.fitted([header, *map(_row, tunnel.forwards)])])
+    rows = [
+        [each.name, each.listen or each.address, each.target or "SOCKS", *_counts(each)] for each in tunnel.forwards
+    ]
+    if tunnel.connections_total > sum(each.connections_total for each in tunnel.forwards):
+        rows.append(["(all)", "-", "-", *_counts(tunnel)])  # Routed connections and streams belong to no forward.
+    return "\n".join([*lines, output.fitted([header, *rows])])
 
 
-def _row(forward: ForwardStatus) -> list[object]:
+def _counts(status: Status | ForwardStatus) -> list[object]:
     return [
-        forward.name,
-        forward.listen or forward.address,
-        forward.target or "SOCKS",
-        forward.connections,
-        forward.connections_total,
-        output.size(forward.bytes_sent),
-        output.size(forward.bytes_received),
-        ",".join(f"{cause}={count}" for cause, count in forward.errors.items()) or "-",
+        status.connections,
+        status.connections_total,
+        output.size(status.bytes_sent),
+        output.size(status.bytes_received),
+        ",".join(f"{cause}={count}" for cause, count in status.errors.items()) or "-",
     ]

@@ -255,3 +255,9 @@ def test_only_a_tunnel_with_neither_forwards_nor_routes_is_said_to_lead_nowhere(
     write_file(bare={}, routed={"route": ["*.internal"]})
     assert "leads nowhere" in cli("up", "-d", "bare").stderr
     assert "leads nowhere" not in cli("up", "-d", "routed").stderr
+
+
+def test_routes_that_nothing_would_apply_are_pointed_out(opening, cli):
+    advice = "Routes apply only to a command that `tunnelkit run` starts"
+    assert advice in cli(*opening, "--route", "*.internal").stderr
+    assert advice not in cli(*opening, "--route", "*.internal", "-D", "0").stderr

@@ -194,6 +194,8 @@ def test_an_entrys_routes_work_beside_its_forwards_and_over_its_running_tunnel(n
     status = json.loads(tunnelkit("status", "work", "--json"))
     assert (status["connections_total"], status["errors"]) == (5, {"target_refused": 1})
     assert [forward["name"] for forward in status["forwards"]] == ["web"]
+    in_all = tunnelkit("status", "work").splitlines()[-1].split()
+    assert (in_all[0], in_all[4], in_all[-1]) == ("(all)", "5", "target_refused=1")
     assert networks.sshd.count("Accepted publickey") == logins
 
 

@@ -75,13 +75,24 @@ async def keep(engine: Engine, ports: PortMemory, on_ready: Callable[[Status], N
     """Start a tunnel, wait for its end, close it and return its exit status. Raises as `keep_named` does."""
     try:
         await start(engine, ports)
-        plan, status = engine.plan, engine.status()
-        if not (status.forwards or (plan.project and plan.settings.route) or (plan.as_ssh and plan.as_ssh.command)):
-            log.warning("The tunnel leads nowhere: give a target such as consul:8500, or LocalForward in ssh_config.")
+        status = engine.status()
+        _warn_if_unused(engine.plan, status)
         on_ready(status)
         return await _wait_for_end(engine)
     finally:
         await engine.close()
+
+
+def _warn_if_unused(plan: Plan, status: Status) -> None:
+    """Say so if the tunnel carries nothing, or if its user may think that its routes apply to the whole machine."""
+    if plan.settings.route:
+        if not plan.project and all(forward.kind != "socks" for forward in status.forwards):
+            log.warning(
+                "Routes apply only to a command that `tunnelkit run` starts, and not to this machine's other programs. "
+                "Write `tunnelkit run GATEWAY --route PATTERN -- COMMAND`, or add -D for a browser."
+            )
+    elif not (status.forwards or (plan.as_ssh and plan.as_ssh.command)):
+        log.warning("The tunnel leads nowhere: give a target such as consul:8500, or LocalForward in ssh_config.")
 
 
 async def _wait_for_end(engine: Engine) -> int:
