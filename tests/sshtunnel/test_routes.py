@@ -9,8 +9,10 @@ import pytest
 
 from tests.lab.programs import need
 from tests.lab.sshd import public
+from tests.lab.target import exchange
 from tests.lab.waiting import free_port, until
 from tests.sshtunnel.steps import ours_only, works, write_config
+from tunnelkit.sshtunnel import BaseSSHTunnelForwarderError
 
 BY_ALIAS = {"ssh_address_or_host": "jumpbox", "ssh_username": None, "ssh_pkey": None}
 
@@ -103,3 +105,21 @@ def test_compression(make, make_sshd):
     assert not server.count("compression: zlib")
     assert works(make(compression=True, **login))
     assert server.count("compression: zlib")
+
+
+@ours_only
+def test_a_key_behind_another_forwarders_port_is_recorded_for_its_own_host(make, make_sshd, home):
+    port, first, second = free_port(), make_sshd(), make_sshd()
+
+    def reach(server):
+        with make(remote_bind_address=("localhost", server.port), local_bind_address=("127.0.0.1", port)):
+            with make(ssh_address_or_host=("localhost", port), ssh_pkey=str(server.key)) as inner:
+                return exchange(inner.local_bind_port) == b"ping"
+
+    assert reach(first) and reach(second) and reach(first)
+    recorded = (home / ".ssh/known_hosts").read_text()
+    assert f"[127.0.0.1]:{first.port} " in recorded and f":{port} " not in recorded
+    first.host_key = second.host_key
+    first.restart()
+    with pytest.raises(BaseSSHTunnelForwarderError, match="has changed"):
+        reach(first)

@@ -18,6 +18,7 @@ from tunnelkit.ssh.supplies import Supplies
 from tunnelkit.sshtunnel import keys
 from tunnelkit.sshtunnel.addresses import SSH_PORT, bracketed
 from tunnelkit.sshtunnel.credentials import Credentials
+from tunnelkit.sshtunnel.nesting import real_address
 from tunnelkit.sshtunnel.proxy import Detour
 
 if TYPE_CHECKING:
@@ -97,10 +98,14 @@ def plan_for(
         options.append(f"ServerAliveCountMax={max(_SERVER_ALIVE_COUNT, math.ceil(silence / keepalive))}")
     if not config.connect_timeout:
         settings["connect_timeout"] = max(sshtunnel.SSH_TIMEOUT or 0, _LOGIN_PATIENCE)
+    # The host key stays on record under the gateway's own name, as a proxy's or a tunnel's address may not last.
+    host, port = address = (config.hostname, config.port)
+    if detour == Detour() and len(chain) == 1 and not config.proxy_command:
+        host, port = real_address(host, port)
+    if detour.address is not None or (host, port) != address:
+        options.append(f"HostKeyAlias={config.host_key_alias or (host if port == SSH_PORT else f'[{host}]:{port}')}")
     if detour.address is not None:
-        # The host key stays on record under the gateway's own name, as the proxy's address may differ on each run.
-        name = config.hostname if config.port == SSH_PORT else f"[{config.hostname}]:{config.port}"
-        options += [f"HostName={detour.address[0]}", f"HostKeyAlias={config.host_key_alias or name}"]
+        options.append(f"HostName={detour.address[0]}")
         settings["port"] = detour.address[1]
     if plan.settings.host_key_policy is None:
         checking = [_host_key_checking(hop, credentials.config) for hop in chain]

@@ -15,6 +15,7 @@ from tunnelkit.runtime.fork import Owner
 from tunnelkit.runtime.loops import LoopStopped, LoopThread
 from tunnelkit.ssh.supplies import Supplies
 from tunnelkit.sshtunnel.addresses import Binding, bracketed
+from tunnelkit.sshtunnel.nesting import leading
 
 _EVENT_LEVELS = {"target_error": logging.ERROR, "failed": logging.ERROR, "reconnecting": logging.WARNING}
 
@@ -52,6 +53,8 @@ class ForwarderRun:
         [forward] = self._thread.run(lambda: self._engine.add(spec))
         port = forward.status().port or 0
         self.bindings.append(Binding(local if isinstance(local, str) else (local[0], port), wanted.remote))
+        if not isinstance(local, str):
+            self._owned.enter_context(leading((local[0], port), self._gateway, wanted.remote))
         self._logger.info("Listening: %s.", self.bindings[-1])
 
     def probe(self, binding: Binding) -> bool:
@@ -77,6 +80,8 @@ class ForwarderRun:
         self._engine = Engine(plan, self._log_event)
         self._engine.gateways.supplies = supplies
         await self._engine.start()
+        config = (await self._engine.resolve())[0][-1].config
+        self._gateway = (config.hostname, config.port)
         self._has_started = True
 
     def _log_event(self, event: Event) -> None:
