@@ -11,6 +11,7 @@ import pytest
 import tunnelkit
 from tests.lab.keys import certify, fingerprint, keygen
 from tests.lab.sshd import make_key, public
+from tests.lab.waiting import eventually
 from tunnelkit import ChangedHostKeyError, HostKeyError, RevokedHostKeyError, UnknownHostKeyError
 from tunnelkit.ssh.trust import known_hosts
 
@@ -194,6 +195,20 @@ async def test_a_reconnect_never_takes_another_key_as_new(make_sshd, other, file
         with pytest.raises(ChangedHostKeyError):
             await tunnel.wait()
         assert tunnel.status().state == "failed"
+
+
+@pytest.mark.parametrize("file", [os.devnull, "none", "known_hosts"])
+async def test_with_the_check_off_a_rebuilt_gateway_is_refused_only_if_a_file_has_its_key(
+    make_sshd, other, home, caplog, file
+):
+    server, is_kept = make_sshd(), file == "known_hosts"
+    options = ["StrictHostKeyChecking=no", f"UserKnownHostsFile={home / file if is_kept else file}"]
+    async with tunnelkit.open(server.address, key=str(server.key), ssh_config="none", ssh_option=options) as tunnel:
+        server.host_key = other
+        server.restart()
+        await eventually(lambda: tunnel.status().reconnects or tunnel.status().state == "failed")
+        assert tunnel.status().state == ("failed" if is_kept else "up")
+    assert ("It is accepted, as StrictHostKeyChecking is off" in caplog.text) != is_kept
 
 
 @pytest.mark.parametrize("answer", ["yes", "fingerprint", "no", "", None])

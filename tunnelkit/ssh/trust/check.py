@@ -97,7 +97,16 @@ class HostCheck:
         assert self.shown is not None and self.verdict is not None
         await self.check_krl()
         held = KnownKey(self.lookup.name, Marker.NONE, self.shown.key, "this process's memory")
-        if self.verdict.basis is Basis.NEW:
+        if self.verdict.basis is Basis.NEW and self.lookup.forgets and not self._evidence.recording:
+            self.verdict = Verdict(Basis.NOT_CHECKED)
+            if self._memory.proved is not None and self._memory.proved.key != held.key:
+                log.warning(
+                    "The host key of %s has changed, to %s. It is accepted, as StrictHostKeyChecking is off and no "
+                    "file keeps keys.",
+                    self.lookup.hop,
+                    describe(held.key),
+                )
+        elif self.verdict.basis is Basis.NEW:
             self.verdict = await self._record(held)
             self._memory.recorded = held
         self._memory.proved = held

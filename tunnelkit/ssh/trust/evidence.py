@@ -4,6 +4,7 @@ import base64
 import errno
 import hashlib
 import logging
+import os
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
@@ -43,6 +44,9 @@ class Lookup:
         own_files = config.user_known_hosts_files if given is None else given
         self.file = next((source for source in own_files if not is_known_hosts_text(source)), None)
         """The file in which a new key is recorded, if there is one."""
+        is_off = config.strict_host_key_checking == "no" and hop.settings.host_key_policy is None and not hop.pins
+        self.forgets = is_off and self.file in (None, os.devnull)
+        """Whether the user has turned the check off in ssh's way, so that every link takes the key as new."""
 
     def with_port(self, host: str) -> str:
         """Return a host's name or address as known_hosts spells it for this hop's port."""
@@ -115,7 +119,7 @@ class HostMemory:
             lookup,
             records,
             RevocationList(config.revoked_host_keys) if config.revoked_host_keys else None,
-            self.proved,
+            None if lookup.forgets else self.proved,
             asked_about=expected,
             is_direct=bool(addresses),
             pinned_types=_pinned_types(lookup.hop.pins, records),
