@@ -30,6 +30,8 @@ from tunnelkit.model.secrets import masked_address
         ("22", "22", None, None),
         ("fd00::5", "fd00::5", None, None),
         ("ann:db7@[a,b:c]:2", "a,b:c", "ann:db7", 2),
+        ("me@i-0abc::eu-west-1", "i-0abc::eu-west-1", "me", None),
+        ("prod:db", "prod:db", None, None),
         ("prod+eu/1", "prod+eu/1", None, None),
     ],
 )
@@ -51,6 +53,7 @@ def test_gateways(text, host, user, port):
         ("gw:0", "1 to 65535"),
         ("gw:٢٢", "1 to 65535"),
         ("gw:22:22", "brackets"),
+        ("fd00:::a", "brackets"),
         ("https://gw", "ssh://"),
         ("g" * 2000, "longer"),
         (22, "string"),
@@ -66,7 +69,7 @@ def test_a_bad_gateway_is_explained(text, hint):
 def test_what_may_be_a_password_is_part_of_the_user_name_and_is_masked(text):
     assert "hunter2" in parse_gateway(text).user and "hunter2" not in masked_address(text)
     with pytest.raises(SettingsError) as raised:
-        parse_gateway(text + ":x:y")
+        parse_gateway(text + ":22:22")
     assert "hunter2" not in str(raised.value)
 
 

@@ -81,7 +81,7 @@ def test_bad_targets(request_of, targets, message):
         request_of(targets)
 
 
-@pytest.mark.parametrize("gateway", ["", " ", "ci@", "@name", "jump:ssh"])
+@pytest.mark.parametrize("gateway", ["", " ", "ci@", "@name", "jump:22x"])
 def test_a_bad_gateway_names_its_variable(request_of, gateway):
     with pytest.raises(SettingsError, match="TUNNELKIT_GATEWAY"):
         request_of("a:1", gateway=gateway)

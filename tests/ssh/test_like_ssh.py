@@ -232,3 +232,39 @@ def test_a_revoked_key_of_an_unknown_type_harms_nothing_else(sshd, home):
 def test_another_librarys_keyword_leads_to_ours(theirs, ours):
     with pytest.raises(SettingsError, match=rf"Did you mean {ours}\?"):
         tunnelkit.open("box", **{theirs: "1"})
+
+
+@pytest.mark.parametrize("is_in_agent", [False, True])
+def test_a_certificate_in_the_pub_file_is_offered(make_sshd, make_agent, home, is_in_agent):
+    authority, key = make_key(home / "authority"), make_key(home / "id")
+    server = make_sshd(f"TrustedUserCAKeys {authority}.pub")
+    certificate = certify(key, authority, "-n", server.user)
+    certificate.rename(home / "aside")
+    if is_in_agent:
+        make_agent(key)
+    (home / "aside").rename(f"{key}.pub")
+    both_get_in(write_config(home, server, f"IdentityFile {key}"))
+
+
+@pytest.mark.parametrize("only_named", [False, True])
+def test_six_wrong_key_files_do_not_keep_out_the_agents_key(make_sshd, make_agent, home, only_named):
+    server = make_sshd()
+    make_agent(server.key)
+    lines = [f"IdentityFile {make_key(home / f'wrong{number}')}" for number in range(6)]
+    lines += [f"IdentityFile {server.key}", "IdentitiesOnly yes"] * only_named
+    both_get_in(write_config(home, server, *lines))
+    assert server.count("Failed publickey") == 0
+
+
+def test_a_full_agent_does_not_keep_out_the_second_key_file(sshd, make_agent, home):
+    wrong, *others = (make_key(home / f"wrong{number}") for number in range(7))
+    make_agent(*others)
+    config = write_config(home, sshd, f"IdentityFile {wrong}", f"IdentityFile {sshd.key}")
+    assert command.tunnelkit("remote", "-F", config, "box", "--", "echo in").stdout == "in\n"
+
+
+def test_an_alias_with_colons_is_a_host_and_a_mistyped_port_is_still_explained(sshd, home):
+    config = write_config(home, sshd, host="i-*")
+    both_get_in(config, gateway="i-0abc::eu-west-1")
+    done = command.tunnelkit("open", "-F", config, "box:ssh", "db:5432")
+    assert done.returncode == 2 and "a port is a number" in done.stderr

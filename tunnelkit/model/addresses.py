@@ -111,7 +111,7 @@ class _Malformed(Exception):
 
 
 def parse_gateway(text: str, what: str = "gateway") -> GatewayAddress:
-    """Parse `[user@]host[:port]` or `ssh://[user@]host[:port]`."""
+    """Parse `[user@]host[:port]` or `ssh://[user@]host[:port]`. An alias such as `i-0abc::eu-west-1` is a host."""
     try:
         rest = _checked(text)
         is_url = rest.startswith("ssh://")
@@ -123,7 +123,7 @@ def parse_gateway(text: str, what: str = "gateway") -> GatewayAddress:
         user = unquote(user) if is_url else user
         if at and (not user or user.startswith("-") or not user.isprintable()):
             raise _Malformed("the user name is empty, starts with '-' or holds a control character")
-        host, *ports = [place] if is_ip_address(place) else _fields(place)
+        host, *ports = [place] if is_ip_address(place) or _has_no_port(place) else _fields(place)
         if len(ports) > 1:
             raise _Malformed("write [user@]host[:port], with an IPv6 address in brackets")
         return GatewayAddress(_alias(host), user or None, _port(ports[0]) if ports else None)
@@ -313,6 +313,11 @@ def _split_name(text: str) -> tuple[str, str]:
     if not _NAME.fullmatch(name):
         raise _Malformed("a name starts with a-z and goes on with up to 63 of a-z, 0-9 and _")
     return name, rest
+
+
+def _has_no_port(place: str) -> bool:
+    """Whether the text after the last colon is a word, in what cannot be a mistyped IPv6 address."""
+    return "[" not in place and place.rpartition(":")[2][:1].isalpha() and not re.fullmatch(r"[\da-fA-F:]+", place)
 
 
 def _fields(text: str) -> list[str]:

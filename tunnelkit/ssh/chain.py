@@ -9,8 +9,8 @@ from tunnelkit.config.layers import Source
 from tunnelkit.config.plan import NO_FORWARDS, ONE_ATTEMPT, Plan
 from tunnelkit.config.settings import HostKeyPolicy, TunnelSettings
 from tunnelkit.errors import SettingsError
-from tunnelkit.model.addresses import Endpoint, parse_gateway
-from tunnelkit.model.secrets import masked_address, masked_user
+from tunnelkit.model.addresses import Endpoint, is_ip_address, parse_gateway
+from tunnelkit.model.secrets import masked_address, masked_user, shown
 from tunnelkit.ssh.ssh_config import HostConfig, resolve
 
 MAX_HOPS = 16
@@ -188,4 +188,10 @@ def plan_chain(plan: Plan, gateway: str, may_be_offline: bool = False) -> list[H
         jump = ",".join(before) or None
         config = configure(address.host, user=address.user, port=address.port, jump=jump)
         hops.insert(0, Hop(typed, config, settings, False, jump))
+    first = hops[0].config
+    if ":" in first.hostname and not (first.proxy_command or is_ip_address(first.hostname)):
+        raise SettingsError(
+            f"Bad gateway {shown(first.hostname)}: a port is a number from 1 to 65535. "
+            "If this is an alias, give it a HostName or a ProxyCommand in ssh_config."
+        )
     return hops

@@ -25,6 +25,8 @@ from tunnelkit.ssh.trust.known_hosts import key_fingerprint, public_key, public_
 
 _DEFAULT_FILES = ("id_ed25519", "id_ecdsa", "id_rsa", "id_ed25519_sk", "id_ecdsa_sk")
 _MAX_COMMENT = 60
+_USUAL_TRIES = 6
+"""sshd's default MaxAuthTries."""
 
 
 class Offer(NamedTuple):
@@ -92,7 +94,8 @@ class KeySearch:
     async def offers(self) -> AsyncGenerator[list[Offer], None]:
         """Yield the keys to offer, in groups. Each group is looked for only once those before it were refused.
 
-        Named keys come before the agent's, so that a full agent cannot use up the server's tries.
+        Unlike in ssh, the agent's keys do not go before the only IdentityFile, nor before any if they alone would use
+        up the server's tries.
         """
         config = self._hop.config
         were_given = self._hop.keys is not None
@@ -102,10 +105,17 @@ class KeySearch:
         if were_given and self._hop.is_gateway:
             return
         named = [await self._identity(path) for path in config.identity_files if path != "none"]
-        yield await self._from_files(self._set_certificates_aside(named), must_exist=True)
+        named = self._set_certificates_aside(named)
+        from_files = await self._from_files(named, must_exist=True)
+        takes_any = not were_given and not config.identities_only
+        if len(named) > 1:
+            held = {pair.key_public_data for pair in await self.agent.keys()}
+            yield [offer for offer in from_files if offer.leads or offer.pair.key_public_data in held]
+            if takes_any and len(held) < _USUAL_TRIES:
+                yield await self._agent_offers([])
+        yield from_files
         folder = None if were_given or config.identity_files else home()
         defaults = [os.path.join(folder, ".ssh", name) for name in _DEFAULT_FILES] if folder else []
-        takes_any = not were_given and not config.identities_only
         if takes_any:
             yield await self._agent_offers(defaults)
         yield await self._from_files([await self._identity(path) for path in defaults], must_exist=False)
@@ -238,8 +248,10 @@ class KeySearch:
             return asyncssh.load_keypairs([await self._ring.decrypt(pem, passphrase)])[0]
 
     async def _public_beside(self, path: str | None) -> bytes | None:
-        """Return the key in the .pub file beside `path`, in wire format, if there is one."""
+        """Return the key in the .pub file beside `path`, in wire format, if there is one. It may be a certificate's."""
         data = await self._read(path + ".pub") if path else None
+        if data is not None and (certificate := read_certificate("", data)):
+            return certificate.key
         with contextlib.suppress(ValueError):
             return public_key(data).public_data if isinstance(data, bytes) else None
         return None
@@ -251,12 +263,12 @@ class KeySearch:
         offers.append(Offer(f"{label} ({key_fingerprint(pair.public_data)})", pair))
         if pair.has_cert:  # Only a certificate from the agent comes joined to its key.
             self._notes += date_notes(f"of {label}", public_line(pair.public_data))
-        for file in [path.removesuffix(".pub") + ending for ending in ("-cert", "-cert.pub")] if path else []:
+        for file in [path.removesuffix(".pub") + ending for ending in (".pub", "-cert", "-cert.pub")] if path else []:
             data = await self._read(file)
             beside = read_certificate(file, data)
             if beside is not None and beside.key == pair.public_data:
                 offers.append(self._certified(beside, pair, leads=False))
-            elif beside is None and isinstance(data, bytes):
+            elif beside is None and isinstance(data, bytes) and file.removesuffix(".pub").endswith("-cert"):
                 self._notes.append(f"{file} is not a certificate.")
         return offers
 
