@@ -203,3 +203,24 @@ def test_any_words_give_single_lines_or_a_settings_error(words):
     with contextlib.suppress(SettingsError):
         found = read_arguments(words, ["--name"])
         assert all(line.isprintable() for line in found.overrides) and not found.gateway.startswith("-")
+
+
+def test_a_sockets_mask_and_unlinking_are_as_in_ssh(program, launch, echo, home, stack):
+    path = home / "db.sock"
+    holder = stack.enter_context(socket.socket(socket.AF_UNIX))
+    holder.bind(str(path))
+    holder.listen()
+    options = ["-oStreamLocalBindUnlink=yes", "-oStreamLocalBindMask=0111"]
+    launch(*program(), "-N", *options, "-L", f"./db.sock:{echo.address}", "box", cwd=home)
+
+    def has_mode():
+        with contextlib.suppress(FileNotFoundError):
+            return path.stat().st_mode & 0o777 == 0o666
+
+    until(has_mode, "the new socket")
+    until(lambda: answers(str(path)), "an answer")
+
+
+def test_an_ignored_keyword_that_bears_on_a_tunnel_is_logged(config):
+    done = tunnelkit("ssh", "-F", config, "-oChannelTimeout=direct-tcpip=5", "-oSendEnv=LANG", "box", "true")
+    assert "ChannelTimeout (-o) has no effect" in done.stderr and "SendEnv" not in done.stderr

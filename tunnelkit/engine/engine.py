@@ -33,6 +33,7 @@ from tunnelkit.errors import (
 )
 from tunnelkit.forward.admission import Admission
 from tunnelkit.forward.base import BaseForward, Resources
+from tunnelkit.forward.binding import SocketRules
 from tunnelkit.links.keeper import LinkChange
 from tunnelkit.links.pool import LinkPool
 from tunnelkit.model.addresses import ForwardSpec, Service, Target
@@ -100,6 +101,7 @@ class Engine:
             self.tasks,
             report,
             self._services.follow,
+            self._socket_rules,
         )
         self._changes = Notifier()
         self.forwards = ForwardSet(self.resources, self.pool, self._changes)
@@ -148,7 +150,10 @@ class Engine:
         keep_loop_from_forks()
         try:
             chains = await self.resolve()
-            await self._bind_all(chains[0][-1].config, remembered)
+            config = chains[0][-1].config
+            for keyword in config.ignored:
+                log.warning("%s (%s) has no effect in tunnelkit.", keyword, config.origins[keyword.lower()])
+            await self._bind_all(config, remembered)
             gateways = await self.gateways.prepare(self.plan, chains, trace)
             self._check_open()
             if not self.plan.settings.on_demand:
@@ -313,6 +318,12 @@ class Engine:
                 self.forwards.admit(await self.forwards.make(spec, ports.get(spec.name, 0)))
             except ListenError as error:
                 self.forwards.do_without(error)
+
+    def _socket_rules(self) -> SocketRules:
+        """Only an ssh line takes a path from a running program, whose clients would then reach another target."""
+        config = self._chains[0][-1].config
+        replaces_live = config.stream_local_bind_unlink and self.plan.as_ssh is not None
+        return SocketRules(0o777 & ~config.stream_local_bind_mask, replaces_live)
 
     def _is_starting(self) -> bool:
         return self.lifecycle.phase is Phase.STARTING

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from tunnelkit.config.settings import TunnelSettings
 from tunnelkit.errors import TunnelError
 from tunnelkit.forward.admission import Admission
+from tunnelkit.forward.binding import SocketRules
 from tunnelkit.forward.instances import Instances
 from tunnelkit.model.addresses import ForwardSpec, Service
 from tunnelkit.model.status import ForwardStatus
@@ -38,6 +39,7 @@ class Resources:
     report: Report
     follow: Callable[[Service], Awaitable[Instances]]
     """Returns a service's instances, which are kept up to date for as long as anybody holds them."""
+    socket_rules: Callable[[], SocketRules]
 
 
 class BaseForward(ABC):

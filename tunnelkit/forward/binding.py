@@ -7,6 +7,7 @@ import socket
 import stat
 import sys
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from tunnelkit.config.state_folder import remembered_ports
 from tunnelkit.errors import AddressInUse, ListenError
@@ -20,6 +21,14 @@ BACKLOG = 65535
 
 _NO_SUCH_FAMILY = (errno.EAFNOSUPPORT, errno.EADDRNOTAVAIL, errno.EPROTONOSUPPORT)
 _FREE_PORT_TRIES = 20
+
+
+class SocketRules(NamedTuple):
+    """How the file of a unix socket is made. ssh_config's StreamLocalBind keywords can change this."""
+
+    mode: int = 0o600
+    replaces_live: bool = False
+    """Whether the path is taken even from a socket that another program listens on."""
 
 
 async def bind_port(where: Endpoint, remembered: int = 0) -> list[socket.socket]:
@@ -46,12 +55,13 @@ async def bind_port(where: Endpoint, remembered: int = 0) -> list[socket.socket]
         raise _cannot_listen(where, error) from error
 
 
-def bind_path(path: str) -> tuple[socket.socket, OwnFile]:
-    """Listen on a unix socket that only this user can reach. One that nobody listens on is replaced."""
+def bind_path(path: str, rules: SocketRules | None = None) -> tuple[socket.socket, OwnFile]:
+    """Listen on a unix socket, which by default only this user can reach. One that nobody listens on is replaced."""
+    mode, replaces_live = rules or SocketRules()
     try:
         if not hasattr(socket, "AF_UNIX"):
             raise OSError(0, "this system has no unix sockets")
-        _remove_if_stale(path)
+        _make_way(path, replaces_live)
         with contextlib.ExitStack() as undo:
             sock = undo.enter_context(socket.socket(socket.AF_UNIX))
             keep_from_forks(sock)
@@ -59,7 +69,7 @@ def bind_path(path: str) -> tuple[socket.socket, OwnFile]:
             sock.bind(path)
             file = OwnFile(path)
             undo.callback(file.remove)
-            os.chmod(path, 0o600)  # This comes before `listen`, so nobody can connect while the mode is wider.
+            os.chmod(path, mode)  # This comes before `listen`, so nobody can connect while the mode is wider.
             sock.listen(BACKLOG)
             undo.pop_all()
     except OSError as error:
@@ -111,13 +121,13 @@ def _bind_free(hosts: Sequence[str]) -> list[socket.socket]:
         return bound
 
 
-def _remove_if_stale(path: str) -> None:
+def _make_way(path: str, replaces_live: bool) -> None:
     with contextlib.suppress(FileNotFoundError):
         if not stat.S_ISSOCK(os.lstat(path).st_mode):
             raise OSError(errno.EEXIST, "a file that is not a socket is there")
         with socket.socket(socket.AF_UNIX) as probe:
             probe.setblocking(False)
-            if probe.connect_ex(path) == errno.ECONNREFUSED:
+            if replaces_live or probe.connect_ex(path) == errno.ECONNREFUSED:
                 os.unlink(path)
 
 

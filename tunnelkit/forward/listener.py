@@ -50,10 +50,10 @@ class Listener:
         self._timer: asyncio.TimerHandle | None = None
         self._is_short = False
 
-    async def bind(self, where: Endpoint, remembered: int = 0) -> Endpoint:
+    async def bind(self, where: Endpoint, remembered: int = 0, rules: binding.SocketRules | None = None) -> Endpoint:
         """Listen, and return the address that was bound. Raises ListenError."""
         if where.path:
-            sock, self._file = binding.bind_path(where.path)
+            sock, self._file = binding.bind_path(where.path, rules)
             self._sockets = [sock]
             self._resume()
             return where

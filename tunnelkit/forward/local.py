@@ -37,7 +37,7 @@ class LocalForward(BaseForward):
         where = self.spec.listen
         if not where.path and not where.host:
             where = replace(where, host=self._resources.settings.bind)
-        self.listening_on = await self._listener.bind(where, remembered_port)
+        self.listening_on = await self._listener.bind(where, remembered_port, self._resources.socket_rules())
 
     def stop_listening(self, serve_waiting: bool = False) -> None:
         self._listener.close(serve_waiting)

@@ -12,6 +12,7 @@ from tunnelkit.model.account import expand_home, home
 from tunnelkit.model.addresses import ForwardSpec
 from tunnelkit.ssh.ssh_config import forwards, values
 from tunnelkit.ssh.ssh_config.host_options import HostOptions
+from tunnelkit.ssh.ssh_config.keywords import REPORTED
 from tunnelkit.ssh.ssh_config.known_hosts_command import KnownHostsCommand, parse_known_hosts_command
 from tunnelkit.ssh.ssh_config.syntax import Invalid, at
 from tunnelkit.ssh.ssh_config.tokens import PROXY_TOKENS
@@ -36,6 +37,8 @@ class HostConfig:
     port: int
     origins: Mapping[str, str]
     """Where each keyword, in lower case, was set: `path:line` or `-o`. Those set by -l, -p and -J are left out."""
+    ignored: tuple[str, ...]
+    """The keywords that are set and would bear on a tunnel, but have no effect here."""
 
     # The way to the host.
     proxy_jump: tuple[str, ...]
@@ -97,6 +100,8 @@ class HostConfig:
     permit_remote_open: tuple[str, ...]
     """The entries to give to `permits_remote_open`: `any` or `none` alone, or each as `host:port`."""
     gateway_ports: bool
+    stream_local_bind_mask: int
+    stream_local_bind_unlink: bool
     exit_on_forward_failure: bool
     forward_agent: bool
     forward_agent_path: str | None
@@ -125,6 +130,7 @@ def build(options: HostOptions) -> HostConfig:
         user=user,
         port=options["Port"],
         origins={name.lower(): origin for name, origin in options.origins.items() if origin not in ("-l", "-p", "-J")},
+        ignored=tuple(name for name in REPORTED if options[name] not in (None, "none")),
         proxy_jump=options.first("ProxyJump", partial(_jump_hosts, options)) or (),
         proxy_command=options.first("ProxyCommand", partial(_proxy_command, options)),
         proxy_use_fdpass=options["ProxyUseFdpass"] and not options["ProxyJump"],
@@ -163,6 +169,8 @@ def build(options: HostOptions) -> HostConfig:
         clear_all_forwardings=options["ClearAllForwardings"],
         permit_remote_open=options["PermitRemoteOpen"],
         gateway_ports=options["GatewayPorts"],
+        stream_local_bind_mask=options["StreamLocalBindMask"],
+        stream_local_bind_unlink=options["StreamLocalBindUnlink"],
         exit_on_forward_failure=options["ExitOnForwardFailure"],
         forward_agent=forward_agent,
         forward_agent_path=forward_agent_path,

@@ -30,17 +30,20 @@ class Keyword(NamedTuple):
 # These keywords are accepted with any value, which is dropped. The list includes those that only Debian, RHEL or macOS
 # know, and those that ssh has retired but still lets pass.
 _IGNORED = """
-    AddKeysToAgent AFSTokenPassing AppleMultipath ChannelTimeout Cipher CompressionLevel ControlPersist
-    EnableEscapeCommandline EnableSSHKeysign EscapeChar FallBackToRsh FingerprintHash ForwardX11 ForwardX11Timeout
-    ForwardX11Trusted GlobalKnownHostsFile2 HostbasedAcceptedAlgorithms HostbasedAuthentication HostbasedKeyTypes IPQoS
-    KbdInteractiveDevices KeepAlive KerberosAuthentication KerberosTGTPassing LocalCommand LogLevel LogVerbose
-    ObscureKeystrokeTiming PermitLocalCommand PKCS11Provider Protocol RhostsAuthentication RhostsRSAAuthentication
-    RSAAuthentication SecurityKeyProvider SendEnv SetEnv SmartcardDevice StreamLocalBindMask StreamLocalBindUnlink
-    SyslogFacility TCPKeepAlive TunnelDevice UpdateHostKeys UseBlacklistedKeys UseKeychain UsePrivilegedPort
-    UserKnownHostsFile2 UseRoaming UseRsh VersionAddendum VisualHostKey WarnWeakCrypto XAuthLocation
+    AddKeysToAgent AFSTokenPassing AppleMultipath Cipher CompressionLevel EnableEscapeCommandline EnableSSHKeysign
+    EscapeChar FallBackToRsh FingerprintHash ForwardX11 ForwardX11Timeout ForwardX11Trusted GlobalKnownHostsFile2
+    HostbasedAcceptedAlgorithms HostbasedAuthentication HostbasedKeyTypes KbdInteractiveDevices KeepAlive
+    KerberosAuthentication KerberosTGTPassing LogLevel LogVerbose ObscureKeystrokeTiming PermitLocalCommand
+    PKCS11Provider Protocol RhostsAuthentication RhostsRSAAuthentication RSAAuthentication SecurityKeyProvider SendEnv
+    SetEnv SmartcardDevice SyslogFacility TCPKeepAlive TunnelDevice UpdateHostKeys UseBlacklistedKeys UseKeychain
+    UsePrivilegedPort UserKnownHostsFile2 UseRoaming UseRsh VersionAddendum VisualHostKey WarnWeakCrypto XAuthLocation
 """
 
+REPORTED = ("ChannelTimeout", "IPQoS", "LocalCommand")
+"""The keywords that would bear on a tunnel, and that are ignored with a line in the log."""
+
 KEYWORDS = dict.fromkeys(_IGNORED.split(), Keyword(lambda line: None)) | {
+    **dict.fromkeys(REPORTED, Keyword(lambda line: line.rest)),
     # The structure of the files.
     "Host": Keyword(lambda line: line.words and values.words(line)),  # With only a comment, it matches no host.
     "IgnoreUnknown": Keyword(word, ""),
@@ -63,6 +66,7 @@ KEYWORDS = dict.fromkeys(_IGNORED.split(), Keyword(lambda line: None)) | {
     "ConnectTimeout": Keyword(time),
     "ControlMaster": Keyword(switch("ask", "auto", "autoask"), False),
     "ControlPath": Keyword(values.path_or_none),
+    "ControlPersist": Keyword(lambda line: line.rest.lower() not in ("no", "false"), False),
     "Port": Keyword(lambda line: values.port(word(line)), 22),
     "ProxyCommand": Keyword(command),
     "ProxyJump": Keyword(values.hops, ()),
@@ -113,6 +117,8 @@ KEYWORDS = dict.fromkeys(_IGNORED.split(), Keyword(lambda line: None)) | {
     "LocalForward": Keyword(forwards.local_line),
     "PermitRemoteOpen": Keyword(forwards.permissions, ("any",)),
     "RemoteForward": Keyword(forwards.remote_line),
+    "StreamLocalBindMask": Keyword(values.file_mask, 0o177),
+    "StreamLocalBindUnlink": Keyword(flag, False),
     "Tunnel": Keyword(switch("point-to-point", "ethernet"), False),
     # The session, where one is opened.
     "ForkAfterAuthentication": Keyword(flag, False),

@@ -51,6 +51,14 @@ def word(line: Line) -> str:
     return words(line, 1)[0]
 
 
+def file_mask(line: Line) -> int:
+    """Parse a umask in octal. Like ssh, this ignores whatever follows the digits."""
+    digits = re.match(r"0*([0-7]{1,3})(?![0-7])", word(line))
+    if digits is None:
+        raise Invalid("needs an octal mask, such as 0177.")
+    return int(digits[1], 8)
+
+
 def path_or_none(line: Line) -> str:
     """Parse one word, which is empty for `none`."""
     return "" if word(line).lower() == "none" else word(line)
