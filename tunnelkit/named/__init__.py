@@ -1,18 +1,20 @@
-"""Named tunnels: whose a name is, what is stored under it, and how a command gets the tunnel that it asks for.
+"""Named tunnels: which tunnel a name means, what is stored under it, and how a command gets the tunnel it asks for.
 
-A named tunnel is a name within a project (one tunnelkit.toml, known by its real path), or a name of the user's own.
+A named tunnel either belongs to a project (one tunnelkit.toml, known by its real path), where it is started from an
+entry of that file, or it belongs to no project and is called one of the user's own. Another process can borrow a
+running named tunnel, which means using it through its control socket without logging in.
 
-Finding one
+Finding a tunnel
     identity.py turns a typed name into an `Identity`, and derived.py names a tunnel that was given no name.
-    state.py has the files and the lock of one identity, and registry.py asks the tunnels that are running.
-Using one
-    A command describes what it wants as a `Request` (request.py). `acquire` (acquire.py) gives it a handle: of the
-    running tunnel if that `matches` (match.py), and otherwise of one that logs in for it. changes.py changes one.
-    exported.py refuses to start an entry from the variables that `env` has printed for it.
-Being one
-    service.py runs an engine under a name, with its remembered ports (ports.py) and its log (logs.py), once
-    records.py has taken the name. It does so in this process (foreground.py), or in one that detach.py starts
-    (background.py).
+    state.py has the files and the lock of one identity, and registry.py queries the tunnels that are running.
+    holders.py finds the tunnel that is listening on an address.
+Using a tunnel
+    A command describes what it wants as a `Request` (request.py). `acquire` (acquire.py) gives it a handle on the
+    running tunnel if that `matches` the request (match.py), and otherwise logs in. changes.py changes a running
+    tunnel. exported.py refuses to start an entry from the variables that `tunnelkit env` has printed for it.
+Running a tunnel
+    records.py takes the name. service.py then runs an engine under it, with its remembered ports (ports.py) and its
+    log (logs.py), either in this process (foreground.py) or in one that detach.py starts (background.py).
 
 identity.py, state.py, registry.py, holders.py and logs.py import neither pydantic nor asyncssh.
 """

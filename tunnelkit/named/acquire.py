@@ -1,4 +1,8 @@
-"""Getting a handle on the tunnel that a command asks for: the running one if it matches, or else one of its own."""
+"""Getting a handle on the tunnel that a command asks for: the running tunnel if it matches, or else a new one.
+
+To borrow a tunnel is to use a running one through its control socket, without logging in. A `Claim` is the lock on a
+tunnel's name. An entry is a tunnel's table in tunnelkit.toml.
+"""
 
 import contextlib
 import logging
@@ -25,13 +29,16 @@ from tunnelkit.named.state import Claim, Identity, NoStateFolder, StateFiles
 log = logging.getLogger(__name__)
 
 START_PATIENCE = 60.0
-"""How long a process may hold a name without answering for it."""
+"""How many seconds to wait for a process that has locked a name to answer on that name's control socket."""
 
 _POLL = 0.05
 
 
 class Mismatch(SettingsError):
-    """The running tunnel is not the one that was asked for. `plan` is the plan for a login beside it."""
+    """The running tunnel is not the one that was asked for.
+
+    `match` lists the differences, and `plan` is the plan to use if the command logs in separately.
+    """
 
     def __init__(self, message: str, match: Match, plan: Plan) -> None:
         super().__init__(message)
@@ -41,10 +48,11 @@ class Mismatch(SettingsError):
 
 @contextlib.asynccontextmanager
 async def acquire(request: Request, need: Need, on_prompt: PromptHandler | None = None) -> AsyncIterator[TunnelHandle]:
-    """Give a handle on the tunnel that `request` asks for, and close it on leaving. Raises TunnelError.
+    """Yield a handle on the tunnel that `request` asks for, and close the handle on leaving. Raises TunnelError.
 
-    A running tunnel that is borrowed is not idle meanwhile, and runs on afterwards. With Need.PORTS, leaving waits
-    for finished uploads either way, and raises UndeliveredError if one is not delivered.
+    A borrowed tunnel does not count as idle during the block, and keeps running after it. A tunnel that was opened for
+    the request ends with the block. With Need.PORTS, leaving waits in both cases for the uploads that clients have
+    finished, and raises UndeliveredError if one is not delivered.
     """
     async with contextlib.AsyncExitStack() as held:
         found = await borrow_or_plan(held, request, need)
@@ -53,11 +61,13 @@ async def acquire(request: Request, need: Need, on_prompt: PromptHandler | None 
             if need is Need.PORTS:
                 await found.settle()
             return
-        from tunnelkit.named.service import open_for_command  # It loads asyncssh, which a borrower is spared.
+        # This import loads asyncssh, which is slow and is not needed to borrow a tunnel.
+        from tunnelkit.named.service import open_for_command
 
         plan, claim = found
         plan = request.for_login(plan.without_forwards() if need is Need.LINK else plan)
-        # The name is held only while the ports are chosen. Nobody may borrow a tunnel that ends with this command.
+        # The name is locked only while the tunnel starts and chooses its ports. The tunnel gets no control socket,
+        # because nobody may borrow a tunnel that ends with this command.
         with claim or contextlib.nullcontext():
             tunnel = await open_for_command(plan, claim, on_prompt, logs_failure=need is Need.PORTS)
         held.enter_context(tunnel.engine.borrow())
@@ -67,9 +77,13 @@ async def acquire(request: Request, need: Need, on_prompt: PromptHandler | None 
 async def borrow_or_plan(
     held: contextlib.AsyncExitStack, request: Request, need: Need
 ) -> TunnelHandle | tuple[Plan, Claim | None]:
-    """The first half of `acquire`: return the running tunnel, which `held` closes, or the plan for a login.
+    """Return a handle on the running tunnel if `request` can use it, and otherwise a plan and a claim for logging in.
 
-    With the plan comes the claim on its name, which `held` closes too, if the login is to take the remembered ports.
+    This is `acquire` without the login. The claim is None unless the new tunnel is to listen on the ports that its name
+    remembers. The handle or the claim is entered into `held`, which closes it.
+
+    Raises TunnelError. That is Mismatch if the running tunnel differs and the need is RUNNING, or if it has
+    `Match.conflicts` and the need is PORTS. It is NotRunning only if the need is RUNNING.
     """
     request, identity = request.locate()
     if identity is None:
@@ -101,9 +115,11 @@ async def borrow_or_plan(
 async def borrow_or_claim(
     held: contextlib.AsyncExitStack, identity: Identity, request: Request
 ) -> TunnelHandle | Claim:
-    """Return the running tunnel once it is ready, which `held` closes; or else its name, which the caller closes.
+    """Return a handle on the running tunnel once it is ready or, if none is running, a claim on its name.
 
-    Of many racing callers one gets the name, and the others wait for its tunnel. Raises Mismatch or TunnelError.
+    `held` closes the handle, but the caller closes the claim. When callers race, one gets the claim and the others wait
+    for its tunnel. Raises Mismatch if the running tunnel differs from the request, and TunnelError if the process that
+    holds the name does not answer within START_PATIENCE.
     """
     files = StateFiles(identity)
     for _ in range(int(START_PATIENCE / _POLL)):
@@ -120,7 +136,11 @@ async def borrow_or_claim(
 
 @contextlib.asynccontextmanager
 async def borrowed(identity: Identity, handler: Handler = answer_nothing) -> AsyncIterator[SocketHandle]:
-    """Give whatever tunnel runs under an identity. Raises NotRunning, or TunnelError if it is of another release."""
+    """Yield a handle on the tunnel that runs under `identity`, whatever its settings, and close the handle on leaving.
+
+    `handler` answers the calls that the tunnel makes back, such as prompts. Raises NotRunning, or TunnelError if the
+    tunnel does not answer or speaks another version of the control protocol.
+    """
     async with registry.connected(identity, handler) as (peer, status):
         if peer.version != VERSION:
             raise registry.of_another_release(identity.name)
@@ -128,7 +148,7 @@ async def borrowed(identity: Identity, handler: Handler = answer_nothing) -> Asy
         with contextlib.suppress(PeerLost):
             plan = await peer.ask("borrow")
         if plan is None:
-            await peer.wait_closed()  # It is closing, and its name is free once it has hung up.
+            await peer.wait_closed()  # The tunnel is closing. Its name is free once it has hung up.
             raise NotRunning(f"The tunnel {identity.name} has just ended.")
         async with SocketHandle(peer, replace(Plan.from_json(plan), name=identity.name), status) as tunnel:
             yield tunnel
@@ -137,24 +157,28 @@ async def borrowed(identity: Identity, handler: Handler = answer_nothing) -> Asy
 async def _borrow_matching(
     held: contextlib.AsyncExitStack, identity: Identity, request: Request, need: Need
 ) -> TunnelHandle:
+    """Borrow the running tunnel into `held` if it suits the request. Raises Mismatch or NotRunning otherwise."""
     async with contextlib.AsyncExitStack() as undo:
         tunnel = await undo.enter_async_context(borrowed(identity))
         status = await tunnel.status()
         match, tunnel.asked, own = await request.compare(tunnel.plan, status, uses_ports=need is not Need.LINK)
-        # Addresses hold through an outage, but a tunnel that is still connecting may not have chosen them yet.
+        # Need.RUNNING wants only the addresses. A tunnel keeps those through an outage, but one that is still making
+        # its first connection may not have chosen them yet.
         must_wait = need is Need.PORTS or (need is Need.RUNNING and status.state == "connecting")
         if not match.obstacles and (not must_wait or await tunnel.wait_ready()):
             if overruled := [name for name in match.tuning if name in request.flags]:
                 log.info("The running tunnel %s keeps its own %s.", identity.name, ", ".join(overruled))
             held.push_async_exit(undo.pop_all())
             return tunnel
-    # These are raised out here, because an error that passes through a handle gains the tunnel's latest failure.
+    # These errors are raised outside the block, because a handle adds the tunnel's latest failure as a note to any
+    # error that leaves its `async with`, and that failure has nothing to do with them.
     if not match.obstacles:
         raise NotRunning(f"The tunnel {identity.name} has just ended.")
     raise Mismatch(_why_not(match, request, identity), match, own)
 
 
 def _why_not(match: Match, request: Request, identity: Identity) -> str:
+    """Return the message of a Mismatch: what differs, and which command would put it right."""
     words = as_typed(identity.name, identity.project)
     stale = [name for name in match.obstacles if name not in request.additions]
     if identity.project is None or not stale:

@@ -1,4 +1,7 @@
-"""The program behind `--detach`: a worker that runs its tunnel under a name, and outlives its parent once ready."""
+"""The program that `--detach` starts: a worker process that runs a named tunnel, and outlives its parent once ready.
+
+Its one argument is the inherited descriptor of the lock on the tunnel's name.
+"""
 
 import contextlib
 import os
@@ -17,7 +20,7 @@ from tunnelkit.runtime import loops, signals
 
 
 async def _main(lock: int) -> None:
-    """Serve the parent while it is there, and return when the tunnel has ended. `lock` holds its name."""
+    """Answer the parent until it hangs up, and return when the tunnel has ended. `lock` is the name's locked file."""
 
     async def keep(engine: Engine, task_status: anyio.abc.TaskStatus[Status]) -> None:
         claim = Claim(StateFiles(Identity.of(engine.plan.name or "", engine.plan.project)), lock)
@@ -25,8 +28,9 @@ async def _main(lock: int) -> None:
             await keep_named(engine, claim, task_status.started)
 
     async def start(engine: Engine) -> None:
-        await group.start(keep, engine)  # A parent that gives up, or is killed, cancels this and so the start.
-        os.setsid()  # Until now, a ProxyCommand may have needed the terminal.
+        # If the parent gives up or is killed, this call is cancelled, which cancels the tunnel's start too.
+        await group.start(keep, engine)
+        os.setsid()  # Leave the terminal's session only now, as a ProxyCommand may prompt there during the login.
 
     os.set_inheritable(lock, False)
     async with anyio.create_task_group() as group:
@@ -36,4 +40,5 @@ async def _main(lock: int) -> None:
 if __name__ == "__main__":
     with contextlib.suppress(ExceptionGroup):  # The tunnel has failed after its start, and its log says why.
         loops.run(_main(int(sys.argv[1])))
-    os._exit(0)  # `close` has returned by now, and the interpreter's own clean-up would outlast it.
+    # Skip the interpreter's slow clean-up, or the process would linger after `tunnelkit close` has returned.
+    os._exit(0)

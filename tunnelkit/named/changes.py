@@ -1,4 +1,8 @@
-"""Changing a running tunnel from outside: `add`, `remove`, `reload` and `restart`. Each raises TunnelError."""
+"""Changing a running tunnel from another process: the work of `tunnelkit add`, `remove`, `reload` and `restart`.
+
+Every public function raises TunnelError on failure. A project's tunnel is started from an entry, which is its table in
+tunnelkit.toml. A tunnel that belongs to no project is called one of the user's own.
+"""
 
 import contextlib
 import os
@@ -51,7 +55,10 @@ async def remove(identity: Identity, names: Sequence[str]) -> Status:
 
 
 async def plan_to_reload(identity: Identity, file: str | None) -> Plan:
-    """Return the plan that a running tunnel's entry gives now. `file` is what `-f` gave."""
+    """Read a running tunnel's entry again, and return the plan that it gives now. `file` is the value of `-f`.
+
+    Raises SettingsError if the tunnel was not started from an entry.
+    """
     async with borrowed(identity) as tunnel:
         if tunnel.plan.entry is None:
             raise SettingsError(
@@ -67,16 +74,19 @@ async def reload(identity: Identity, plan: Plan, on_prompt: PromptHandler | None
 
 
 async def plan_to_restart(identity: Identity, file: str | None) -> Plan:
-    """Return the plan to start a tunnel again with: an entry's from its file, and otherwise the one that it has.
+    """Return the plan with which to start a tunnel again. `file` is the value of `-f`.
 
-    An entry that is not running can still be started, but only a running tunnel of the user's own knows its settings.
+    A project's tunnel gets its plan from its entry, so it need not be running. One of the user's own keeps its settings
+    only in its process, so this raises NotRunning if it has ended. The plan has no name if the tunnel's name was
+    derived from its settings.
     """
     check_known(identity, file, or_entry=True)
     with contextlib.suppress(*[NotRunning] if identity.project else []):
         async with borrowed(identity) as tunnel:
             plan = await _entry_now(tunnel, file) if identity.project else tunnel.plan
         # ssh_config is read now, so that a mistake in it is found while the tunnel still runs. A derived name is
-        # derived again, because its ports must not follow the same words to another destination.
+        # dropped, to be derived again: if ssh_config now sends the same command line to another destination, that
+        # destination must not get the old one's ports.
         is_derived = not identity.project and identity.name.startswith(derived_name(plan))
         with _in_folder_of(plan):
             return await resolved(replace(plan, resolved=None, name=None if is_derived else identity.name))
@@ -86,10 +96,13 @@ async def plan_to_restart(identity: Identity, file: str | None) -> Plan:
 async def restart(
     identity: Identity, plan: Plan, on_prompt: PromptHandler | None, on_loss: Callable[[UndeliveredError], object]
 ) -> Status:
-    """Close a tunnel, start it in the background from its `plan_to_restart`, and return its status.
+    """Close a tunnel, start it in the background with the plan from `plan_to_restart`, and return its new status.
 
-    The settings of one of the user's own are kept nowhere but in its process, so it is closed only after a trial
-    login has succeeded. This changes the process's working folder while it lasts.
+    One of the user's own tunnels keeps its settings nowhere but in its process, so it is closed only after a trial
+    login has succeeded, unless it is `on_demand`. If closing cuts off an upload, `on_loss` gets the error and the
+    restart goes on. A TunnelError that is raised says whether the tunnel was left running or is closed.
+
+    This changes the process's working folder until it returns.
     """
     outcome = f"The tunnel {identity.name} was not restarted, and is left as it was."
     way_back = _way_to_start(identity, plan)
@@ -109,16 +122,16 @@ async def restart(
 
 
 def _in_folder_of(plan: Plan) -> contextlib.AbstractContextManager[None]:
-    """Return a block that runs in the folder of the tunnel's start, unless that is gone."""
+    """Return a context manager that changes to the folder where the tunnel was started, unless that is gone."""
     if not (plan.folder and os.access(plan.folder, os.X_OK)):
         return contextlib.nullcontext()
-    if working_folder() is None:  # There is no folder to come back to.
+    if working_folder() is None:  # Our own folder has been deleted, and `contextlib.chdir` needs one to return to.
         os.chdir(plan.folder)
     return contextlib.chdir(plan.folder)
 
 
 def _way_to_start(identity: Identity, plan: Plan) -> str:
-    """Return the command that starts a tunnel. Its settings are only named, as their values may hold secrets."""
+    """Return advice on the command that starts the tunnel. It omits the values of settings, which may hold secrets."""
     if identity.project:
         return f"`tunnelkit up {as_typed(identity.name, identity.project)} --detach`"
     specs = plan.with_changes(plan.forwards)
@@ -134,6 +147,7 @@ def _as_target(spec: ForwardSpec) -> str:
 
 
 async def _entry_now(tunnel: TunnelHandle, file: str | None) -> Plan:
+    """Read the tunnel's entry again, and add the flags, targets and variables that the tunnel was started with."""
     running = tunnel.plan
     environ = variables_for(running, (await tunnel.status()).forwards, os.environ)
     source = file if running.project and find_file(file) else running.file

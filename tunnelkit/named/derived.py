@@ -1,7 +1,8 @@
 """Naming a background tunnel that was given no name.
 
-Remembered ports are found by these names, and `destination_of` is kept in records, so both are stored formats: the
-same plan must give the same result in every release.
+The name is derived from the tunnel's plan, and the ports that the tunnel remembers between starts are stored under it.
+The digest from `destination_of` is stored with them. Both are therefore file formats: the same plan must give the same
+name and the same digest in every release.
 """
 
 import re
@@ -20,10 +21,10 @@ _SUFFIX_LENGTH = 8
 
 
 def derived_name(plan: Plan) -> str:
-    """Return a name made from what was typed, such as `jumpbox-1f0c9a2e`.
+    """Return a name made from the gateway, forwards and settings that the user gave, such as `jumpbox-1f0c9a2e`.
 
-    Only settings that were given go into it, so a new setting changes no name. It becomes a file name, so no secret
-    goes into it.
+    Settings left at their defaults do not go into the name, so adding a setting to tunnelkit changes no name. Secrets
+    do not go into it either, because it becomes a file name.
     """
     given = {name: revealed(getattr(plan.settings, name)) for name in plan.origins if not SETTINGS[name].secret}
     keys = [key.get_secret_value() for key in plan.settings.key or ()]
@@ -35,15 +36,16 @@ def derived_name(plan: Plan) -> str:
 
 
 def destination_of(plan: Plan) -> str:
-    """Return a digest of where a resolved plan leads, which takes in ssh_config and Consul's variables."""
+    """Return a digest of where a plan leads, given ssh_config and Consul's variables. `plan.resolved` must be set."""
     return digest([plan.resolved, plan.consul_place if plan.follows_consul else {}])
 
 
 def derived_identities(plan: Plan) -> list[Identity]:
-    """Return the identities that a resolved plan may run under, of which it takes the first that it can have.
+    """Return the identities that an unnamed plan may run under, in order of preference. `plan.resolved` must be set.
 
-    The plain derived name belongs to the destination that it first led to. The same words with another destination
-    get a suffix, and so ports of their own. While the plain name has no destination yet, both are candidates.
+    The plain derived name belongs to the destination that it first led to. If the same command line later leads
+    elsewhere, say because ssh_config has changed, the name gets a suffix and so remembers separate ports. While neither
+    name has a recorded destination, both are candidates.
     """
     destination = destination_of(plan)
     plain = Identity(derived_name(plan))

@@ -17,13 +17,14 @@ from tunnelkit.ssh import pace
 
 _PROGRAM = "tunnelkit.named.background"
 _MAX_ALIKE = 1000
-"""The most tunnels of one ssh command line that may run at once."""
+"""The limit on background tunnels that run at once for the same `tunnelkit ssh` command line with a remote command."""
 
 
 async def detach(request: Request, on_prompt: PromptHandler | None) -> Status:
-    """Return the status of a background tunnel for this request once it is ready, or raise why it is not.
+    """Start the requested tunnel in the background, and return its status once it is ready. Raises TunnelError.
 
-    A tunnel that is already running under its name is reused if it matches, and is an error if it does not.
+    If a tunnel is already running under the name, it is reused if it matches the request, and Mismatch is raised if it
+    does not. A request with no name gets one that is derived from its plan.
     """
     request, identity = request.locate(is_looking=False)
     if identity is None:
@@ -36,22 +37,26 @@ async def detach(request: Request, on_prompt: PromptHandler | None) -> Status:
 
 
 async def start_in_background(plan: Plan, claim: Claim, on_prompt: PromptHandler | None) -> Status:
-    """Start the process of a named tunnel, and return its status once it is ready. The caller closes the claim.
+    """Start the process of a named tunnel, and return its status once it is ready. Raises TunnelError.
 
-    The new process inherits the lock, so there is no moment at which a racing start could take the name.
+    `claim` is the lock on the name, and the caller closes it. The new process inherits the lock, so there is no moment
+    at which a racing start could take the name.
     """
-    async with pace.delegated(plan):  # A login that another entry's process has just had refused is not tried again.
+    # When a command starts several tunnels, this keeps it from repeating a login that has just been refused.
+    async with pace.delegated(plan):
         tunnel = await WorkerHandle.open(plan, None, on_prompt, module=_PROGRAM, lock=claim.descriptor)
     return tunnel.let_go()
 
 
 async def _find_or_claim(request: Request, identity: Identity | None) -> Status | Claim:
+    """Return the status of a running tunnel that matches the request, or else the lock on a name to start it under."""
     *tentative, last = [identity] if identity else derived_identities(request.plan())
     if request.prepared and request.prepared.as_ssh and request.prepared.as_ssh.command:
-        # A command is run each time that it is asked for, so its tunnel is never one that is already there.
+        # A remote command must run each time that it is asked for, so a running tunnel is never reused for it.
         return await claim_name(last) if identity else _claim_numbered([*tentative, last][0])
     for candidate in tentative:
-        with contextlib.suppress(Mismatch):  # The same words are starting for another destination just now.
+        # A mismatch means that the same command line has just taken this name for another destination.
+        with contextlib.suppress(Mismatch):
             return await _status_or_claim(request, candidate)
     return await _status_or_claim(request, last)
 
@@ -63,6 +68,7 @@ async def _status_or_claim(request: Request, identity: Identity) -> Status | Cla
 
 
 def _claim_numbered(first: Identity) -> Claim:
+    """Lock the first free name among NAME, NAME-2, NAME-3 and so on. Raises SettingsError if all are taken."""
     for count in range(1, _MAX_ALIKE):
         if claim := StateFiles(Identity(f"{first.name}-{count}") if count > 1 else first).claim():
             return claim

@@ -1,7 +1,9 @@
-"""Refusing to start an entry from the variables that `tunnelkit env` or `run` has set for that same entry.
+"""Refusing to start an entry of tunnelkit.toml from the variables that `tunnelkit env` or `run` has set for that entry.
 
-Such a variable says how to get into the tunnel. Read as the tunnel's destination, it would mean the same port on the
-gateway. While the tunnel runs, `variables_for` in match.py puts the earlier value back; afterwards that value is lost.
+Suppose that an entry takes its target from $DB_ADDR, and its `env` table sets DB_ADDR to the forward's local address.
+Starting the entry again in that environment would forward to 127.0.0.1 on the gateway, and not to the database. While
+the tunnel runs, `variables_for` in match.py puts the original value back. Once the tunnel has ended that value is lost,
+so the start has to be refused.
 """
 
 import contextlib
@@ -18,15 +20,16 @@ _PLACEHOLDER = re.compile(r"\{(\w+)\.(host|port)?")
 
 
 def check_not_exported(plan: Plan, make: Callable[[Mapping[str, str]], Plan]) -> None:
-    """Raise SettingsError if variables that point into an entry's tunnel have changed where its `plan` leads.
+    """Raise SettingsError if variables that hold the tunnel's own local addresses have changed where `plan` leads.
 
-    `make` gives the plan that other variables would result in.
+    `make` builds the same plan from a given environment. It is used to see where the plan leads without them.
     """
     places = _places(plan)
     suspects = [name for name, value in plan.variables.items() if value and value in places]
     if not (names := [name for name in suspects if _points_into(plan, name)]):
         return
-    with contextlib.suppress(SettingsError):  # The entry may have no default for them.
+    # Without these variables the entry may be invalid, which also shows that it depends on them.
+    with contextlib.suppress(SettingsError):
         if _places(make({name: value for name, value in os.environ.items() if name not in names})) == places:
             return
     raise SettingsError(
@@ -36,21 +39,26 @@ def check_not_exported(plan: Plan, make: Callable[[Mapping[str, str]], Plan]) ->
 
 
 def _places(plan: Plan) -> str:
-    """Return a text that has every address which the plan connects to."""
+    """Return one string with every address that the plan connects to, for searching and comparing."""
     agent = plan.settings.consul_addr or plan.consul_place.get("CONSUL_HTTP_ADDR", "127.0.0.1:8500")
     targets = [str(spec.target) for spec in plan.forwards]
     return str([plan.gateways, plan.settings.jump, targets, plan.follows_consul and agent])
 
 
 def _points_into(plan: Plan, name: str) -> bool:
-    """Tell whether a variable has a port that the entry remembers, or what the entry's `env` table has given it."""
+    """Return whether the variable `name` seems to hold a local address of the entry's own tunnel.
+
+    It does if it has a port that the tunnel remembers, or a value that the entry's `env` table would have put in it.
+    """
     value = plan.variables[name]
-    with contextlib.suppress(SettingsError):  # Whoever needs the record or the table reports what is wrong with it.
+    # A bad record or `env` table is reported by the code that needs it, and not by this check.
+    with contextlib.suppress(SettingsError):
         if plan.file and plan.entry:
             ports = StateFiles(Identity.of(plan.entry, plan.file)).read().ports.values()
             if any(re.search(rf"(^|:){port}\b", value) for port in ports):
                 return True
-            if any(key.startswith("TUNNEL_") for key in os.environ):  # A host, or a fixed port, says nothing by itself.
+            # A host or a fixed port could be a coincidence, so it counts only if a TUNNEL_* variable has it too.
+            if any(key.startswith("TUNNEL_") for key in os.environ):
                 fields = _PLACEHOLDER.findall(read_env(plan.file, plan.entry).get(name, ""))
                 given = [os.environ.get(f"TUNNEL_{forward}_{field or 'address'}".upper()) for forward, field in fields]
                 return any(each and each in value for each in given)

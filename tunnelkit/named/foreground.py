@@ -30,13 +30,17 @@ log = logging.getLogger(__name__)
 
 
 class Stopper:
-    """A signal handler. The first signal closes the tunnels, draining them unless it is Ctrl-C. A second ends them."""
+    """A signal handler that closes the given engines.
+
+    The first signal starts to close them, and lets open connections drain unless it is SIGINT (Ctrl-C). A second signal
+    cuts the closing short.
+    """
 
     def __init__(self, engines: Sequence[Engine]) -> None:
         self._engines = engines
         self._closing = TaskScope(partial(_crash_all, engines))
         self.signal: int | None = None
-        """The first signal that came."""
+        """The number of the first signal, or None if none has come."""
 
     def __call__(self, number: int) -> None:
         if self.signal is not None:
@@ -58,10 +62,15 @@ async def serve(
     health: Endpoint | None = None,
     is_service: bool = False,
 ) -> int:
-    """Run tunnels until all have ended, and return the exit code.
+    """Run one tunnel for each plan until all have ended, and return the process's exit code.
 
-    That is the code of the first failure. After a signal it is 0, or 130 for Ctrl-C, unless an upload was cut off.
-    A service waits unready for a target or a reverse port that is not there yet, and does without a state folder.
+    A tunnel's failure is logged, and not raised. The exit code is that of a cut-off upload if there was one. Otherwise
+    it is 130 after Ctrl-C and 0 after another stop signal; with no signal, it is that of the first tunnel or remote
+    command to fail, or 0.
+
+    `on_ready` is called with each tunnel's status once it is ready. `health` is the address for the health server, and
+    ListenError is raised if it cannot be bound. With `is_service`, a tunnel whose target or reverse port is not
+    available yet waits for it instead of failing, and a tunnel runs even if the state folder cannot be used.
     """
     raise_descriptor_limit()
     engines = [Engine(plan, on_prompt=on_prompt, patient=is_service) for plan in plans]
@@ -92,7 +101,8 @@ async def serve(
         except TunnelError as error:
             engine.fail(error)
             is_loss = isinstance(error, UndeliveredError)
-            # An error that is neither of these only says that the tunnel was closed on purpose, before it was ready.
+            # Report a lost upload, or a failure with no stop signal. Any other error comes from closing the tunnel on
+            # purpose, for example before it was ready.
             if is_loss or (stopper.signal is None and engine.lifecycle.failure is not None):
                 (losses if is_loss else codes).append(error.exit_code)
                 log.error("%s", error, exc_info=log.isEnabledFor(logs.TRACE))
@@ -113,7 +123,8 @@ async def serve(
             async with anyio.create_task_group() as group:
                 for engine in engines:
                     group.start_soon(run, engine)
-        except ExceptionGroup as errors:  # The command handles some of them, such as a closed stdout.
+        except ExceptionGroup as errors:
+            # Unwrap the group, so that the caller can catch errors by type, such as that of a closed stdout.
             raise errors.exceptions[0] from None
     if stopper.signal is not None:
         codes = [signals.exit_code(signal.SIGINT)] if stopper.signal == signal.SIGINT else []
@@ -126,24 +137,31 @@ def _crash_all(engines: Sequence[Engine], error: Exception) -> None:
 
 
 async def _close(engine: Engine, drain: bool) -> None:
-    with contextlib.suppress(UndeliveredError):  # Whoever waits for the tunnel gets it too, and reports it.
+    # The task that waits for the tunnel gets the same error, and reports it.
+    with contextlib.suppress(UndeliveredError):
         await engine.close(drain=drain)
 
 
 async def _keep(engine: Engine, on_ready: Callable[[Status], None], is_service: bool) -> int:
+    """Run a tunnel to its end, under its name if it can have one, and return its exit status."""
     try:
         if (claim := await _claim(engine, is_service)) is not None:
             return await keep_named(engine, claim, on_ready)
     except NoStateFolder as error:  # The folder cannot be made, is full, or can hold no socket.
         if not is_service or engine.lifecycle.phase is not Phase.NEW:
             raise
-        level = logging.INFO if engine.plan.name else logging.DEBUG  # A container seldom has one, or needs one.
+        # An unnamed service usually runs in a container, which seldom has a state folder or needs one.
+        level = logging.INFO if engine.plan.name else logging.DEBUG
         log.log(level, "%s Until then, `ls` and `close` do not see this tunnel.", error)
     return await keep(engine, PortMemory(), on_ready)
 
 
 async def _claim(engine: Engine, is_service: bool) -> Claim | None:
-    """Take the plan's name. The tunnel of the environment is listed under the name that `--detach` would give it."""
+    """Lock the tunnel's name and return the claim, or return None if the tunnel is to run without a name.
+
+    An unnamed service, which is one configured by TUNNELKIT_* variables, takes the name that `--detach` would derive
+    for it if that is free, so that `tunnelkit ls` and `close` can find it.
+    """
     if engine.plan.name is not None:
         return await claim_name(Identity.of(engine.plan.name, engine.plan.project))
     if not is_service or not has_place():

@@ -1,4 +1,4 @@
-"""Finding out whether what holds a port is a tunnel of ours."""
+"""Finding which of the user's running tunnels listens on an address, so that an "address in use" error can name it."""
 
 import contextlib
 from collections.abc import AsyncIterator
@@ -11,11 +11,14 @@ from tunnelkit.named import registry
 from tunnelkit.named.identity import as_typed
 
 _PATIENCE = 2.0
-"""A tunnel that does not answer must not hold up the error for long."""
+"""How many seconds the search may take, so that a tunnel which does not answer cannot hold up the error for long."""
 
 
 async def holder_of(error: TunnelError) -> tuple[Status, ForwardStatus] | None:
-    """Return the running tunnel, and its forward, that has the address which `error` says is in use."""
+    """If `error` is an AddressInUse, return the running tunnel and the forward that listen on its address.
+
+    Return None for any other error, and if no such tunnel is found in time.
+    """
     if isinstance(error, AddressInUse):
         with anyio.move_on_after(_PATIENCE):
             for tunnel in await registry.statuses():
@@ -26,7 +29,7 @@ async def holder_of(error: TunnelError) -> tuple[Status, ForwardStatus] | None:
 
 
 async def with_holder(error: TunnelError) -> TunnelError:
-    """Return the same error, naming the running tunnel that caused it if one did."""
+    """Return `error` reworded to name the running tunnel that listens on its address, or unchanged if none does."""
     if (holder := await holder_of(error)) is None:
         return error
     tunnel, forward = holder
@@ -41,7 +44,7 @@ async def with_holder(error: TunnelError) -> TunnelError:
 
 @contextlib.asynccontextmanager
 async def naming_holder() -> AsyncIterator[None]:
-    """Make an AddressInUse from the block name the running tunnel that has the address."""
+    """Reword an AddressInUse that the block raises, so that it names the running tunnel that listens on the address."""
     try:
         yield
     except AddressInUse as error:

@@ -1,9 +1,14 @@
-"""The one rule that says whose tunnel a typed name means.
+"""The rule that decides which tunnel a typed name means.
 
-1. If the file in force has an entry of that name, or its project is running a tunnel of that name, it is the project's.
-2. Otherwise it is the user's own.
-3. Only where no file is in force and none of the user's own runs, a command that looks for a tunnel takes the one
-   project's that is running, unless a folder above has another project's file.
+A tunnel belongs to a project (one tunnelkit.toml), or to none, which makes it one of the user's own. The file in force
+is the one that `-f` names, or else the tunnelkit.toml that is found from the working folder.
+
+1. If the file in force has an entry of that name, or its project is running a tunnel of that name, the name means
+   the project's tunnel.
+2. Otherwise it means the user's own.
+3. There is one exception, for a command that looks for a running tunnel. If no file is in force and the user's own
+   tunnel is not running, but exactly one project runs a tunnel of that name, the name means that tunnel. This is an
+   error instead if a folder above the working folder has another project's file.
 """
 
 import contextlib
@@ -20,10 +25,10 @@ log = logging.getLogger(__name__)
 
 
 def identify(typed: str, file: str | None, *, is_looking: bool = True) -> Identity:
-    """Return the tunnel that a name means, with or without its `@`. `file` is what `-f` gave.
+    """Return the identity of the tunnel that a name means, with or without its `@`. `file` is the value of `-f`.
 
-    A command that starts a tunnel under the name is not `is_looking`. Raises SettingsError for a bad name, for a file
-    that has to be read and cannot be, and if the name could mean several tunnels.
+    A command that will start a tunnel under the name passes `is_looking=False`, which turns off rule 3 above. Raises
+    SettingsError if the name is invalid, if it could mean several tunnels, or if the file is needed and cannot be read.
     """
     own = Identity(check_tunnel_name(typed.removeprefix("@")))
     if (project := project_in_force(file)) is not None:
@@ -49,12 +54,15 @@ def identify(typed: str, file: str | None, *, is_looking: bool = True) -> Identi
 
 
 def project_in_force(file: str | None) -> str | None:
-    """Return the real path of the file that was named or is found, without reading it. Raises SettingsError."""
+    """Return the real path of the file in force, or None if there is none. Raises SettingsError.
+
+    `file` is the value of `-f`. The file's content is not read.
+    """
     return None if find_file(file) is None else real_path(file)
 
 
 def as_typed(name: str | None, project: str | None) -> str:
-    """Return the arguments that mean this tunnel in the current folder, for advice: its name, with `-f` if needed."""
+    """Return what the user must type in this folder to mean the tunnel: its name, with `-f FILE` if that is needed."""
     with contextlib.suppress(SettingsError):
         if project in (None, project_in_force(None)):
             return f"{name}"

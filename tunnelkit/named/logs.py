@@ -11,17 +11,17 @@ from logging.handlers import RotatingFileHandler
 from tunnelkit.named.state import Claim
 
 MAX_FILE = 512 * 1024
-"""A named tunnel has two log files of at most this size."""
+"""The size in bytes at which a named tunnel's log file is rotated. One older file is kept."""
 
 TRACE = 5
 """The level of `-vv`, at which errors come with their traceback."""
 
 current_tunnel: contextvars.ContextVar[str | None] = contextvars.ContextVar("tunnelkit_name", default=None)
-"""The name of the tunnel that a log line is about. The task that starts a tunnel sets it for all that follows."""
+"""The name of the tunnel that a log line is about. The task that starts a tunnel sets it, and its tasks inherit it."""
 
 
 class TextFormat(logging.Formatter):
-    """A line for a person, with the time and the tunnel's name if they are wanted."""
+    """Formats a log record as a line for a person. `times` adds the time, and `names` adds the tunnel's name."""
 
     def __init__(self, times: bool, names: bool) -> None:
         super().__init__()
@@ -41,7 +41,7 @@ class TextFormat(logging.Formatter):
 
 
 class JsonFormat(logging.Formatter):
-    """One JSON object a line."""
+    """Formats a log record as one line of JSON, with the keys `time` (in UTC), `level`, `tunnel` and `message`."""
 
     def format(self, record: logging.LogRecord) -> str:
         stamp = time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(record.created)) + f".{int(record.msecs):03d}Z"

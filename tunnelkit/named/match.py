@@ -1,6 +1,8 @@
 """Whether a running tunnel is the one that a command wants. Nothing here does I/O.
 
-Each setting declares what it decides (see `Decides`), and that alone says what a difference in it means.
+Each setting declares what it decides (see `Decides`): the destination, access to the ports, the login, or only tuning.
+That declaration alone says what follows from a difference in the setting. An entry is a tunnel's table in
+tunnelkit.toml.
 """
 
 import re
@@ -21,26 +23,27 @@ TARGETS = "targets"
 
 @dataclass(frozen=True)
 class Match:
-    """The names of whatever differs between a running tunnel and a command's plan, sorted by what follows from it."""
+    """The names of whatever differs between a running tunnel and a command's plan, grouped by consequence."""
 
     conflicts: list[str]
-    """The tunnel leads elsewhere, or lets others in, and no flag of the command explains that. It must not be used."""
+    """Differences in where the tunnel leads, or who may use its ports, that the command's own flags did not ask for."""
     own_login: list[str]
-    """The command wants another login, or its own flags ask for another tunnel. It has to log in by itself."""
+    """Differences that make the command log in separately: in login settings, or ones that its own flags asked for."""
     tuning: list[str]
-    """These do not keep the tunnel from being used. Its own values apply."""
+    """Differences that do not keep the tunnel from being used. The running tunnel's values apply."""
 
     @property
     def obstacles(self) -> list[str]:
-        """All that keeps the tunnel from being used. It matches if this is empty."""
+        """Every difference that keeps the tunnel from being used. The tunnel matches if this is empty."""
         return self.conflicts + self.own_login
 
 
 def matches(running: Plan, wanted: Plan, *, flags: Collection[str], uses_ports: bool, asks_consul: bool) -> Match:
-    """Compare the plan of a running tunnel with the one that a command wants.
+    """Compare the plan of a running tunnel with the plan that a command wants, and return the differences.
 
-    `flags` names what the command itself has laid over the tunnel's name. A command that needs only the link does
-    not care about access to ports. One that `asks_consul` cares about Consul's variables, whatever the forwards are.
+    `flags` names the settings that the command gave on top of `@NAME`, and includes TARGETS if it gave targets.
+    Settings that decide access to the ports count only if the command `uses_ports`. Consul's variables count if the
+    wanted plan has a `consul://` forward, or if the command `asks_consul` for a target of its own.
     """
     differences = _differences(running, wanted, asks_consul or wanted.follows_consul)
     blocking = (Decides.DESTINATION, Decides.ACCESS) if uses_ports else (Decides.DESTINATION,)
@@ -56,8 +59,8 @@ def matches(running: Plan, wanted: Plan, *, flags: Collection[str], uses_ports: 
 def with_start_arguments(entry: Plan, running: Plan) -> Plan:
     """Return an entry's plan with the flags, targets and TUNNELKIT_* variables that its tunnel was started with.
 
-    A setting still applies unless `entry` has it from a source of the same rank or a higher one, and a target until
-    `entry` has a forward of the same name.
+    Each such setting is carried over from `running`, unless `entry` has it from a source of the same or higher
+    precedence. Each such target is carried over unless `entry` has a forward of the same name.
     """
 
     def still_wins(name: str, source: Source) -> bool:
@@ -72,16 +75,19 @@ def with_start_arguments(entry: Plan, running: Plan) -> Plan:
 
 
 def variables_for(running: Plan, forwards: Sequence[ForwardStatus], environ: Mapping[str, str]) -> dict[str, str]:
-    """Return the variables with which to read a running tunnel's entry again: those of `environ`, with two exceptions.
+    """Return the environment in which to read a running tunnel's entry again: `environ`, with two exceptions.
 
-    One that is unset here keeps the value that the tunnel started with. So does one that points at the tunnel's own
-    `forwards`, as after `tunnelkit env`: it says how to get into the tunnel, and not where the tunnel should lead.
+    A variable that is unset or empty in `environ` keeps the value that the tunnel started with. So does a variable that
+    points at one of the tunnel's own `forwards`, as after `tunnelkit env`: that value says how to get into the tunnel,
+    and not where the tunnel should lead.
     """
 
     def points_at(forward: ForwardStatus, value: str) -> bool:
         if forward.port is None:
             return forward.address in value
-        if value in (forward.host, str(forward.port)):  # Alone, these count only where `env` has evidently set them.
+        # A bare host or port could be a coincidence, so it counts only if `tunnelkit env` has set this forward's
+        # TUNNEL_<NAME>_PORT too.
+        if value in (forward.host, str(forward.port)):
             return environ.get(f"TUNNEL_{forward.name}_PORT".upper()) == str(forward.port)
         hosts = rf"{re.escape(forward.host or '')}|localhost|127\.0\.0\.1|::1"
         return bool(re.search(rf"(?<![\w.-])(?:{hosts})\]?:{forward.port}(?!\d)", value))
@@ -101,7 +107,8 @@ def _differences(running: Plan, wanted: Plan, asks_consul: bool) -> dict[str, De
     }
     found = {name: Decides.DESTINATION for name, differs in parts.items() if differs}
     found |= {name: each.decides for name, each in SETTINGS.items() if _value(running, name) != _value(wanted, name)}
-    # The digests follow from much of the above, so they point at ssh_config only if nothing else explains them.
+    # The `resolved` digests also change with the gateway, the targets and several settings. So ssh_config is blamed for
+    # a change in them only if no other difference explains it.
     is_explained = Decides.DESTINATION in found.values()
     if running.resolved and wanted.resolved and running.resolved != wanted.resolved and not is_explained:
         found["what ssh_config gives"] = Decides.DESTINATION
@@ -109,7 +116,7 @@ def _differences(running: Plan, wanted: Plan, asks_consul: bool) -> dict[str, De
 
 
 def _value(plan: Plan, setting: str) -> object:
-    """`reverse` and `socks` are compared as the forwards that they give, as one can be spelt in several ways."""
+    """Return a setting's value for comparison. For `reverse` and `socks` that is their forwards, as spellings vary."""
     return _forwards(plan, setting) if setting in get_args(ForwardKind) else getattr(plan.settings, setting)
 
 

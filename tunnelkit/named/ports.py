@@ -1,4 +1,7 @@
-"""The free ports that named tunnels remember, so that an address which a user has saved keeps leading to one place."""
+"""Remembering the ports that were chosen for a named tunnel, so that an address a user has saved keeps its meaning.
+
+This concerns only free ports: those of forwards for which the user gave no port number.
+"""
 
 import logging
 
@@ -16,10 +19,12 @@ MAX_UNUSED = 1000
 
 
 class RecordedPorts(PortMemory):
-    """A tunnel's free ports, kept in the record that `claim` may change.
+    """Keeps a tunnel's free ports in its record, the JSON file that `claim` gives the right to change.
 
-    A remembered port that is taken is replaced for good, unless the tunnel `is_passing`, as that of a `run` is, or such
-    a tunnel of the same name is open and so probably has the port. Then the new port only stands in for it.
+    If a remembered port is taken, the forward gets another, which normally replaces it in the record. The exception
+    involves a passing tunnel, which is one that a command such as `tunnelkit run` opens only for its own duration. If
+    this tunnel `is_passing`, or a passing tunnel of the same name is open and so probably has the port, the new port is
+    a stand-in: it is used for now, and the record keeps the old one.
     """
 
     def __init__(self, engine: Engine, claim: Claim, *, is_passing: bool = False) -> None:
@@ -30,7 +35,8 @@ class RecordedPorts(PortMemory):
         self._stand_ins: set[int] = set()
 
     def recall(self) -> list[KnownPort]:
-        # This is asked before the ports are bound, because a passing tunnel may be gone by the end of the login.
+        # Look for a passing tunnel now, before the ports are bound. By the end of the login, when `note` is called, the
+        # one that had our port may have gone.
         self._may_replace = not self._is_passing and not self._claim.has_passing_tunnel()
         return self._claim.files.read().known_ports
 
@@ -53,7 +59,7 @@ class RecordedPorts(PortMemory):
             log.warning("%s Until then, new ports are not remembered.", error)
 
     def _kept(self, new: KnownPort, old: KnownPort | None) -> KnownPort:
-        """Return what to remember of a forward, given what was remembered of it."""
+        """Return which port to record for a forward, given the one that it has now and the one that was recorded."""
         if old and old.port != new.port and (new.port in self._stand_ins or not self._may_replace):
             self._stand_ins.add(new.port)
             return old

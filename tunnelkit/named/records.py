@@ -1,4 +1,4 @@
-"""Taking a name for a start, and bringing its record up to the present version."""
+"""Locking a tunnel's name before it starts, and preparing its record, the JSON file that it keeps between starts."""
 
 import contextlib
 import logging
@@ -17,11 +17,11 @@ log = logging.getLogger(UPGRADE_LOGGER)
 
 _CLAIM_TRIES = 5
 _CLAIM_RETRY = 0.02
-"""`ls` holds a name for a moment as it clears a stale record, so one refusal is not final."""
+"""Seconds between tries. `tunnelkit ls` locks a name briefly to correct a stale record, so one refusal is not final."""
 
 
 async def claim_name(identity: Identity) -> Claim:
-    """Take a name that no tunnel is running under, or raise TunnelError. The caller closes the claim."""
+    """Lock a tunnel's name and return the claim, which the caller closes. Raises TunnelError if the name is in use."""
     for _ in range(_CLAIM_TRIES):
         if (claim := StateFiles(identity).claim()) is not None:
             return claim
@@ -32,15 +32,18 @@ async def claim_name(identity: Identity) -> Claim:
 
 
 async def prepare_record(claim: Claim, plan: Plan) -> None:
-    """Make the record say whose tunnel is about to start. Raises TunnelError, and then changes nothing.
+    """Write the project and the gateway of the tunnel that is about to start into its record, in the current format.
 
-    A version 1 record names no project. It is the user's own until an entry of its name and gateway starts with no
-    ports of its own, and takes it over.
+    A record in format version 1 names no project, so it counts as that of a tunnel outside any project. A project's
+    tunnel takes such a record over, with its ports and logs, if it has the same name and gateway and no remembered
+    ports of its own.
+
+    Raises TunnelError if the record is in a later format or cannot be written, or if the version 1 record is in use.
     """
     earlier = StateFiles(Identity(claim.files.name))
 
     def is_inherited() -> bool:
-        with contextlib.suppress(SettingsError):  # A later release's record is not ours to read.
+        with contextlib.suppress(SettingsError):  # A record in a later format cannot be read, or inherited.
             found = earlier.read()
             return found.version == 1 and found.gateway == plan.shown_gateway
         return False
@@ -63,6 +66,7 @@ def note_failure(identity: Identity, error: TunnelError) -> None:
 
 
 def _take_over(earlier: StateFiles, files: StateFiles, record: Record) -> None:
+    """Move the files of a version 1 record from `earlier` to `files`, and copy its ports into `record`."""
     record.ports = earlier.read().ports
     with files.writing():
         # The record moves in one step, so that at no moment do both tunnels, or neither, remember the ports.

@@ -1,4 +1,8 @@
-"""Listing named tunnels, and the two calls that a running one of any release answers: its status, and closing it."""
+"""Finding and listing named tunnels, asking a running one for its status, and closing it.
+
+Status and close are the two calls that every release of tunnelkit answers, so they work on a tunnel that was started
+before an upgrade. A tunnel's record is the JSON file that it keeps between starts (see state.py).
+"""
 
 import asyncio
 import contextlib
@@ -19,6 +23,7 @@ from tunnelkit.named.state import Identity, StateFiles, is_running, known_identi
 log = logging.getLogger(__name__)
 
 ANSWER_TIMEOUT = 10.0
+"""How many seconds a running tunnel has to send its status before it counts as stuck."""
 
 
 class NotRunning(TunnelError):
@@ -34,15 +39,16 @@ class Ended:
     gateway: str
     reason: str
     time: float | None
-    """When it ended or, if it was killed, when that was noticed."""
+    """When the tunnel ended, as a Unix time, or None if that is unknown. If it was killed, when that was noticed."""
     exit_code: int
-    """That of the failure that ended it, or 0."""
+    """The exit code of the failure that ended the tunnel, or 0."""
 
 
 def find(typed: str, file: str | None, *, or_entry: bool = False) -> Identity:
-    """Return the tunnel that a typed name means. Raises SettingsError unless it has been started at some time.
+    """Return the identity of the tunnel that a typed name means. `file` is the value of `-f`.
 
-    With `or_entry`, an entry of the project that has never been started will do too.
+    Raises as `identify` and `check_known` do, so the tunnel must have been started at some time. With `or_entry`, an
+    entry of the project's file that has never been started is accepted too.
     """
     identity = identify(typed, file)
     check_known(identity, file, or_entry=or_entry)
@@ -50,7 +56,11 @@ def find(typed: str, file: str | None, *, or_entry: bool = False) -> Identity:
 
 
 def check_known(identity: Identity, file: str | None, *, or_entry: bool = False) -> None:
-    """Raise SettingsError for a tunnel that was never started: that may be a typo, unlike one that has ended."""
+    """Raise SettingsError if the tunnel has never been started, as its name may be a typo. One that has ended passes.
+
+    With `or_entry`, any tunnel of a project passes. `file` is the value of `-f`, and is read to suggest a name. Raises
+    TunnelError if an earlier release is running a tunnel of this name in its place.
+    """
     known = known_identities()
     name = identity.name
     check_none_earlier([] if is_running(identity) else [name])
@@ -66,7 +76,10 @@ def check_known(identity: Identity, file: str | None, *, or_entry: bool = False)
 
 
 def earlier_namesake(identity: Identity) -> Identity | None:
-    """Return the tunnel of this name that runs from a version 1 record, which cannot say whether it is a project's."""
+    """Return the identity of a tunnel of the same name that an earlier release is running, or None if there is none.
+
+    Such a tunnel has a version 1 record, which names no project, so it may be the tunnel that `identity` means.
+    """
     own = Identity(identity.name)
     return own if is_running(own) and StateFiles(own).read().version == 1 else None
 
@@ -79,7 +92,7 @@ def check_none_earlier(names: Iterable[str]) -> None:
 
 
 def of_another_release(name: str) -> TunnelError:
-    """Return the error for a running tunnel that can only be listed and closed."""
+    """Return the error for a tunnel that another release is running. Such a tunnel can only be listed and closed."""
     return TunnelError(
         f"The running tunnel {name} is of another release of tunnelkit, and needs a restart: "
         "run `tunnelkit close --all`, and start it again."
@@ -93,7 +106,10 @@ async def status(identity: Identity) -> Status:
 
 
 async def statuses(identities: Iterable[Identity] | None = None) -> list[Status]:
-    """Return the status of each of these tunnels that is running, by default of all. One that is stuck is logged."""
+    """Return the statuses of those of `identities` that are running, or by default of all running tunnels.
+
+    A tunnel that does not answer is left out, with a warning in the log.
+    """
 
     async def look(identity: Identity) -> Status | None:
         try:
@@ -107,11 +123,14 @@ async def statuses(identities: Iterable[Identity] | None = None) -> list[Status]
 
 
 def ended(identities: Iterable[Identity]) -> list[Ended]:
-    """Return those of these tunnels that have run and ended. Ask for their statuses first, to notice any killed."""
+    """Return those of `identities` that have run and ended.
+
+    Call `statuses` first. It corrects the record of a tunnel that was killed, which would otherwise be left out here.
+    """
     found = []
     for identity in identities:
         files = StateFiles(identity)
-        with contextlib.suppress(SettingsError):  # A later release's record is not ours to read.
+        with contextlib.suppress(SettingsError):  # A record in a later format cannot be read, so it is left out.
             record = files.read()
             if record.pid is None and not is_running(identity):
                 reason, time = files.ending() or ("No reason was noted.", None)
@@ -120,9 +139,10 @@ def ended(identities: Iterable[Identity]) -> list[Ended]:
 
 
 async def close(identity: Identity, on_loss: Callable[[UndeliveredError], object]) -> bool:
-    """Close a tunnel, draining it, and return once its ports and its name are free: False if it was not running.
+    """Close a tunnel, letting its connections drain, and return True once its ports and its name are free.
 
-    An upload that is cut off does not keep the tunnel from closing, so that error goes to `on_loss`.
+    Return False if it was not running. If closing cuts off an upload, the tunnel still closes, and the UndeliveredError
+    goes to `on_loss` instead of being raised. Raises TunnelError if the tunnel does not answer.
     """
     with contextlib.suppress(NotRunning):
         async with connected(identity) as (peer, _):
@@ -139,9 +159,10 @@ async def close(identity: Identity, on_loss: Callable[[UndeliveredError], object
 
 @contextlib.asynccontextmanager
 async def connected(identity: Identity, handler: Handler = answer_nothing) -> AsyncIterator[tuple[Peer, Status]]:
-    """Give a connection to a running tunnel, and its status. Raises NotRunning, or TunnelError if it does not answer.
+    """Yield a connection to a running tunnel's control socket, and the tunnel's status. Leaving closes the connection.
 
-    Other calls may take any time, so the status is what shows that the tunnel answers at all.
+    `handler` answers the calls that the tunnel makes back. Raises NotRunning, or TunnelError if the status does not
+    come within ANSWER_TIMEOUT. Other calls have no time limit, so this first one is what detects a stuck tunnel.
     """
     files = StateFiles(identity)
     name = identity.name
@@ -159,11 +180,12 @@ async def connected(identity: Identity, handler: Handler = answer_nothing) -> As
         except TimeoutError:
             advice = f"See whether its process ({files.read().pid}) is stopped."
             raise TunnelError(f"The tunnel {name} does not answer. {advice}") from None
-        yield peer, replace(found, name=name)  # The tunnel of the environment does not know its derived name.
+        # A tunnel configured by TUNNELKIT_* variables is listed under a derived name, which its status lacks.
+        yield peer, replace(found, name=name)
 
 
 def _clear_stale(files: StateFiles) -> None:
-    """If the record says that the tunnel runs, its process was killed: say so once, and correct the record."""
+    """Clean up after a killed tunnel, which is one whose socket does not answer although its record has a pid."""
     with contextlib.suppress(TunnelError):
         if files.read().pid is not None and (claim := files.claim()) is not None:
             with claim:

@@ -24,19 +24,19 @@ class Need(Enum):
     """What a command needs of a tunnel."""
 
     LINK = auto()
-    """Only a way through the gateway. It borrows a running tunnel's, or logs in with no listener."""
+    """Only an SSH connection to the gateway. The command borrows a running tunnel, or logs in with no listener."""
     PORTS = auto()
-    """The forwards, ready. It borrows a running tunnel's, or opens its own on the remembered ports."""
+    """Forwards that are ready. The command borrows a running tunnel, or opens one on the ports its name remembers."""
     RUNNING = auto()
-    """The forwards of the running tunnel. It never logs in."""
+    """The forwards of a tunnel that is already running. The command never logs in."""
 
 
 @dataclass(frozen=True, repr=False)
 class Request:
-    """A command's own words for the tunnel that it wants. Making one reads nothing, and so cannot fail."""
+    """The tunnel that a command wants, as its user gave it. Making a Request reads nothing, and so cannot fail."""
 
     gateway: str | Sequence[str] | None
-    """An address, or `@NAME`. With None, whatever runs under `name` will do."""
+    """An address, several addresses, or `@NAME`. None means whichever tunnel is running under `name`."""
     targets: Sequence[str] = ()
     flags: Mapping[str, object] = field(default_factory=dict)
     """The settings that were given as flags or arguments."""
@@ -45,19 +45,22 @@ class Request:
     name: str | None = None
     """What `--name` gave."""
     origin: Callable[[str], str] = "the argument {}".format
-    """Says how one of the `flags` was spelt."""
+    """Given the name of one of the `flags`, returns how the user spelt it, for messages."""
     prepared: Plan | None = None
-    """The plan, if the command has made it by rules of its own. It replaces the gateway, targets and flags."""
+    """A plan that the command has built itself. If set, it is used in place of the gateway, targets and flags."""
     asks_consul: bool = False
     """Whether the command will connect to a `consul://` target that is not one of the forwards."""
     own_settings: Collection[str] = ()
     """The settings that the command applies by itself. They are not compared with a running tunnel's."""
     for_login: Callable[[Plan], Plan] = lambda plan: plan
-    """Changes the plan only if `acquire` has to log in."""
+    """A function that `acquire` applies to the plan just before a login. It is not called for a borrowed tunnel."""
 
     @property
     def reference(self) -> str | None:
-        """The name by which the request refers to a tunnel, or None if it spells a tunnel out."""
+        """The name of the tunnel that the request refers to, as with `@NAME`.
+
+        It is None if the request gives a gateway's address, or starts `@NAME` under another `name`.
+        """
         if self.gateway is None or (isinstance(self.gateway, str) and self.gateway.startswith("@")):
             referred = self.gateway[1:] if self.gateway else self.name
             return referred if self.name in (None, referred) else None
@@ -65,13 +68,18 @@ class Request:
 
     @property
     def additions(self) -> list[str]:
-        """The names of the flags and targets that the request lays over the tunnel that it refers to."""
+        """The names of the flags given on top of a `reference`, plus TARGETS if the request has targets.
+
+        The list is empty if the request has no reference.
+        """
         return [*self.flags, *([TARGETS] if self.targets else [])] if self.reference else []
 
     def locate(self, *, is_looking: bool = True) -> tuple["Request", Identity | None]:
-        """Return the request, now with the file of its tunnel's project, and that tunnel's identity if it has a name.
+        """Work out which named tunnel the request means, and return the request and that tunnel's identity.
 
-        Raises SettingsError, also if the request would start something else under the name of a project's tunnel.
+        The identity is None if the tunnel has no name. If no tunnelkit.toml is found here, the returned request has the
+        `file` of the tunnel's project. `is_looking` is as for `identify`. Raises SettingsError as `identify` does, and
+        if the request would start a different tunnel under the name of a project's tunnel.
         """
         if self.reference is not None:
             identity = identify(self.reference, self.file, is_looking=is_looking)
@@ -90,7 +98,8 @@ class Request:
         """Return the plan for starting the tunnel, by default with this process's variables. Raises SettingsError."""
         if environ is None:
             plan = self.plan(os.environ)
-            # A running tunnel is compared with the variables that it started with, so these do no harm.
+            # A running tunnel needs no such check: `compare` replaces variables that point into it with the values that
+            # it started with.
             if not self.prepared and plan.entry and not is_running(Identity.of(plan.name or "", plan.project)):
                 check_not_exported(plan, self.plan)
             return plan
@@ -100,7 +109,8 @@ class Request:
                 f"The tunnel {self.reference} is not running, and there is no {DEFAULT_FILE} here to open it from. "
                 "Give a gateway and targets, or name the file with -f (`file` in Python)."
             )
-        # With an address and a name, the file only says whether that name is free.
+        # If the request has both an address and a name, the file serves only to check in `locate` that the name is not
+        # a project's. No settings are read from it.
         file = self.file if self.name is None or gateway[0] == "@" else None
         plan = self.prepared or make_plan(
             gateway, self.targets, self.flags, file=file, origin=self.origin, environ=environ
@@ -108,9 +118,11 @@ class Request:
         return replace(plan, name=self.name or plan.name)
 
     async def compare(self, running: Plan, status: Status, *, uses_ports: bool) -> tuple[Match, Plan, Plan]:
-        """Compare the request with the tunnel that runs under its name. Raises SettingsError.
+        """Compare the request with the plan and the status of the tunnel that runs under its name.
 
-        Returns the match, the plan that was compared, and the plan for a login beside that tunnel.
+        Return the differences, the request's plan as it was compared, and the plan to use if the command logs in
+        separately. The two plans differ for an entry of tunnelkit.toml, where only the first includes the arguments
+        that the running tunnel was started with. Raises SettingsError.
         """
         environ = variables_for(running, status.forwards, os.environ)
         if self.reference is None:

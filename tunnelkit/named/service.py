@@ -1,4 +1,8 @@
-"""Running an engine for a command: for a moment on the remembered ports, or under a name until it ends."""
+"""Running an `Engine` for a command: either for that command's own use, or under a name that others can connect to.
+
+A `Claim` is the lock on a tunnel's name. It gives the right to change the name's record, the file that remembers the
+tunnel's ports between starts.
+"""
 
 import contextlib
 import logging
@@ -29,10 +33,10 @@ _TICK = 0.05
 async def open_for_command(
     plan: Plan, claim: Claim | None, on_prompt: PromptHandler | None, *, logs_failure: bool
 ) -> LocalHandle:
-    """Start a tunnel that nobody else can borrow, and return it for the caller to close. Raises TunnelError.
+    """Start a tunnel with no control socket, and return its handle for the caller to close. Raises TunnelError.
 
-    With a `claim` on its name, it takes the ports that the name remembers. `logs_failure` is for a caller that makes
-    no call which would raise a later failure.
+    With a `claim`, the tunnel listens on the ports that the claimed name remembers. With `logs_failure`, a failure
+    after the start is logged. That is for a caller that only uses the ports, and so makes no call that would raise it.
     """
     has_started = False
 
@@ -49,7 +53,7 @@ async def open_for_command(
 
 
 async def start(engine: Engine, ports: PortMemory) -> None:
-    """Start an engine on the ports that it remembers, and remember those that it gets."""
+    """Start an engine on the ports that `ports` remembers, and store those that it gets. Raises TunnelError."""
     async with naming_holder():
         await engine.start(ports.recall())
     ports.note()
@@ -58,9 +62,11 @@ async def start(engine: Engine, ports: PortMemory) -> None:
 async def keep_named(engine: Engine, claim: Claim, on_ready: Callable[[Status], None]) -> int:
     """Start a tunnel, answer on its control socket until it ends, and return its exit status. Closes the claim.
 
-    Raises the cause if the tunnel fails, or UndeliveredError.
+    `on_ready` and the exit status are as for `keep`. Raises the TunnelError that made the tunnel fail, or
+    UndeliveredError if closing cut off an upload.
     """
-    # The name is released before the callers are hung up on: that is how `close` knows that it is free.
+    # The name is released before the control connections are closed, because `tunnelkit close` takes the end of its
+    # connection to mean that the name is free.
     async with contextlib.AsyncExitStack() as callers:
         with claim, contextlib.ExitStack() as undo:
             await prepare_record(claim, engine.plan)
@@ -72,7 +78,11 @@ async def keep_named(engine: Engine, claim: Claim, on_ready: Callable[[Status], 
 
 
 async def keep(engine: Engine, ports: PortMemory, on_ready: Callable[[Status], None]) -> int:
-    """Start a tunnel, wait for its end, close it and return its exit status. Raises as `keep_named` does."""
+    """Start a tunnel, call `on_ready` with its status, wait for it to end, and close it.
+
+    Return the exit status of the plan's remote command, or 0 if it has none. Raises the TunnelError that made the
+    tunnel fail, or UndeliveredError if closing cut off an upload.
+    """
     try:
         await start(engine, ports)
         status = engine.status()
@@ -96,7 +106,7 @@ def _warn_if_unused(plan: Plan, status: Status) -> None:
 
 
 async def _wait_for_end(engine: Engine) -> int:
-    """A tunnel lasts until it is closed or, as with ssh, until its remote command is done. Return that one's status."""
+    """Wait until the tunnel is closed and return 0 or, as ssh does, run its remote command and return its status."""
     command = engine.plan.as_ssh and engine.plan.as_ssh.command
     if not command:
         await engine.wait()

@@ -1,13 +1,15 @@
 """The files of a named tunnel, in $XDG_STATE_HOME/tunnelkit. They hold no secret.
 
-Their STEM is the NAME of one of the user's own tunnels, or NAME@KEY for a project's, with a digest of its path as KEY.
+A tunnel that belongs to a project (one tunnelkit.toml) has NAME@KEY as the STEM of its files, where KEY is a digest of
+the project's path. A tunnel of no project, called one of the user's own, has just NAME.
 
 STEM.lock   locked for as long as the tunnel runs; the kernel unlocks it however the process ends
-STEM.run    locked, shared, by each passing tunnel: one that `run` has opened on the remembered ports
-STEM.sock   its control socket. A tunnel is running if this answers; no pid is ever signalled
-STEM.json   its `Record`
-STEM.end    why it last ended, as a line of text; the file's time says when
-STEM.log    its log, and STEM.log.1 before it
+STEM.run    has a shared lock from each passing tunnel, which is one that a command such as `tunnelkit run` has
+            opened on the remembered ports for its own duration, with no control socket
+STEM.sock   the control socket. A tunnel is running if this answers; no pid is ever signalled
+STEM.json   the tunnel's `Record`
+STEM.end    why the tunnel last ended, as a line of text; the file's modification time says when
+STEM.log    the tunnel's log; older lines are in STEM.log.1
 """
 
 import contextlib
@@ -39,13 +41,13 @@ FORMAT_VERSION = 2
 _KEY_LENGTH = 16
 _STATE_FILE = re.compile(rf"({TUNNEL_NAME.pattern})(?:@([0-9a-f]{{{_KEY_LENGTH}}}))?\.(?:json|sock)")
 _MAX_SOCKET_PATH = 100
-"""A socket's address holds 104 bytes on some systems."""
+"""The longest path that is used directly as a socket's address, which holds only 104 bytes on some systems."""
 _BACKLOG = 128
 _DIAL_TIMEOUT = 1.0
 
 
 class NoStateFolder(SettingsError):
-    """Nothing can be kept for a named tunnel here."""
+    """The folder for named tunnels' files cannot be used: it is not writable or not ours, or the system is Windows."""
 
 
 @dataclass(frozen=True, order=True)
@@ -56,11 +58,11 @@ class Identity:
     key: str = ""
     """A digest of the project's path."""
     project: str | None = field(default=None, compare=False)
-    """That path. An identity from `known_identities` lacks it, and its record has it."""
+    """The project's real path, or None. `known_identities` leaves it None even for a project: see `Record.file`."""
 
     @classmethod
     def of(cls, name: str, project: str | None) -> Self:
-        """Return the identity of a name in the project with this real path, or with None the user's own."""
+        """Return the identity of `name` in the project with this real path, or among the user's own if that is None."""
         return cls(name, hashlib.sha256(os.fsencode(project)).hexdigest()[:_KEY_LENGTH] if project else "", project)
 
 
@@ -72,17 +74,20 @@ class Record:
     pid: int | None = None
     """Set while the tunnel runs. If it is set and the socket does not answer, the process was killed."""
     ports: dict[str, int] = field(default_factory=dict)
-    """The free port that each forward last had, by the forward's name, or by NAME@PORT once another has that name."""
+    """The port that was last chosen for each forward that has no fixed one, by the forward's name.
+
+    If a more recent forward has taken the same name, the older one's key is NAME@PORT.
+    """
     version: int = FORMAT_VERSION
-    """Version 1 has only the fields above, so it does not say whose it is. Only a start raises the version."""
+    """The record's format. Version 1 has only the fields above, so it names no project. Only a start upgrades it."""
     file: str | None = None
     """The path of the tunnel's project."""
     destination: str | None = None
     """A digest of where the tunnel led when it last started."""
     exit_code: int = 0
-    """That of the failure that last ended the tunnel, or 0."""
+    """The exit code of the failure that last ended the tunnel, or 0."""
     targets: dict[str, tuple[str | None, bool]] = field(default_factory=dict)
-    """By the keys of `ports`, the digest of each forward's target and whether the user gave its name."""
+    """For each key of `ports`, a digest of the forward's target and whether the user chose the forward's name."""
 
     @property
     def known_ports(self) -> list[KnownPort]:
@@ -98,7 +103,7 @@ class Record:
 
 
 def has_place() -> bool:
-    """Return whether the state folder can be had without making up a home for an account that has none."""
+    """Return whether the state folder has a place to go: XDG_STATE_HOME is absolute, or the home folder exists."""
     return os.path.isabs(os.environ.get("XDG_STATE_HOME", "")) or os.path.isdir(home() or "")
 
 
@@ -111,7 +116,7 @@ def known_identities() -> list[Identity]:
 
 
 def of_project(project: str | None) -> list[Identity]:
-    """Return the tunnels of the project with this real path that have been started, or with None the user's own."""
+    """Return every tunnel that has been started in the project with this real path, or with None the user's own."""
     key = Identity.of("", project).key
     return [replace(each, project=project) for each in known_identities() if each.key == key]
 
@@ -124,7 +129,10 @@ def is_running(identity: Identity) -> bool:
 
 
 class StateFiles:
-    """The files of one named tunnel, which anyone may read. Changing them takes a `Claim`."""
+    """The files of one named tunnel. Reading them needs no lock, but changing them takes a `Claim`.
+
+    On Windows, making one raises NoStateFolder.
+    """
 
     def __init__(self, identity: Identity) -> None:
         if sys.platform == "win32":
@@ -139,7 +147,10 @@ class StateFiles:
         return os.path.join(self.folder, f"{self._stem}.{suffix}")
 
     def claim(self) -> "Claim | None":
-        """Take the name, or return None if another process holds it. The caller closes the claim."""
+        """Lock the name and return the claim, which the caller closes, or return None if the name is already locked.
+
+        This creates the state folder if it is missing. Raises NoStateFolder.
+        """
         with self.writing(), contextlib.ExitStack() as undo:
             os.makedirs(self.folder, mode=0o700, exist_ok=True)
             self._check_owner()
@@ -154,7 +165,10 @@ class StateFiles:
         return Claim(self, descriptor)
 
     def read(self, *, warns: bool = False) -> Record:
-        """Return the record, or an empty one if it is missing or damaged. Raises SettingsError for a later version."""
+        """Return the record, or an empty one if it is missing or damaged. With `warns`, damage is logged.
+
+        Raises SettingsError if the record is in a later format than FORMAT_VERSION.
+        """
         path = self.path("json")
         try:
             with open(path, "rb") as file:
@@ -203,7 +217,10 @@ class StateFiles:
 
     @contextlib.contextmanager
     def socket_address(self) -> Iterator[str]:
-        """Give an address for the control socket. A path may be too long for that, but /proc has a short way to it."""
+        """Yield an address for binding or connecting to the control socket, which is valid within the block.
+
+        If the socket's path is too long for an address, this gives a short path to it through /proc/self/fd.
+        """
         if len(os.fsencode(self.path("sock"))) <= _MAX_SOCKET_PATH or not os.path.isdir("/proc/self/fd"):
             yield self.path("sock")
             return
@@ -219,9 +236,9 @@ class StateFiles:
 
 
 class Claim:
-    """Owns the lock on a name until it is closed, and with it the right to change the name's files.
+    """The lock on a tunnel's name, which gives the right to change its files. Leaving a `with` block on it closes it.
 
-    If the folder is deleted meanwhile, another process can take the name. From then on this claim writes nothing.
+    If the state folder is deleted meanwhile, another process can take the name. From then on this claim writes nothing.
     """
 
     def __init__(self, files: StateFiles, descriptor: int) -> None:
@@ -238,7 +255,7 @@ class Claim:
 
     @property
     def holds(self) -> bool:
-        """Whether the file that we have locked is still the name's."""
+        """Whether the claim is open, and the file that it locked has not been deleted or replaced."""
         try:
             return os.path.samestat(os.fstat(self.descriptor), os.stat(self.files.path("lock")))
         except OSError:
@@ -246,7 +263,10 @@ class Claim:
 
     @contextlib.contextmanager
     def changing(self) -> Iterator[Record]:
-        """Give the record, and write it back on leaving. Raises NoStateFolder."""
+        """Yield the record, and write it back unless the block raises or the claim no longer `holds`.
+
+        Raises NoStateFolder if it cannot be written, and SettingsError if it is in a later format.
+        """
         record = self.files.read(warns=True)
         yield record
         if self.holds:
@@ -261,7 +281,7 @@ class Claim:
         self._remove("end")
 
     def note_end(self, why: str, exit_code: int = 0) -> None:
-        """Record that the tunnel has ended. This raises nothing, as a failure to write must not hide the tunnel's."""
+        """Record that the tunnel has ended, and why. A failure to write is ignored, so as not to hide the tunnel's."""
         with contextlib.suppress(SettingsError), self.changing() as record:
             record.pid = None
             record.exit_code = exit_code
@@ -272,11 +292,15 @@ class Claim:
 
     @contextlib.contextmanager
     def passing(self) -> Iterator[None]:
-        """Count as a passing tunnel for the length of the block, which may outlast the claim. Raises NoStateFolder."""
+        """Hold a shared lock on STEM.run during the block, to show that a passing tunnel may have the name's ports.
+
+        The block may outlast the claim. Raises NoStateFolder.
+        """
         with self.files.writing():
             descriptor = os.open(self.files.path("run"), os.O_RDONLY | os.O_CREAT, 0o600)
         with open(descriptor) as file:
-            fcntl.flock(file, fcntl.LOCK_SH)  # This never waits: only the holder of the claim takes the other kind.
+            # This never waits: only `has_passing_tunnel` takes the exclusive lock, and it needs the claim.
+            fcntl.flock(file, fcntl.LOCK_SH)
             yield
 
     def has_passing_tunnel(self) -> bool:
