@@ -9,7 +9,7 @@ process (worker.py starts child.py), or behind the control socket of a named tun
 messages.py carry the calls.
 
 No byte of a stream travels in a message. The caller passes one end of a socket pair (borrowed.py), and the tunnel
-relays it as it would any client (loans.py). routed.py does the same for the connections of a routed command.
+relays it as it would any client (loans.py). routed.py does the same for a command under `tunnelkit run --route`.
 
 Only local.py, host.py, loans.py, routed.py, server.py and child.py import the engine, so a caller never loads asyncssh.
 """

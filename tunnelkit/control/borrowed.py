@@ -1,7 +1,7 @@
-"""The caller's side of a stream that another process's tunnel carries. loans.py is the tunnel's side.
+"""The caller's side of a stream that a tunnel in another process carries. loans.py is the tunnel's side.
 
-The bytes go through a socket pair. A unix socket has no reset, so its end of file does not say whether the stream was
-whole: when the socket ends, the caller asks the tunnel for the stream's `StreamEnd`.
+The bytes go through a socket pair. A unix socket cannot signal a reset, so its end of file does not say whether the
+stream was complete or cut off. When the socket ends, the caller therefore asks the tunnel for a `StreamEnd`.
 """
 
 import asyncio
@@ -19,10 +19,10 @@ from tunnelkit.runtime.fork import keep_from_forks
 from tunnelkit.runtime.tasks import Notifier, TaskScope
 
 OUTPUT_HEADER = struct.Struct("!BI")
-"""What comes before each chunk of a remote command's output: its descriptor, and its length."""
+"""The header before each chunk of a remote command's output: its descriptor (stdout or stderr), and its length."""
 
 _CHUNK = 64 * 1024
-"""The size of one read. It is the default of `Stream.receive`, which then has nothing to split."""
+"""The size of one read. It equals the default size of `Stream.receive`, so that method need not split a chunk."""
 _MAX_BACKLOG = 8
 """The socket is not read while this many chunks wait, so a reader that stalls holds back the target."""
 
@@ -34,17 +34,18 @@ class StreamEnd(TypedDict):
     """The target has sent its EOF, and all that came before it is in the socket."""
     was_reset: bool
     cut_by: str | None
-    """Why the way to the target was lost, if it was."""
+    """Why the tunnel lost its connection to the target, or None if it did not."""
 
 
 class BorrowedUpstream(Upstream):
-    """An upstream over one end of a socket pair, whose other end the tunnel at `peer` knows as stream `number`.
+    """An `Upstream` over one end of a socket pair, whose other end a tunnel in another process relays to the target.
 
-    It owns the socket until `hang_up`, which follows `close` once the tunnel has taken all that was written.
+    `peer` is the control connection to that tunnel, which knows the stream by its `number`. This object owns the
+    socket, and closes it in `hang_up`. After `close`, that happens once the tunnel has read all that was written.
     """
 
     def __init__(self, sock: socket.socket, peer: Peer, number: int, tasks: TaskScope, changes: Notifier) -> None:
-        super().__init__(Counters())  # They stay empty, because the running tunnel does the counting.
+        super().__init__(Counters())  # These counters stay at zero, because the tunnel's process does the counting.
         self._sock = sock
         self._peer = peer
         self._number = number
@@ -115,7 +116,11 @@ class BorrowedUpstream(Upstream):
         self.hang_up()
 
     def _watch(self) -> None:
-        """Read the socket if there is room. After `close` it is read and discarded, or an echo would stall the rest."""
+        """Start or stop reading the socket, depending on whether the backlog has room.
+
+        After `close`, the socket is still read and the data discarded. Otherwise a target that answers as it reads,
+        such as an echo server, would block and never take the rest of the upload.
+        """
         is_wanted = not self._has_read_all and (self._is_released or len(self.backlog) < _MAX_BACKLOG)
         if is_wanted and not self._is_reading:
             self._loop.add_reader(self._sock.fileno(), self._read)
@@ -151,7 +156,9 @@ class BorrowedUpstream(Upstream):
                 del self._unsent[: self._sock.send(self._unsent)]
         except BlockingIOError:
             return self._loop.add_writer(self._sock.fileno(), self._write)
-        except OSError:  # The tunnel has closed its end. What it wrote before that comes first, and is bounded.
+        except OSError:
+            # The tunnel has closed its end. Read what it wrote before that, so the owner gets the data before the
+            # failure. The socket's buffer bounds how much that can be.
             self._is_broken = True
             self._read(limit=READ_SIZE)
         self._unsent.clear()
@@ -163,7 +170,10 @@ class BorrowedUpstream(Upstream):
         self.on_change()
 
     async def _learn_ending(self) -> None:
-        is_broken = self._is_broken  # A write that fails after this question asks it again.
+        """Ask the tunnel why the socket has ended, and set `eof`, `was_reset`, `cut` and `closed` from its answer."""
+        # Take the value from before the call. If a write fails during or after it, `_write` reads the end of file
+        # again, which runs this method once more.
+        is_broken = self._is_broken
         try:
             ending: StreamEnd = await self._peer.ask("ending", self._number)
         except TunnelError:
@@ -179,7 +189,7 @@ class BorrowedUpstream(Upstream):
         self.on_change()
 
     async def _after_eof(self, is_broken: bool) -> bool:
-        """Return whether the stream is over. After the target's EOF, a connection stays open for sending."""
+        """Return whether the stream is over, given the target's EOF. It stays open for sending until a write fails."""
         return is_broken
 
     def _cut(self, why: str) -> None:
@@ -192,7 +202,9 @@ class BorrowedUpstream(Upstream):
             if self._wants_eof:
                 with contextlib.suppress(TunnelError):
                     await self._peer.ask("release_stream", self._number)
-            else:  # Only a handle that is closing ends a stream with no EOF. The tunnel resets it with the others.
+            else:
+                # A stream is closed without an EOF only when its whole handle is closing. The tunnel then resets it
+                # together with the handle's other streams.
                 await self._peer.wait_closed()
         finally:
             self.hang_up()
@@ -223,7 +235,7 @@ class BorrowedSession(BorrowedUpstream, Session):
             self._partial = self._partial[end:]
 
     async def _after_eof(self, is_broken: bool) -> bool:
-        """A command's output may end long before the command does, so its status is a second question."""
+        """Wait for the exit status, and return True. It takes its own call, as a command may outlive its output."""
         try:
             self._returncode = await self._peer.ask("exit_status", self._number)
         except TunnelError as error:

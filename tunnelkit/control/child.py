@@ -25,9 +25,13 @@ _PARENT_POLL = 0.5
 
 
 class Child(logging.Handler):
-    """Makes the engine that the parent orders, and sends the parent that tunnel's log, events and prompts.
+    """The worker's end of the connection to its parent.
 
-    `start` is given the engine, and returns once it is ready. Whoever made the Child closes the engine.
+    On the parent's `start` call it makes an engine, and passes it to the `start` function, which must return once the
+    engine is ready. A `Host` answers all later calls. The tunnel's events and prompts go to the parent, and so do its
+    log records, which is why this is a logging handler.
+
+    Making a Child takes over stdin, and replaces it with the null device. Whoever made the Child closes `engine`.
     """
 
     _host: Host
@@ -45,7 +49,8 @@ class Child(logging.Handler):
     async def serve(self) -> None:
         """Answer the parent until it hangs up or dies."""
         parent_pid = os.getppid()
-        # A process that the parent forked from C code holds the socket open too, so its end of file is not enough.
+        # Watch the parent's pid as well as the socket. If C code in the parent has forked, the fork holds the socket
+        # open, and no end of file comes when the parent dies.
         while os.getppid() == parent_pid and not self._parent.is_lost:
             with anyio.move_on_after(_PARENT_POLL):
                 await self._parent.wait_closed()
@@ -67,7 +72,9 @@ class Child(logging.Handler):
         return self.engine.status()
 
     def _make_engine(self, order: StartOrder) -> Engine:
-        os.environ.pop("PYTHONPATH", None)  # A ProxyCommand gets the user's, not the one that started this process.
+        # The parent set PYTHONPATH so that this process finds its packages. Put the user's own value back, for a
+        # ProxyCommand to inherit.
+        os.environ.pop("PYTHONPATH", None)
         if order["python_path"]:
             os.environ["PYTHONPATH"] = order["python_path"]
         self.setLevel(order["log_level"])
@@ -80,7 +87,8 @@ class Child(logging.Handler):
 
 async def _main() -> None:
     child = Child(Engine.start)
-    # A service manager signals the whole group. The parent may still need the tunnel, which ends with the parent.
+    # Ignore SIGTERM, which a service manager sends to all of a service's processes. The parent may need the tunnel
+    # while it shuts down, and the tunnel ends when the parent does.
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, lambda: None)
     await child.serve()
     if child.engine is not None:

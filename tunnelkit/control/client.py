@@ -1,4 +1,4 @@
-"""The handle of a tunnel in another process. Each method is a call that a `Host` there answers."""
+"""The handle of a tunnel in another process. Its methods send calls over a socket to a `Host` (host.py) there."""
 
 import contextlib
 import itertools
@@ -26,13 +26,17 @@ from tunnelkit.runtime.tasks import Notifier, TaskScope
 Borrowed = TypeVar("Borrowed", bound=BorrowedUpstream)
 
 STATUS_INTERVAL = 0.25
-"""How often `follow_status` asks the tunnel."""
+"""How many seconds `follow_status` waits between requests for the tunnel's status."""
 _LEAST_FLUSH = 1.5
-"""The least time that closing gives the tunnel to take what was written to streams, whatever `drain` says."""
+"""How many seconds `close` allows for handing written data to the tunnel, if the `drain` setting is shorter."""
 
 
 class SocketHandle(TunnelHandle):
-    """The handle of a borrowed tunnel. It owns `peer` and its own streams, and closing it leaves the tunnel running."""
+    """The handle of a borrowed tunnel, which is one that runs in another process and keeps running after `close`.
+
+    The handle owns the connection `peer` and the streams that were opened through it. `TunnelHandle` documents the
+    methods.
+    """
 
     def __init__(self, peer: Peer, plan: Plan, status: Status) -> None:
         self.plan = self.asked = plan
@@ -48,7 +52,8 @@ class SocketHandle(TunnelHandle):
 
     async def status(self) -> Status:
         try:
-            # The tunnel of the environment is listed under a derived name, which it does not know itself.
+            # Keep the name that we have. A tunnel configured by TUNNELKIT_* variables is listed under a derived name,
+            # which its own status lacks.
             self._status = replace(await self._peer.ask("status"), name=self._status.name)
         except PeerLost:
             self._status = replace(self._status, state="closed", ready=False, reason="The tunnel is closed.")
@@ -78,12 +83,16 @@ class SocketHandle(TunnelHandle):
         return added
 
     async def remove(self, names: Sequence[str]) -> None:
-        if not self._is_closed:  # The handle's own forwards have gone with it, and the others are not its to remove.
+        # Closing removed the forwards that this handle added, and a closed handle must not remove any others.
+        if not self._is_closed:
             await self._ask("remove", names)
             await self.status()
 
     async def reload(self, plan: Plan, can_ask: bool) -> Reloaded:
-        """Have the tunnel take a new plan. If this side `can_ask`, a login's questions come to the peer's handler."""
+        """Give the tunnel a new plan, and return what changed. Raises TunnelError.
+
+        If the change needs a login and `can_ask` is true, the login's prompts go to the handler of `peer`.
+        """
         done: Reloaded = await self._ask("reload", plan.to_json(), can_ask)
         return done
 
@@ -112,7 +121,8 @@ class SocketHandle(TunnelHandle):
         return note
 
     async def settle(self) -> None:
-        if not self._peer.is_lost:  # The clients of a tunnel that ended earlier were reset then, and so were told.
+        # A tunnel that has already ended cannot be asked. It reset the clients that were still connected then.
+        if not self._peer.is_lost:
             await self._ask("settle")
 
     async def wait(self) -> None:
@@ -146,6 +156,7 @@ class SocketHandle(TunnelHandle):
             self._status = replace(self._status, state="closed", ready=False, reason="The tunnel is closed.")
 
     async def _let_go(self, drain: bool) -> None:
+        """Tell the tunnel that this handle is closing. A subclass that owns the tunnel closes it instead."""
         await self._peer.ask("release")
 
     async def _why_lost(self) -> GatewayError:
@@ -158,7 +169,11 @@ class SocketHandle(TunnelHandle):
             raise (tunnel_closed() if self._is_closed else await self._why_lost()) from None
 
     async def _open(self, kind: type[Borrowed], call: str, *arguments: object) -> Borrowed:
-        """Pass both ends of a new socket pair with a call that opens a stream. loans.py says why it takes both."""
+        """Make a `call` that opens a stream over a new socket pair, and return our side of it as a `kind`.
+
+        The tunnel gets its own end and a copy of ours. It holds the copy open, so that this process's death does not
+        look like a clean end of file.
+        """
         number = next(self._numbers)
         with contextlib.ExitStack() as undo:
             try:

@@ -17,10 +17,12 @@ Remote = TypeVar("Remote", bound=RemoteStream)
 
 
 class TunnelHandle(ABC):
-    """The use of a tunnel that may be on this loop, in a worker process or behind a control socket.
+    """The interface to a tunnel, which may run on this event loop, in a worker process or behind a control socket.
 
-    Use a handle only from the loop that made it. Whoever got it closes it, with `close` or `async with`. Every method
-    raises TunnelError if the tunnel cannot do what is asked.
+    A handle on a running named tunnel is said to borrow it: closing such a handle leaves the tunnel running.
+
+    Use a handle only from the loop that made it. Whoever got it closes it, with `close` or `async with`. Unless it says
+    otherwise, a method raises TunnelError if the tunnel cannot do what is asked.
     """
 
     plan: Plan
@@ -32,7 +34,7 @@ class TunnelHandle(ABC):
         return self
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        """Close the handle. An `error` that is on its way out is never replaced: it gains notes instead."""
+        """Close the handle. If the block raised, add the tunnel's latest failure and any lost upload to it as notes."""
         try:
             if isinstance(error, Exception):
                 with contextlib.suppress(TunnelError):
@@ -63,18 +65,22 @@ class TunnelHandle(ABC):
 
     @abstractmethod
     async def add(self, specs: Sequence[ForwardSpec], *, keep: bool = False) -> list[ForwardStatus]:
-        """Add all of these forwards, or none of them.
+        """Add all of these forwards or, if this raises, none of them. Return their statuses.
 
-        They go when the handle is closed. With `keep` they stay with the tunnel, which remembers their ports.
+        The forwards are removed when the handle is closed. With `keep` they stay for as long as the tunnel runs, and a
+        named tunnel remembers their ports.
         """
 
     @abstractmethod
     async def remove(self, names: Sequence[str]) -> None:
-        """Remove the forwards of these names, if they are there. UndeliveredError is raised after all have gone."""
+        """Remove the forwards of these names, and ignore a name that no forward has.
+
+        Raises UndeliveredError, after removing them all, if an upload that a client had finished was cut off.
+        """
 
     @abstractmethod
     async def probe(self, target: Target) -> None:
-        """Open and close one connection to a target, which no counter shows."""
+        """Check that a target can be reached, by opening and closing one connection. The status does not count it."""
 
     @abstractmethod
     async def connect(self, target: Target) -> Stream:
@@ -84,29 +90,39 @@ class TunnelHandle(ABC):
     def carry(self, sock: socket.socket, target: Endpoint) -> None:
         """Take over a connected socket, and relay it to a target like a forward's client, until the handle is closed.
 
-        It raises nothing. A failure is counted, and closes the socket, which the caller has set to reset on close.
+        This returns at once and raises nothing. If the target cannot be reached, the failure is counted and the socket
+        is closed. The caller must have set the socket to reset on close, so that its client sees an error.
         """
 
     @abstractmethod
     async def carry_and_wait(self, sock: socket.socket, target: Endpoint) -> None:
-        """Do as `carry`, but wait for the target, and raise if it cannot be reached. Cancelling ends only the wait."""
+        """Relay a socket as `carry` does, but return only once the target is reached, and raise if it cannot be.
+
+        Cancelling this ends only the wait, and not the connection.
+        """
 
     @abstractmethod
     async def open_remote(self, command: str | Sequence[str], kind: type[Remote], with_agent: bool = True) -> Remote:
         """Start a command on the gateway, and return it as that `kind` of stream. The caller closes it."""
 
     async def remote(self, command: str | Sequence[str], stdin: bytes | str, max_output: int) -> RemoteResult:
-        """Run a command on the gateway to its end."""
+        """Run a command on the gateway with `stdin` as its input, and return its status and output when it ends."""
         running = await self.open_remote(command, RemoteCommand)
         return await running.run_to_end(stdin.encode() if isinstance(stdin, str) else stdin, max_output)
 
     @abstractmethod
     async def note_for(self, error_text: str) -> str | None:
-        """Return the tunnel's latest failure as a note for a program's exception, unless `error_text` says it."""
+        """Return the tunnel's latest failure, worded as a note to add to an exception whose message is `error_text`.
+
+        Return None if there has been no failure, or if `error_text` is that failure's own message.
+        """
 
     @abstractmethod
     async def settle(self) -> None:
-        """Wait for the finished uploads of clients that came after the handle was made. Raises UndeliveredError."""
+        """Wait until the uploads of clients that connected after the handle was made, and have closed, are delivered.
+
+        This closes nothing. Raises UndeliveredError if an upload is not delivered within the `drain` setting's time.
+        """
 
     @abstractmethod
     async def wait(self) -> None:
@@ -116,6 +132,7 @@ class TunnelHandle(ABC):
     async def close(self, *, drain: bool = False) -> None:
         """Close the tunnel or, if it is borrowed, only the streams and forwards that were made through this handle.
 
-        With `drain`, the open connections of a tunnel that closes first get the `drain` setting's time to finish.
-        Raises UndeliveredError, after closing, if a finished upload was cut off. A second call raises nothing.
+        If the tunnel itself closes, `drain` first gives its open connections the `drain` setting's time to finish.
+        Raises UndeliveredError, after closing, if an upload that a client had finished was cut off. A second call
+        raises nothing.
         """

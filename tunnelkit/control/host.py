@@ -23,14 +23,18 @@ MAX_STREAMS = 1024
 
 
 async def prompt_through(peer: Peer, prompt: Prompt) -> str | None:
-    """Put a question to the person at the other end of `peer`. Once that process has gone, nobody can answer."""
+    """Send a prompt to the process at the other end of `peer`. Return its answer, or None if that process has gone."""
     with contextlib.suppress(PeerLost):
         return cast(str | None, await peer.ask("prompt", prompt))
     return None
 
 
 class Host:
-    """Serves one caller of an engine, and owns what that caller has borrowed until `release`."""
+    """Answers the calls that one other process, the caller, makes to an engine.
+
+    The Host owns the streams and temporary forwards that the caller opens. Whoever made the Host calls `release` to
+    close them, unless the engine itself is closed instead. `memory` stores the ports of forwards that are to stay.
+    """
 
     def __init__(self, engine: Engine, peer: Peer, memory: PortMemory | None = None) -> None:
         self._engine = engine
@@ -42,13 +46,16 @@ class Host:
         self._sockets: PassedSockets | None = None
 
     async def answer(self, name: str, arguments: Sequence[Any]) -> object:
-        """The `Handler` of the caller's connection. Every call that a tunnel takes is here."""
+        """Carry out one call, and return its result. Raises TunnelError if the call fails or is unknown.
+
+        This is the `Handler` of the caller's connection.
+        """
         engine = self._engine
         tunnel = self._tunnel
         match name, arguments:
             case "status", []:
                 return engine.status()
-            case "close", [] | [bool()]:  # It goes on even if the caller is interrupted.
+            case "close", [] | [bool()]:  # The closing goes on even if the caller cancels this call.
                 engine.lifecycle.why_closed = "It was closed with `tunnelkit close`."
                 await engine.close_in_background(drain=all(arguments))
                 return engine.status()
@@ -92,7 +99,10 @@ class Host:
         return None
 
     async def release(self) -> None:
-        """Take back all that the caller has borrowed. Call this once it has hung up, so a loss can only be logged."""
+        """Close the caller's streams and temporary forwards, and stop counting the caller as a user of the tunnel.
+
+        Call this after the caller has hung up. An upload that is cut off is logged, as nobody is left to raise it to.
+        """
         with self._held:
             try:
                 await self._release()
@@ -102,7 +112,9 @@ class Host:
     async def _release(self) -> None:
         try:
             await self._tunnel.release()
-        finally:  # Only now that its relays have ended can closing the caller's ends not pass for their EOF.
+        finally:
+            # Close our copies of the caller's sockets only after their relays have ended. A live relay would take the
+            # close for a clean EOF from the caller, and pass a cut upload on as complete.
             if self._sockets is not None:
                 self._sockets.reset_clients()
             while self._loans:
@@ -135,7 +147,7 @@ class Host:
 
     @contextlib.contextmanager
     def _room_for(self, *sockets: socket.socket) -> Iterator[None]:
-        """Count a stream while it opens, and close its sockets if it does not."""
+        """Count a stream against MAX_STREAMS while the block opens it, and close its sockets if that fails."""
         self._opening += 1
         try:
             if len(self._loans) + self._opening > MAX_STREAMS:

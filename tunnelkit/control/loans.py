@@ -1,7 +1,8 @@
-"""The tunnel's side of the streams that it carries for another process. borrowed.py is the caller's side.
+"""The tunnel's side of the streams that it carries for another process, the caller. borrowed.py is the caller's side.
 
-A caller passes both ends of a socket pair. One end is relayed. The other is a copy of the caller's own, which is only
-held open: the caller's death then closes nothing, so the relay sees an EOF only if the caller has really sent one.
+Each such stream is a `Loan`. The caller passes both ends of a socket pair. The tunnel relays one end. The other is a
+copy of the caller's own end, which the tunnel only holds open. That way the caller's death closes nothing, and the
+relay sees an EOF only if the caller has really sent one.
 """
 
 import contextlib
@@ -27,9 +28,9 @@ _TICK = 0.05
 
 
 class PassedSockets(BaseForward):
-    """A forward whose clients are the sockets of one caller, so that they are counted, drained and ended like any.
+    """A forward with no listener, whose clients are the sockets that one caller has passed to the tunnel.
 
-    It listens nowhere, and no status lists it.
+    Being a forward gets those sockets counted, drained and closed like any other client. No status lists it.
     """
 
     is_listed = False
@@ -65,7 +66,7 @@ class PassedSockets(BaseForward):
 
 
 class Loan(ABC):
-    """One stream of a caller. It owns `callers_end` until `close`."""
+    """One stream that the tunnel carries for a caller. It holds `callers_end`, the copy, open until `close`."""
 
     def __init__(self, callers_end: socket.socket) -> None:
         self._callers_end = callers_end
@@ -77,10 +78,13 @@ class Loan(ABC):
 
     @abstractmethod
     def ending(self) -> StreamEnd:
-        """Return why the caller's socket has ended."""
+        """Return how the stream ended. The caller asks this when it reads an end of file from its socket."""
 
     async def release(self) -> None:
-        """Close once the caller's EOF has been read. Before that, a write to the closed socket would lose the rest."""
+        """Wait until the caller's EOF has been read, and then close.
+
+        Closing sooner would make the tunnel's next write to the socket fail, and lose the input that is still unread.
+        """
         while not self.has_taken_all:
             await anyio.sleep(_TICK)
         self.close()
@@ -90,7 +94,7 @@ class Loan(ABC):
         """Close at once, and give up what the caller has sent."""
 
     def close(self) -> None:
-        """Let go of the caller's end."""
+        """Close the tunnel's copy of the caller's end."""
         self._callers_end.close()
 
 
@@ -120,7 +124,10 @@ class ConnectionLoan(Loan):
 
 
 class CommandLoan(Loan):
-    """A remote command. A relay has only one output, so a task of the engine copies this one's two."""
+    """A remote command. A `Relay` carries only one output, so a task copies stdout and stderr to the socket instead.
+
+    Each chunk follows an OUTPUT_HEADER that says which of the two it belongs to.
+    """
 
     def __init__(self, engine: Engine, command: RemoteCommand, sock: socket.socket, callers_end: socket.socket) -> None:
         super().__init__(callers_end)
@@ -173,13 +180,13 @@ class CommandLoan(Loan):
             self._has_sent_all = True
             await caller.send_eof()
             self._outcome = await self.command.wait()
-        except LinkLost as error:  # The caller's own stream adds the rest of this error's message.
+        except LinkLost as error:  # Send only the cause, because the caller's stream wraps it in a LinkLost of its own.
             self._outcome = GatewayError(str(error.__cause__))
         except (anyio.ClosedResourceError, anyio.BrokenResourceError, OSError):
             pass  # The tunnel is closing, or the caller has gone.
 
     async def _feed(self, caller: anyio.abc.ByteStream) -> None:
-        """Pass on the caller's input. A command need not read it all, so errors in that are passed over."""
+        """Copy the caller's input to the command. A command need not read all of it, so a failed send is no error."""
         with contextlib.suppress(anyio.BrokenResourceError, anyio.ClosedResourceError):
             with contextlib.suppress(anyio.EndOfStream):
                 while True:

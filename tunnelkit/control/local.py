@@ -26,10 +26,13 @@ _LEAST_PATIENCE = 30.0
 
 
 class PortMemory:
-    """Where a tunnel keeps its free ports from one start to the next. This base class keeps nothing."""
+    """Where a tunnel keeps, between starts, the ports chosen for forwards that have no fixed one.
+
+    This base class keeps nothing. A named tunnel uses `RecordedPorts`.
+    """
 
     def recall(self) -> Sequence[KnownPort]:
-        """Return the ports that forwards have had, the latest first. It is called before each change that is noted."""
+        """Return the ports that forwards have had, the latest first. Call it before a change, and `note` after."""
         return ()
 
     def note(self) -> None:
@@ -37,7 +40,10 @@ class PortMemory:
 
 
 class LocalHandle(TunnelHandle):
-    """A handle that calls an engine directly. `close` closes the engine; `release` leaves it running."""
+    """A handle that calls an engine directly. `close` closes the engine; `release` leaves it running.
+
+    `TunnelHandle` documents the methods.
+    """
 
     def __init__(self, engine: Engine, memory: PortMemory | None = None) -> None:
         self.engine = engine
@@ -92,7 +98,10 @@ class LocalHandle(TunnelHandle):
         await self.engine.remove(*forwards)
 
     async def reload(self, plan: Plan, audience: Audience) -> Reloaded:
-        """Bring the tunnel in line with a new plan. The `audience` attends the login, if that takes one."""
+        """Give the tunnel a new plan, and return what changed. Raises TunnelError.
+
+        If the change needs a login, `audience` gets that login's prompts and notices.
+        """
         try:
             return await reload(self.engine, plan, self._memory.recall(), audience)
         finally:

@@ -1,7 +1,8 @@
-"""Values as they travel between processes: JSON, with a tag on each error and each record.
+"""Encoding the messages between tunnelkit processes as JSON.
 
-A status may come from a tunnel of another release, so a record's unknown fields are dropped, and a new field of
-Status, ForwardStatus or LinkStatus needs a default.
+An error travels as an object with an "$error" key, and each dataclass in `_RECORDS` as one with a "$type" key, so that
+the receiver can rebuild them. A status may come from a tunnel of another release, so unknown fields are dropped, and a
+new field of Status, ForwardStatus or LinkStatus needs a default.
 """
 
 import dataclasses
@@ -20,7 +21,7 @@ _RECORDS = {kind.__name__: kind for kind in (Event, Prompt, Status, ForwardStatu
 
 
 def encode(message: Message) -> bytes:
-    """Return a message as JSON. Raises SettingsError for a value that cannot travel."""
+    """Return a message as JSON. Raises SettingsError if it holds a value of a type that cannot be encoded."""
     return json.dumps(message, default=_tagged).encode()
 
 
@@ -31,11 +32,13 @@ def decode(data: bytes | bytearray) -> Message:
 
 
 def _tagged(value: object) -> Message:
-    if isinstance(value, TunnelError):  # It travels as its nearest class in errors.py, which both sides have.
+    # Send the error as its nearest base class in errors.py, the only module in which the receiver looks it up.
+    if isinstance(value, TunnelError):
         public = next(kind for kind in type(value).__mro__ if kind.__module__ == errors.__name__)
         details = {name: detail for name, detail in vars(value).items() if isinstance(detail, str | int)}
         return {"$error": public.__name__, "message": str(value), **details}
-    if isinstance(value, LinkStatus):  # The status message never changes, and in it links have no tag.
+    # A link has no "$type" key, because every release must be able to read the status message as it is.
+    if isinstance(value, LinkStatus):
         return vars(value)
     if type(value) not in _RECORDS.values():
         raise errors.SettingsError(f"A {type(value).__name__} was given where text was expected.")

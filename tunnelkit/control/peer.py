@@ -2,7 +2,7 @@
 
     {"v": 2, "id": 7, "call": "status", "args": []}   →   {"v": 2, "id": 7, "result": …}  or  "error": …
 
-A call without an id wants no answer, and {"cancel": 7} gives one up. A call with "sockets": N has that many
+A call without an id gets no answer, and {"cancel": 7} cancels call 7. A call with "sockets": N has that many
 descriptors attached to its first byte.
 
 `v` is the version of the calls. Two processes of different versions exchange only `status` and `close`, whose
@@ -30,9 +30,9 @@ log = logging.getLogger(__name__)
 
 VERSION = 2
 MAX_MESSAGE = 128 * 1024 * 1024
-"""The largest message is a plan, whose `known_hosts` may be the lines themselves."""
+"""The most bytes in one message. It is large because a plan may hold the whole text of a known_hosts file."""
 MAX_UNSENT_NOTICES = 1000
-"""With this many messages waiting for the other side to read, `notify` drops its own."""
+"""`notify` drops its message if this many are already waiting to be sent."""
 
 _CALLS_OF_EVERY_VERSION = ("status", "close")
 _MAX_SOCKETS = 2
@@ -44,17 +44,18 @@ Handler = Callable[[str, Sequence[Any]], Awaitable[object]]
 
 
 class PeerLost(TunnelError):
-    """The other process went away."""
+    """The connection to the other process has closed, so a call cannot be answered."""
 
 
 async def answer_nothing(name: str, arguments: Sequence[object]) -> None:
-    """The Handler of a side that only calls."""
+    """Ignore a call, and answer None. This is the Handler for a side that only makes calls."""
 
 
 class Peer:
-    """One end of a connection. It owns the socket, and a task for each call that it is answering.
+    """One end of a connection, which makes calls and has `handler` answer those of the other end.
 
-    It uses the socket directly, because asyncio's streams cannot carry descriptors.
+    It owns the socket, and a task for each call that it is answering. Whoever made it calls `close` or `finish`. It
+    uses the socket directly, because asyncio's streams cannot carry descriptors.
     """
 
     def __init__(self, sock: socket.socket, handler: Handler = answer_nothing) -> None:
@@ -99,7 +100,11 @@ class Peer:
         return reply["result"]
 
     def notify(self, name: str, *arguments: object, sockets: Sequence[socket.socket] = ()) -> None:
-        """Make a call without waiting. It is dropped if the other side is far behind, as that may be blocked on us."""
+        """Make a call that gets no answer. The `sockets` are passed to the other side, and closed here.
+
+        The call is dropped if MAX_UNSENT_NOTICES messages are waiting to be sent. Waiting for room instead could
+        deadlock, because the other side may itself be waiting for this one.
+        """
         if len(self._unsent) < MAX_UNSENT_NOTICES:
             self._send({"call": name, "args": arguments}, sockets)
         else:
@@ -110,7 +115,7 @@ class Peer:
         await self._changes.until(lambda: self.is_lost)
 
     async def finish(self) -> None:
-        """Hang up, after a moment for the answers that are under way: one may tell of data that was lost."""
+        """Give the calls that are being answered a moment to finish, and hang up. An answer may report lost data."""
         with contextlib.closing(self), anyio.move_on_after(_LAST_ANSWERS_PATIENCE):
             await self._tasks.wait()
 

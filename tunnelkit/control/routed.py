@@ -19,14 +19,20 @@ class RoutedSockets(PassedSockets):
     """A forward whose clients are one command's routed connections, each of which comes with its own target."""
 
     def __init__(self, engine: Engine, lent: set[BaseForward]) -> None:
-        """With its first client, the forward joins the engine, and the set of those that its handle has been `lent`."""
+        """`lent` is the set of forwards that a handle removes when it is released.
+
+        This forward adds itself to that set, and to the engine, only when it gets its first client.
+        """
         super().__init__(engine)
         self.counters.name = "routes"
         self._engine = engine
         self._lent = lent
 
     def carry(self, sock: socket.socket, target: Endpoint, tell: Callable[[TunnelError | None], None] | None) -> None:
-        """Do as `TunnelHandle.carry` says. If the client waits for its target, `tell` is given the outcome."""
+        """Take over a connected socket, and relay it to `target`. A failure closes the socket, and is not raised.
+
+        If `tell` is given, it is called with None once the target is reached, or else with the error.
+        """
         admission = self._resources.admission
         if refusal := self._refusal(sock):
             sock.close()
@@ -57,7 +63,8 @@ class RoutedSockets(PassedSockets):
         admission.note_descriptor(sock.fileno())
         if self._engine.lifecycle.is_ending:
             return tunnel_closed()
-        if admission.taken and not admission.has_spare_descriptor():  # Letting it wait would keep its descriptor.
+        # Refuse the client instead of queueing it, because its socket would use up a descriptor while it waited.
+        if admission.taken and not admission.has_spare_descriptor():
             self.counters.failed("descriptors", _NO_DESCRIPTOR)
             return TunnelError(_NO_DESCRIPTOR)
         return None

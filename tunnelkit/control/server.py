@@ -12,13 +12,17 @@ from tunnelkit.engine.engine import Engine
 from tunnelkit.runtime.tasks import TaskScope
 
 MAX_CLIENTS = 512
-"""A caller beyond this many is hung up on."""
+"""The most control connections at once. Any further one is closed as soon as it is accepted."""
 
 _ACCEPT_RETRY = 0.1
 
 
 class ControlServer:
-    """Owns a listening socket and its callers, from construction until `aclose`. A crash in it fails the tunnel."""
+    """Accepts connections on a tunnel's control socket, and gives each a `Host` that answers its calls to `engine`.
+
+    It starts accepting when it is made, and owns `listener` and the connections until its maker calls `aclose`. An
+    unexpected exception in one of its tasks fails the tunnel.
+    """
 
     def __init__(self, listener: socket.socket, engine: Engine, memory: PortMemory) -> None:
         self._engine = engine

@@ -1,4 +1,7 @@
-"""A tunnel in a process of its own. The plan and its secrets go over a socket pair, not argv or the environment."""
+"""Starting and controlling a worker, which is a child process that runs one tunnel. child.py is the worker's side.
+
+The plan holds secrets, so it is sent over a socket pair, and not in the worker's arguments or environment.
+"""
 
 import contextlib
 import logging
@@ -48,9 +51,12 @@ class WorkerHandle(SocketHandle):
         module: str = "tunnelkit.control.child",
         lock: int | None = None,
     ) -> Self:
-        """Start a tunnel in a process that runs `module`, and return once it is ready. If this raises, it has ended.
+        """Start a tunnel in a process that runs `module`, and return its handle once it is ready.
 
-        With the descriptor of a `lock` on a name, the process is to outlive this one: it inherits that, and no stream.
+        The caller calls `close` or `let_go` on the handle. Raises TunnelError, and then the process has ended.
+
+        `lock` is the descriptor of the lock on a tunnel's name, for a worker that is to outlive this process. Such a
+        worker inherits the lock, and none of this process's standard streams.
         """
         sock, process = _spawn(module, plan, lock)
         peer = Peer(sock, partial(answer_tunnel, on_event, on_prompt))
@@ -73,7 +79,10 @@ class WorkerHandle(SocketHandle):
         return handle
 
     def let_go(self) -> Status:
-        """Leave a background tunnel to itself, and return its latest status. It is reaped if it ends before we do."""
+        """Disconnect from a background tunnel, leaving it running, and return its latest status.
+
+        A thread waits for the worker, so that it leaves no zombie if it ends before this process does.
+        """
         self._peer.close()
         threading.Thread(target=self._process.wait, name="tunnelkit", daemon=True).start()
         return self._status
@@ -121,7 +130,8 @@ def _spawn(module: str, plan: Plan, lock: int | None) -> tuple[socket.socket, su
         raise SettingsError("A tunnel in its own process needs a Unix system.")
     if not sys.executable or getattr(sys, "frozen", False):  # A frozen program would start itself again.
         raise SettingsError("A tunnel in its own process needs a Python interpreter, and this program has none.")
-    # Consul's variables come from the plan, which after a restart has those of the tunnel's first start.
+    # Take Consul's variables from the plan, and not from this process, so that a restarted tunnel keeps those of its
+    # first start.
     environment = {name: value for name, value in public_environ().items() if not name.startswith(CONSUL_PREFIX)}
     environment |= {name: value for name, value in plan.variables.items() if name.startswith(CONSUL_PREFIX)}
     # The worker must find the packages that this process found, however its path came about.
@@ -137,7 +147,8 @@ def _spawn(module: str, plan: Plan, lock: int | None) -> tuple[socket.socket, su
                 stderr=subprocess.DEVNULL if inherited else None,
                 env=environment,
                 pass_fds=inherited,
-                # A new session is out of reach of Ctrl-C. A background tunnel makes its own, once it has logged in.
+                # A new session keeps Ctrl-C from reaching the worker. A background tunnel starts its own session after
+                # the login, during which a ProxyCommand may need the terminal.
                 start_new_session=not inherited,
             )
         except OSError as error:
