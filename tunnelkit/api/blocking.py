@@ -21,7 +21,7 @@ from tunnelkit.runtime.loops import LoopStopped, LoopThread
 T = TypeVar("T")
 
 HandleSource = Callable[[EventHandler | None], contextlib.AbstractAsyncContextManager[TunnelHandle]]
-"""Gives a handle on a tunnel that is ready, which sends its events to the given handler."""
+"""A function that takes an event handler, and returns a context manager that yields the handle of a ready tunnel."""
 
 
 class BlockingForward(Addressed):
@@ -32,14 +32,21 @@ class BlockingForward(Addressed):
         self._remove = remove
 
     def close(self) -> None:
-        """Close the forward, as `Forward.aclose` does."""
+        """Stop listening, deliver what this forward's clients have sent, and reset those that are still connected.
+
+        Other forwards are untouched. Raises UndeliveredError, after closing, if an upload that a client had finished
+        was cut off.
+        """
         self._remove(self)
 
 
 class BlockingTunnel(HasForwards[BlockingForward]):
-    """What `with tunnelkit.open(...)`, `with tunnelkit.attach(...)` and `tunnelkit.start(...)` give.
+    """A tunnel for blocking code, from `with tunnelkit.open(...)`, `with tunnelkit.attach(...)` or `tunnelkit.start`.
 
-    Any thread may use it. In a forked child its addresses work, closing does nothing, and all else raises GatewayError.
+    Any thread may use it. It is closed by `close`, by leaving its `with` block, or when the program exits.
+
+    In a forked child, its addresses still lead to the parent's tunnel, closing does nothing, and every other call
+    raises GatewayError.
     """
 
     _handle: TunnelHandle
@@ -72,7 +79,11 @@ class BlockingTunnel(HasForwards[BlockingForward]):
         self._close(lambda: self._handle.__aexit__(kind, error, traceback))
 
     def forward(self, target: str, *, kind: ForwardKind = "local") -> BlockingForward:
-        """Add a forward, as `Tunnel.forward` does."""
+        """Add a forward, and return it. It lasts until it or this tunnel is closed.
+
+        `target` is written like a target of `open` or, for those kinds, like a value of its `reverse` or `socks`
+        setting. Raises TunnelError, and then nothing was added.
+        """
         (added,) = self._run(lambda: self._handle.add([spec_of(target, kind)]))
         forward = self._forwards[added.name] = BlockingForward(added, self._remove)
         return forward
@@ -80,11 +91,15 @@ class BlockingTunnel(HasForwards[BlockingForward]):
     def remote(
         self, command: str | Sequence[str], *, input: bytes | str = b"", max_output: int = MAX_OUTPUT
     ) -> RemoteResult:
-        """Run a command on the gateway to its end, as `Tunnel.remote` does."""
+        """Run a command on the gateway with `input` as its stdin, and return its status and output when it ends.
+
+        A string is read by the remote shell; the items of a list reach the command as they are. A non-zero status is
+        not an error. Raises TunnelError if the link is lost, or if the output exceeds `max_output` bytes.
+        """
         return self._run(lambda: self._handle.remote(command, input, max_output))
 
     def status(self) -> Status:
-        """Return the tunnel's status. Once the tunnel is closed, that is its last one."""
+        """Return the tunnel's status. After closing, return the last status that it had, with the state `closed`."""
         with self._unless_closed():
             self._last_status = self._run(self._handle.status)
         return replace(self._last_status, state="closed", ready=False) if self._thread.stopped else self._last_status
@@ -95,7 +110,12 @@ class BlockingTunnel(HasForwards[BlockingForward]):
             self._run(self._handle.wait)
 
     def close(self, *, drain: bool = False) -> None:
-        """Close the tunnel, as `Tunnel.aclose` does. It may be called again, and is called at exit."""
+        """Stop listening, deliver what clients have sent, and close. A second call does nothing.
+
+        With `drain`, open connections first get the `drain` setting's time to finish. A tunnel from `attach` keeps
+        running, and loses only the forwards that were added through this object. Raises UndeliveredError, after
+        closing, if an upload that a client had finished was cut off.
+        """
         self._close(lambda: self._handle.close(drain=drain))
 
     async def _start(self, source: HandleSource) -> Status:
@@ -118,7 +138,7 @@ class BlockingTunnel(HasForwards[BlockingForward]):
 
     @contextlib.contextmanager
     def _unless_closed(self) -> Iterator[None]:
-        """Pass over the error of a call that failed because the tunnel has been closed. `close` tells of any loss."""
+        """Suppress a TunnelError from the block if the tunnel is being closed. `close` itself reports any lost data."""
         try:
             yield
         except TunnelError:

@@ -12,11 +12,14 @@ log = logging.getLogger(__name__)
 
 MAX_QUEUED_EVENTS = 10_000
 _PATIENCE = 0.3
-"""How long opening and closing wait for the handler. It is short, as the handler may itself be waiting for them."""
+"""How many seconds opening or closing a tunnel waits for the handler. It is short, as the handler may wait for them."""
 
 
 class EventThread:
-    """Owns a thread that calls `on_event`, so that the handler may block, or use the tunnel, without stalling it."""
+    """A thread that calls `on_event`, so that the handler may block, or use the tunnel, without stalling the tunnel.
+
+    The thread starts when this is made, and its maker calls `stop`. An exception from the handler is only logged.
+    """
 
     def __init__(self, handler: EventHandler) -> None:
         self._handler = handler
@@ -30,13 +33,13 @@ class EventThread:
             self._queue.put(event)
 
     def catch_up(self) -> None:
-        """Give the handler a moment to get through the events so far."""
+        """Wait until the handler has had the events that are queued now, but for at most _PATIENCE."""
         reached = threading.Event()
         self._queue.put(reached)
         reached.wait(_PATIENCE)
 
     def stop(self) -> None:
-        """End the thread after the events so far, and give it a moment for them."""
+        """Tell the thread to end after the events that are queued now, and wait at most _PATIENCE for that."""
         self._queue.put(None)
         if threading.current_thread() is not self._thread:
             self._thread.join(_PATIENCE)

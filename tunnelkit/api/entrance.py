@@ -1,7 +1,8 @@
 """`tunnelkit.open`, `tunnelkit.start` and `tunnelkit.attach`.
 
-The imports inside functions are the library's one lazy boundary. asyncssh takes a quarter of a second to load, which
-a borrower and the parent of a worker never need, and for which a program's event loop must not stand still.
+This module imports inside its functions on purpose, because asyncssh takes a quarter of a second to load. A program
+that attaches to a running tunnel, or runs its tunnel in a worker process, never needs asyncssh. An async program that
+does need it loads it in a thread, so that its event loop does not stall.
 """
 
 import contextlib
@@ -29,7 +30,11 @@ WorkerKind = Literal["thread", "process"]
 
 
 class Entrance:
-    """What `open` and `attach` return: a tunnel for `with` or `async with`. It can be entered again once it is left."""
+    """The context manager that `open` and `attach` return.
+
+    `with` gives a BlockingTunnel and `async with` gives a Tunnel, and leaving the block closes it. An Entrance can be
+    entered again after it has been left. Entering it while it is open raises SettingsError.
+    """
 
     _blocking: "BlockingTunnel"
 
@@ -101,8 +106,8 @@ def open(
         on_event: Called with each Event. An error in it is logged and harms nothing.
         on_prompt: Answers each Prompt. Without it nobody is asked, and an unknown host is an error.
         worker: "process" runs a blocking tunnel in its own process, for drivers that hold the GIL while they wait.
-        file: The tunnelkit.toml, if it is not the one that the command would find.
-        settings: The fields that were set in it count, unless a keyword gives the same setting.
+        file: The path of the tunnelkit.toml. By default it is found as the `tunnelkit` command finds it.
+        settings: Settings as one object. Only fields that were set explicitly apply, and `options` override them.
         options: Any setting, by its name.
     """
     if worker not in ("thread", "process"):
@@ -130,7 +135,10 @@ def start(
     settings: "TunnelSettings | None" = None,
     **options: Unpack[Options],
 ) -> "BlockingTunnel":
-    """Open a tunnel as `with open(...)` does, to outlive a block. It lasts until its `close()`, or until exit."""
+    """Open a tunnel for blocking code without a `with` block, and return it once it is ready. Raises TunnelError.
+
+    The arguments are those of `open`. The tunnel lasts until the caller calls its `close()`, or the program exits.
+    """
     entrance = open(
         gateway,
         *targets,
@@ -147,10 +155,12 @@ def start(
 def attach(name: str, *, file: Path | None = None) -> Entrance:
     """Return the running tunnel of that name, for `with` (a BlockingTunnel) or `async with` (a Tunnel).
 
-    The name means what it does to the command: a tunnel of the project of `file`, or of the tunnelkit.toml that is
-    found, or else one of the user's own. Entering never logs in, and returns once the tunnel is ready. It raises
-    TunnelError if the tunnel is not running, and SettingsError if it does not match its entry. Leaving, or closing,
-    ends only the streams and forwards that were made through this object: the tunnel runs on.
+    The name is looked up as the `tunnelkit` command does it: first among the tunnels of `file`, or of the
+    tunnelkit.toml that is found, and then among the user's tunnels that belong to no file.
+
+    Entering never logs in, and returns once the tunnel is ready. It raises TunnelError if the tunnel is not running,
+    and SettingsError if the tunnel differs from its entry in the file. Leaving, or closing, ends only the streams and
+    forwards that were made through this object, and the tunnel keeps running.
     """
     check_tunnel_name(name := name.removeprefix("@"))
     return Entrance(partial(_attached, name, None if file is None else os.fspath(file)))

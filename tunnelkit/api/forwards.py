@@ -1,4 +1,4 @@
-"""How a program finds its way to a forward: the members that async and blocking tunnels share."""
+"""The base classes that async and blocking tunnels share, for looking up a forward and its address."""
 
 import contextlib
 from collections.abc import Mapping
@@ -42,7 +42,7 @@ class Addressed:
 
     @property
     def host(self) -> str:
-        """An address that can be dialled, so never 0.0.0.0."""
+        """The host to connect to, which is never a wildcard such as 0.0.0.0. Raises SettingsError for a unix socket."""
         return self._tcp().host
 
     @property
@@ -71,7 +71,7 @@ class NoSuchForward(SettingsError, KeyError):
 
 
 class HasForwards(Generic[F]):
-    """A tunnel's forwards by name, and the address of the only one."""
+    """The base of both tunnel classes. It looks forwards up, and gives the address of a tunnel that has only one."""
 
     _plan: Plan
     _forwards: dict[str, F]
@@ -83,14 +83,18 @@ class HasForwards(Generic[F]):
 
     @property
     def environ(self) -> dict[str, str]:
-        """The variables that `tunnelkit env` prints: TUNNEL_<NAME>_PORT and its kin, and the entry's `env` table.
+        """The variables that `tunnelkit env` prints: TUNNEL_<NAME>_HOST, _PORT and _ADDRESS for each forward.
 
-        The table is read from the file each time. Raises SettingsError if that fails.
+        A tunnel from an entry of tunnelkit.toml also has that entry's `env` table, which is read from the file each
+        time. Raises SettingsError if that fails.
         """
         return variables(self._plan, shared(each._status for each in self._forwards.values()))  # noqa: SLF001
 
     def __getitem__(self, key: str) -> F:
-        """Return the forward of this name, or the only one with this target. The error is also a KeyError."""
+        """Return the forward named `key`, or the only local forward whose target is `key`.
+
+        Otherwise raise NoSuchForward, which is both a SettingsError and a KeyError.
+        """
         found = self._find(key)
         if len(found) > 1:
             raise NoSuchForward(f"Several forwards lead to {key}: {', '.join(each.name for each in found)}. Name one.")
@@ -103,7 +107,10 @@ class HasForwards(Generic[F]):
 
     @property
     def address(self) -> str:
-        """The address of the only forward. With none or several it raises SettingsError, as `port` and the rest do."""
+        """The `address` of the only forward.
+
+        If the tunnel has no forward or several, this raises SettingsError, as do `host`, `port` and `url`.
+        """
         return self._only().address
 
     @property

@@ -18,15 +18,19 @@ class Forward(Addressed):
         self._remove = remove
 
     async def aclose(self) -> None:
-        """Stop listening, deliver what its clients have sent, and reset those still there. Others are untouched.
+        """Stop listening, deliver what this forward's clients have sent, and reset those that are still connected.
 
-        Raises UndeliveredError, after closing, if a finished upload was cut off.
+        Other forwards are untouched. Raises UndeliveredError, after closing, if an upload that a client had finished
+        was cut off.
         """
         await self._remove(self)
 
 
 class Tunnel(HasForwards[Forward]):
-    """What `async with tunnelkit.open(...)` and `attach(...)` give. Use it only from the event loop that opened it."""
+    """A tunnel for async code, from `async with tunnelkit.open(...)` or `async with tunnelkit.attach(...)`.
+
+    Use it only from the event loop that opened it. Leaving the block closes it.
+    """
 
     def __init__(self, handle: TunnelHandle) -> None:
         self._handle = handle
@@ -38,15 +42,20 @@ class Tunnel(HasForwards[Forward]):
         return f"<Tunnel {self._plan.shown_gateway} {list(self._forwards.values())}>"
 
     async def forward(self, target: str, *, kind: ForwardKind = "local") -> Forward:
-        """Add a forward, written as for `open`, or for its `reverse` or `socks`. If this raises, nothing was added."""
+        """Add a forward, and return it. It lasts until it or this tunnel is closed.
+
+        `target` is written like a target of `open` or, for those kinds, like a value of its `reverse` or `socks`
+        setting. Raises TunnelError, and then nothing was added.
+        """
         (added,) = await self._handle.add([spec_of(target, kind)])
         forward = self._forwards[added.name] = Forward(added, self._remove)
         return forward
 
     async def connect(self, target: str) -> Stream:
-        """Open a stream to `host:port`, `consul://SERVICE` or a socket, with no listener. The caller closes it.
+        """Open a stream to `host:port`, `consul://SERVICE` or a unix socket, with no listener. The caller closes it.
 
-        During an outage it waits like any client. Raises TargetError, or the link's error if none comes in time.
+        While the SSH connection is down, this waits for a new one, for up to the `hold` setting's time. Raises
+        TargetError if the gateway cannot reach the target, or the SSH connection's error if it is not back in time.
         """
         return await self._handle.connect(parse_target(target))
 
@@ -61,7 +70,11 @@ class Tunnel(HasForwards[Forward]):
     async def remote(
         self, command: str | Sequence[str], *, input: bytes | str = b"", max_output: int = MAX_OUTPUT
     ) -> RemoteResult:
-        """Run a command on the gateway to its end. A status other than 0 is no error, but a lost link is."""
+        """Run a command on the gateway with `input` as its stdin, and return its status and output when it ends.
+
+        `command` is as for `open_remote`. A non-zero status is not an error. Raises TunnelError if the link is lost, or
+        if the output exceeds `max_output` bytes.
+        """
         return await self._handle.remote(command, input, max_output)
 
     def status(self) -> Status:
@@ -79,12 +92,14 @@ class Tunnel(HasForwards[Forward]):
         """Stop listening, deliver what clients have sent, and close. Leaving the block does this.
 
         With `drain`, open connections first get the `drain` setting's time to finish. If cancelled, it closes at once.
-        Raises UndeliveredError, after closing, if a finished upload was cut off.
+        A tunnel from `attach` keeps running, and loses only the streams and forwards that were made through this
+        object. Raises UndeliveredError, after closing, if an upload that a client had finished was cut off.
         """
         await self._handle.close(drain=drain)
 
     async def _remove(self, forward: Forward) -> None:
-        if self._forwards.get(forward.name) is forward:  # Its name may have gone to another since it was closed.
+        # If this forward was closed before, a newer one may have its name, and must not be removed.
+        if self._forwards.get(forward.name) is forward:
             try:
                 await self._handle.remove([forward.name])
             finally:
