@@ -1,6 +1,6 @@
-"""`tunnelkit doctor`: walking the way to a gateway and its targets step by step, to find the steps that fail.
+"""`tunnelkit doctor`: trying each step of connecting to a gateway and its targets, to find the steps that fail.
 
-examination.py chooses between a running tunnel and a login. hops.py logs in and reports each hop's steps, forwards.py
-checks listeners and targets over a `TunnelHandle` of either kind, routes.py does the same for routes, and steps.py
-has what they report.
+examination.py decides whether to use a running tunnel or to log in. hops.py logs in, and reports the steps for each
+jump host and gateway. forwards.py checks listeners and targets through a `TunnelHandle`, whether of the running tunnel
+or of that login, and routes.py does the same for routes. steps.py defines the `Step` that they all report.
 """

@@ -1,4 +1,4 @@
-"""Examining what a request asks for: over the running tunnel's link if it has one, and otherwise by logging in."""
+"""The entry point of `tunnelkit doctor`, which uses the running tunnel if it is connected, and otherwise logs in."""
 
 import contextlib
 import logging
@@ -23,18 +23,20 @@ log = logging.getLogger(__name__)
 async def examine(
     request: Request, on_step: Callable[[Step], None], on_prompt: PromptHandler | None
 ) -> TunnelError | None:
-    """Report each step as it ends, and return the first failure. Raises SettingsError if there is nothing to examine.
+    """Check the requested tunnel, pass each step to `on_step` as it ends, and return the first failure or None.
 
-    This uses only the first half of `acquire`, because a login that fails is what it has to take apart.
+    Raises SettingsError if the request does not describe a tunnel. This calls `borrow_or_plan` and not `acquire`,
+    because it has to do the login itself to report the login's steps.
     """
     async with contextlib.AsyncExitStack() as held:
-        # A running tunnel need not have the typed targets: they are checked beside its own.
+        # The typed targets are left out of the comparison with the running tunnel. They are checked in addition to the
+        # tunnel's own forwards.
         found = await borrow_or_plan(held, replace(request, targets=(), own_settings=ROUTING_SETTINGS), Need.LINK)
         if isinstance(found, TunnelHandle):
             status = await found.status()
             if status.state in ("up", "idle"):
                 return await _examine_running(found, status, request.targets, on_step)
-            # Only a dial of our own can show at which step the tunnel's dials fail.
+            # Only a connection attempt of our own can show at which step the running tunnel's attempts fail.
             log.warning("%s is running, but has no link. %s\nLogging in separately.", status.name, status.reason)
     plan = found.asked if isinstance(found, TunnelHandle) else found[0]
     hosts, forwards = sort_arguments(request.targets, plan.settings)

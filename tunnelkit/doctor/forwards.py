@@ -11,7 +11,11 @@ from tunnelkit.named.holders import holder_of, with_holder
 
 
 class ForwardChecks:
-    """Checks forwards over a tunnel's link, and reports each step. It goes on after a failure, and keeps the first."""
+    """Checks forwards through a connected tunnel, and passes each step to `on_step`, labelled with the gateway `hop`.
+
+    A failure does not stop the checks, and the first one is kept. The caller closes the tunnel's handle, which removes
+    the forwards that were added here.
+    """
 
     def __init__(self, tunnel: TunnelHandle, hop: str, on_step: Callable[[Step], None]) -> None:
         self._tunnel = tunnel
@@ -30,7 +34,7 @@ class ForwardChecks:
         return self._failure
 
     async def examine_held(self, forward: ForwardStatus) -> None:
-        """Check a forward that the tunnel has already."""
+        """Check a forward that the running tunnel already has: report its listener, and connect to its target."""
         self._passed("listen", f"{forward.name} has {forward.address}")
         if forward.kind == "local" and forward.target is not None:
             await self._reach(parse_target(forward.target))

@@ -1,4 +1,4 @@
-"""Walking the way to a gateway and its targets step by step, to find those that fail."""
+"""The steps of `doctor` up to the login, for each hop: every jump host, and then the gateway."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -43,7 +43,10 @@ _SHOWN_KEYWORDS = {
 
 
 class Doctor:
-    """One examination of a plan by logging in. It owns the steps that are still ahead, and the time since the last."""
+    """Examines a plan by logging in to each of its gateways, and then checking its routes and forwards there.
+
+    Each step goes to `on_step`. `hosts` are the hosts to check against the plan's routes. Use a Doctor only once.
+    """
 
     def __init__(
         self,
@@ -97,14 +100,20 @@ class Doctor:
             await engine.close()
 
     def _failed(self, error: TunnelError) -> TunnelError:
-        """Report the step that failed. An error's type says which, as a key is loaded before any step is reported."""
+        """Report `error` as the failure of the step that it belongs to, and return it.
+
+        That is the next step that has not passed, unless the error's type names another. The type is needed because
+        errors can come out of order: a private key, for example, is loaded before the first connection is made.
+        """
         wanted = next((step for kind, step in _STEP_OF.items() if isinstance(error, kind)), None)
         where, step = next((p for p in self._ahead if wanted in (None, p[1])), (None, wanted or "login"))
         self._on_step(Step(step, str(where) if where else None, False, self._stopwatch.lap(), str(error)))
         return error
 
     def _traced(self, hop: Hop, step: str, detail: str) -> None:
-        if (hop, step) in self._ahead:  # A hop is dialled again while its host key is being settled.
+        """Report a step of the login as passed, unless it was already reported or is not expected."""
+        # A step can be traced twice, because a hop may be dialled again to settle its host key.
+        if (hop, step) in self._ahead:
             self._ahead.remove((hop, step))
             self._passed(hop, step, detail)
 
@@ -118,7 +127,7 @@ def _steps(hop: Hop, is_first: bool) -> list[str]:
 
 
 def _choices(hop: Hop, plan: Plan) -> list[SettingInForce]:
-    """Return what is in force for a hop, and where each was written."""
+    """Return the settings and ssh_config keywords that apply to a hop, each with where its value came from."""
     config = hop.config
     given = {name: origin.text for name, origin in plan.origins.items()} if hop.is_gateway else {}
     typed = {"hostname": True, "user": "@" in hop.typed, "port": hop.typed.endswith(f":{config.port}")}

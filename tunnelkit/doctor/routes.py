@@ -14,20 +14,26 @@ from tunnelkit.model.secrets import public_environ
 from tunnelkit.run.routing.launcher import RoutedProcess
 
 _TRIAL_PORT = 443
-"""A host that is given without a port is tried on this one. A refusal shows that it answers, too."""
+"""The port to try for a host that is given without one. A refused connection passes too, as the host has answered."""
 
 
 def sort_arguments(arguments: Sequence[str], settings: TunnelSettings) -> tuple[list[Endpoint], list[str]]:
-    """Return the hosts that `doctor` is asked about, and its other arguments. With no route, all are forwards."""
+    """Split `doctor`'s arguments into hosts to check against the routes, and forwards.
+
+    If the settings have no route, every argument is a forward.
+    """
     hosts = {text: host for text in arguments if settings.route and (host := host_and_port(text))}
     return list(hosts.values()), [text for text in arguments if text not in hosts]
 
 
 class RouteChecks(ForwardChecks):
-    """The checks of forwards, and those of routes beside them."""
+    """Adds the checks of routes to those of forwards."""
 
     async def examine_routes(self, settings: TunnelSettings, hosts: Sequence[Endpoint]) -> None:
-        """If the settings have routes, try them on an empty command, and then check each host. Its port may be 0."""
+        """Check that this machine can route a command, if the settings have routes, and then where each host leads.
+
+        The first check runs a command that does nothing. A host's port is 0 if the user gave none.
+        """
         if settings.route:
             try:
                 with contextlib.closing(RoutedProcess(settings).through(self._tunnel)) as process:

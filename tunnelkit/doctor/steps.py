@@ -1,4 +1,4 @@
-"""What `doctor` reports, and how it times a step. The fields are the keys of its JSON."""
+"""What `doctor` reports, and how it times a step. The dataclasses' fields are the keys of `doctor`'s JSON output."""
 
 import time
 from dataclasses import dataclass
@@ -15,11 +15,12 @@ class SettingInForce:
 
 @dataclass(frozen=True)
 class Step:
-    """One step on the way, and how it went."""
+    """One check that `doctor` has made, and its result."""
 
     step: str
     """config, note, dns, tcp, host key, login, resume, routing, route, listen, forwarding or target."""
     hop: str | None
+    """The jump host or gateway that the step concerns, or None if it concerns no particular one."""
     ok: bool
     seconds: float
     detail: str
@@ -28,7 +29,7 @@ class Step:
 
 
 class Stopwatch:
-    """Owns the time at which the last step ended."""
+    """Measures the time from the end of one step to the end of the next."""
 
     def __init__(self) -> None:
         self._since = time.monotonic()

@@ -14,7 +14,10 @@ from tunnelkit.model.status import Cause, State, Status
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 CAUSES = get_args(Cause)
-"""Every cause is reported even at 0, because to Prometheus a series that first appears at 1 has not increased."""
+"""The values of the `cause` label on the errors metric.
+
+Each is reported even at 0, because Prometheus sees no increase in a series that first appears at 1.
+"""
 
 
 _METRICS = {

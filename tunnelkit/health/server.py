@@ -1,10 +1,10 @@
-"""The read-only health server. A request only looks at the tunnels' status: it never dials.
+"""The read-only health server. A request only reads the tunnels' status, and never makes a tunnel connect.
 
 A connection carries one request, of at most MAX_REQUEST bytes, and lasts at most TIME_LIMIT seconds.
 
-The server has no login, so it must be given public statuses, which quote no server and no other program. On loopback
-it also checks the Host header: a web page can point its own DNS name at 127.0.0.1, and its browser would then let it
-read the answers.
+The server has no authentication, so it must be given statuses from `Engine.status(public=True)`. Those leave out text
+from servers and other programs, which might hold a secret. On loopback it also checks the Host header, against DNS
+rebinding: a web page can point its own name at 127.0.0.1, and the browser would then let it read the answers.
 """
 
 import asyncio
@@ -36,12 +36,14 @@ _MAX_LATE_READS = 128
 _TEXT = "text/plain; charset=utf-8"
 
 Snapshot = Callable[[], Sequence[Status]]
+"""A function that returns the current public status of every tunnel."""
 
 
 def respond(received: bytes, snapshot: Snapshot, loopback_name: str | None = None) -> bytes | None:
     """Return the whole response to what a client has sent so far, or None if its request is not complete yet.
 
-    `loopback_name` is the host that the server was told to listen on, if that is on loopback.
+    If the server listens on loopback, `loopback_name` is the host that it was told to listen on. A request then gets
+    403 if its Host header is anything but that name, localhost or an IP address.
     """
     parser = h11.Connection(h11.SERVER, max_incomplete_event_size=MAX_REQUEST - 1)
     parser.receive_data(received[:MAX_REQUEST])
@@ -61,14 +63,17 @@ def respond(received: bytes, snapshot: Snapshot, loopback_name: str | None = Non
 
 @contextlib.asynccontextmanager
 async def health_server(where: Endpoint, snapshot: Snapshot, on_crash: CrashHandler) -> AsyncIterator[None]:
-    """Serve health at `where` for the length of the block. Raises ListenError."""
+    """Serve /healthz, /readyz, /status and /metrics at `where` during the block. Raises ListenError.
+
+    With no host in `where`, it listens on 127.0.0.1. `on_crash` gets any unexpected exception from serving a client.
+    """
     where = Endpoint(where.host or "127.0.0.1", where.port)
 
     def answer(received: bytes) -> bytes | None:
         return respond(received, snapshot, where.host if is_loopback else None)
 
-    is_loopback = True  # A client may arrive before the addresses are known.
-    # The oldest client is the one to go, so that slow ones cannot shut out a probe.
+    is_loopback = True  # Check the Host header of any client that arrives before the bound addresses are known.
+    # At MAX_CLIENTS the oldest client is dropped, so that slow clients cannot shut out a probe.
     clients = ClientSet(partial(_serve, answer), MAX_CLIENTS, on_crash, evict=True)
     try:
         server = await asyncio.start_server(clients.accept, where.host, where.port, limit=MAX_REQUEST)
@@ -112,7 +117,9 @@ async def _serve(
             with contextlib.suppress(RuntimeError):  # uvloop raises it if the client has been reset meanwhile.
                 writer.write(response)
                 writer.write_eof()
-            for _ in range(_MAX_LATE_READS):  # Closing with input unread would reset the response away.
+            # Read any further input first. Closing with input unread sends a reset, which can make the client lose the
+            # response.
+            for _ in range(_MAX_LATE_READS):
                 if not await reader.read(MAX_REQUEST):
                     break
             writer.close()

@@ -8,7 +8,7 @@ log = logging.getLogger(__name__)
 
 
 def notify(state: str) -> None:
-    """Send a line such as READY=1. Outside such a service it does nothing."""
+    """Send systemd a line such as READY=1, or do nothing if NOTIFY_SOCKET names no socket. A failure is only logged."""
     address = os.environ.get("NOTIFY_SOCKET", "")
     if not address.startswith(("/", "@")):
         return

@@ -27,19 +27,22 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Surroundings:
-    """What the command is to find around it, beside the addresses of the forwards."""
+    """The options of `tunnelkit run` that shape the command's environment, apart from the forwards' addresses."""
 
     given: Mapping[str, str]
-    """The variables of `--env`. They beat the entry's `env` table, which beats the proxy's variables."""
+    """The variables from `--env`. They override the `env` table in tunnelkit.toml, which overrides the proxy's."""
     has_proxy: bool
+    """Whether `--proxy` was given, so that the command gets a proxy port and the variables that point at it."""
 
 
 async def run_with_tunnel(
     request: Request, words: Sequence[str], surroundings: Surroundings, on_prompt: PromptHandler | None
 ) -> int:
-    """Run a command, and return its status. A signal before it has started ends the wait with 128 + N.
+    """Run the command `words` with the requested tunnel, and return its exit status.
 
-    Raises TunnelError if there is no tunnel to be had, and UndeliveredError if the command's upload was cut off.
+    While the command runs, signals are passed on to it. Signal N before it starts, or while the tunnel closes, ends the
+    wait with status 128 + N, unless the command has already failed. Raises TunnelError if the tunnel cannot be opened
+    or borrowed, and UndeliveredError if the command's upload was cut off.
     """
     command = LocalCommand()
     interruption = anyio.CancelScope()
@@ -51,14 +54,19 @@ async def run_with_tunnel(
         nonlocal exit_code
         if command.process is not None and exit_code is None:
             return command.signal(number)
-        exit_code = exit_code or signals.exit_code(number)  # An upload may be cut off now, so 0 would not be true.
+        # Interrupting the tunnel's close may cut off an upload, so the command's status of 0 is not kept.
+        exit_code = exit_code or signals.exit_code(number)
         interruption.cancel()
 
     async def ask_until_started(prompt: Prompt) -> str | None:
-        return await ask(on_prompt, prompt) if command.process is None else None  # Then the terminal is the command's.
+        # Once the command has started, the terminal belongs to it, so prompts go unanswered.
+        return await ask(on_prompt, prompt) if command.process is None else None
 
     def prepare_routing(plan: Plan) -> Plan:
-        """Start the supervisor. Before a login, this spares the user a prompt if the machine cannot route."""
+        """Start the process that routes the command's connections, if it is needed and not yet started.
+
+        This is called before any login, so that a machine that cannot route fails before the user is prompted.
+        """
         nonlocal routed
         if routed is None and plan.settings.route and not surroundings.has_proxy:
             routed = RoutedProcess(plan.settings)

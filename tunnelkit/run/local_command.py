@@ -1,4 +1,4 @@
-"""A local command that gets each of our signals exactly once."""
+"""Running a local command, so that it gets each signal that tunnelkit gets exactly once."""
 
 import asyncio
 import contextlib
@@ -17,8 +17,12 @@ from tunnelkit.runtime.threads import in_thread
 log = logging.getLogger(__name__)
 
 PASSED_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
+"""The signals that `tunnelkit run` passes on to its command."""
 _SETTLE = 0.05
-"""Some senders signal tunnelkit and then its group, or each process in turn. Within this time that is one signal."""
+"""How many seconds to wait before passing a signal on.
+
+Some senders signal tunnelkit and then its group, or each process in turn. Repeats within this time count as one.
+"""
 _WITNESS_PATIENCE = 2.0
 _CANNOT_RUN = 126
 _NOT_FOUND = 127
@@ -58,11 +62,12 @@ class ChildProcess:
 
 
 class LocalCommand:
-    """Owns a local command, and a witness process that tells which signals the command has already had.
+    """Runs a local command, and passes on the signals that tunnelkit has had and the command has not.
 
     The command shares tunnelkit's process group, so the terminal, pipelines and job control work as without tunnelkit.
     A signal sent to the group (Ctrl-C, `timeout`, a CI runner) therefore reaches the command by itself, while one sent
-    to tunnelkit alone must be passed on. The witness is an idle `cat` in the group, which dies of the first kind.
+    to tunnelkit alone must be passed on. To tell them apart, an idle `cat`, called the witness, runs in the same group.
+    If a signal has killed the witness, it was sent to the group.
     """
 
     def __init__(self) -> None:
@@ -110,9 +115,10 @@ class LocalCommand:
                 self.process.send_signal(number)
 
     def _witness_status(self) -> int | None:
-        """Return the witness's exit status, or None if it lives.
+        """Return the witness's exit status, or None if it is alive or there is none.
 
-        On a busy machine it may not have had its turn to die yet. But with a fatal signal pending it cannot echo.
+        Polling is not enough: on a busy machine, a witness that was signalled may not have been scheduled to die yet.
+        So this sends it a byte, which a process with a fatal signal pending cannot echo.
         """
         witness = self.witness
         if witness is None or witness.stdin is None or witness.stdout is None:

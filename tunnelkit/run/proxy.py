@@ -26,7 +26,10 @@ class CommandProxy:
 
     @classmethod
     async def add_to(cls, tunnel: TunnelHandle) -> Self:
-        """Add the port. It is on loopback whatever `bind` says, as it serves one command."""
+        """Add the proxy's port to a tunnel, and return the proxy. Raises TunnelError.
+
+        The port is on loopback whatever the `bind` setting says, because it serves only one local command.
+        """
         password = secrets.token_hex(16)
         name = PRIVATE_PREFIX + secrets.token_hex(3)
         private = PrivateProxy(password, tunnel.asked.settings.route, tunnel.asked.settings.dns)
@@ -34,34 +37,44 @@ class CommandProxy:
         return cls(forward, password, bool(private.route))
 
     def variables(self, forwards: Sequence[ForwardStatus]) -> dict[str, str]:
-        """Return the variables that send a command's requests to the proxy, but not those for the tunnel's `forwards`.
+        """Return http_proxy and the related variables, which send a command's requests to the proxy.
 
-        ALL_PROXY is an HTTP URL too, because several clients fail at the mere sight of a SOCKS one.
+        no_proxy exempts the addresses of the tunnel's `forwards`. ALL_PROXY is an HTTP URL too, because several clients
+        fail if it holds a SOCKS URL. The URLs lack the password until `with_password` adds it.
         """
         values = dict.fromkeys(_PROXY_VARIABLES, f"http://{self.forward.address}")
-        # The proxy keeps all of loopback on this machine, so naming the usual spellings only saves them a detour. But
-        # a forward on another address must be named. IPv6 addresses are left out, as some clients fail on them here.
+        # The proxy itself connects to loopback addresses on this machine, so listing localhost and 127.0.0.1 only saves
+        # a detour. A forward that listens on another address must be listed, or requests for it would go to the
+        # gateway. IPv6 addresses are left out, as some clients cannot parse them in no_proxy.
         ours = [each.address for each in forwards if each.kind == "local" and each.host and ":" not in each.host]
-        # With routes, the inherited list might send one of them past the proxy, and the rest goes directly anyway.
+        # With routes, the user's own no_proxy is dropped, as it might make a routed host bypass the proxy. The proxy
+        # connects directly to hosts that are not routed anyway.
         inherited = None if self.has_routes else _inherited("no_proxy")
         values["no_proxy"] = ",".join(filter(None, [inherited, "localhost", "127.0.0.1", *ours]))
         return values | {name.upper(): value for name, value in values.items()}
 
     def with_password(self, variables: Mapping[str, str]) -> dict[str, str]:
-        """Put the password into each URL of the proxy. Arguments never get it, because any user can read those."""
+        """Return `variables` with the user name and password put into each URL of the proxy.
+
+        Only variables get the password. Any user of the machine can read a command's arguments.
+        """
         address = self.forward.address
         url = re.compile(rf"(?<=://){re.escape(address)}\b")
         return {key: url.sub(f"tunnelkit:{self.password}@{address}", value) for key, value in variables.items()}
 
 
 def past_other_proxies(routes: Routes) -> dict[str, str]:
-    """Return the variables that keep a routed command from sending its routes to a proxy that the user has set."""
+    """Return no_proxy and NO_PROXY with the routes added, or nothing if there is no route or the user has no proxy.
+
+    Without this, the command would send its requests for routed hosts to the user's proxy, and not through the tunnel.
+    """
     if not routes or not any(map(_inherited, _PROXY_VARIABLES)):
         return {}
     names = [name.removeprefix("*") for name in sorted(routes.names)]
     networks = [str(each).removesuffix("/32") for each in routes.networks if each.version == 4]
     listed = [_inherited("no_proxy"), *names, *networks]
-    value = "*" if "*" in (*routes.names, listed[0]) else ",".join(filter(None, listed))  # It counts only alone.
+    # Clients take `*` to mean every host only if it is the whole value.
+    value = "*" if "*" in (*routes.names, listed[0]) else ",".join(filter(None, listed))
     return {"no_proxy": value, "NO_PROXY": value}
 
 

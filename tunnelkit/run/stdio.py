@@ -18,7 +18,10 @@ from tunnelkit.runtime import signals
 
 
 async def run_remote(request: Request, command: str | Sequence[str], on_prompt: PromptHandler | None) -> int:
-    """Run a command on the gateway, and return its exit status. A signal is sent on to it. Raises TunnelError."""
+    """Run a command on the gateway with our standard streams, and return its exit status. Raises TunnelError.
+
+    A stop signal N is sent on to the command, and ends the wait with status 128 + N.
+    """
     remote: RemoteCommand | None = None
 
     async def work(tunnel: TunnelHandle) -> int:
@@ -30,7 +33,8 @@ async def run_remote(request: Request, command: str | Sequence[str], on_prompt: 
         if remote is not None:
             remote.signal(signal.Signals(number).name.removeprefix("SIG"))
 
-    # A command runs on one link and does not resume, so a login for it alone needs no more than that.
+    # A remote command uses one SSH connection, and cannot be resumed on another. So a tunnel that is opened only for it
+    # needs neither `resume` nor further links.
     request = replace(request, for_login=lambda plan: plan.with_settings(resume=False, links=1))
     return await _until_signalled(request, on_prompt, work, pass_on)
 
@@ -65,6 +69,7 @@ async def _until_signalled(
 
     with signals.handling(signals.STOP_SIGNALS, interrupt):
         async with contextlib.AsyncExitStack() as held:
-            with interruption:  # Closing is outside this scope, so that a signal for the remote command is still sent.
+            # The tunnel is closed outside this cancel scope, so that a signal for the remote command is still sent.
+            with interruption:
                 status = await work(await held.enter_async_context(acquire(request, Need.LINK, on_prompt)))
     return status

@@ -14,7 +14,7 @@ from tunnelkit.model.status import ForwardStatus, listener_of, url_of
 log = logging.getLogger(__name__)
 
 PRIVATE_PREFIX = "run_proxy_"
-"""How the name of a forward begins if one `run` has added it for its own command. No other command is told of it."""
+"""The start of the name of a forward that `run --proxy` adds for one command. Other commands are not told of it."""
 
 _PLACEHOLDER = re.compile(r"\{([a-z][a-z0-9_]*)\.(\w+)\}")
 _VARIABLE_FIELDS = ("host", "port", "address")
@@ -22,14 +22,15 @@ _FIELDS = (*_VARIABLE_FIELDS, "url", "http_url")
 
 
 def shared(forwards: Iterable[ForwardStatus]) -> list[ForwardStatus]:
-    """Return the forwards that any command may use."""
+    """Return the forwards that any command may use, leaving out each command's private proxy."""
     return [forward for forward in forwards if not forward.name.startswith(PRIVATE_PREFIX)]
 
 
 def variables(plan: Plan, forwards: Sequence[ForwardStatus]) -> dict[str, str]:
-    """Return TUNNEL_<NAME>_PORT and its kin, and the `env` table of the plan's entry with its fields filled in.
+    """Return TUNNEL_<NAME>_HOST, _PORT and _ADDRESS for each forward. A unix socket has only the last.
 
-    The table is read from the file at each call. Raises SettingsError.
+    A plan from an entry of tunnelkit.toml also gets that entry's `env` table, with its placeholders filled in. The
+    table is read from the file at each call. Raises SettingsError if it cannot be read or filled in.
     """
     table = read_env(plan.file, plan.entry) if plan.file and plan.entry else {}
     places = {
@@ -42,9 +43,10 @@ def variables(plan: Plan, forwards: Sequence[ForwardStatus]) -> dict[str, str]:
 
 
 def inherited(plan: Plan, forwards: Sequence[ForwardStatus]) -> list[str]:
-    """Return the variables of this process that are named after one of the tunnel's forwards, present or removed.
+    """Return the names of this process's TUNNEL_* variables that refer to the tunnel's forwards, present or removed.
 
-    They may be left from another tunnel, and `variables` does not replace them all: a socket has no host or port.
+    The caller should unset them, as they may be left from another tunnel. `variables` does not replace them all: it
+    sets nothing for a removed forward, and no host or port for a unix socket.
     """
     names = [*(forward.name for forward in forwards), *plan.removed]
     return sorted(os.environ.keys() & {_variable(name, field) for name in names for field in _VARIABLE_FIELDS})
@@ -53,10 +55,11 @@ def inherited(plan: Plan, forwards: Sequence[ForwardStatus]) -> list[str]:
 def fill_in(
     text: str, forwards: Iterable[ForwardStatus], removed: Collection[str] = (), doubts_any: bool = False
 ) -> str:
-    """Replace `{NAME.port}` and its kin for these forwards, and leave all other braces as they are.
+    """Replace each `{NAME.FIELD}` in `text` with that forward's host, port, address, url or http_url.
 
-    A name that is nearly a forward's gets a warning. With `doubts_any`, so does every name that is not a forward's.
-    Raises SettingsError for the host or port of a unix socket, and for a forward that has been `removed`.
+    All other braces are left as they are. A warning is logged for an unknown field, and for a NAME that looks like a
+    misspelt forward's or, with `doubts_any`, for every unknown NAME. Raises SettingsError for any field of a unix
+    socket but its address, and for a forward that has been `removed`.
     """
     by_name = {forward.name: forward for forward in forwards}
 
