@@ -147,7 +147,7 @@ async def test_a_borrower_gets_only_so_many_streams_at_once(sshd, echo, monkeypa
             command = await handle.open_remote("cat", RemoteStream)
             outcomes = await asyncio.gather(*(handle.connect(target) for _ in range(4)), return_exceptions=True)
             assert ["at most 3 streams" in str(each) for each in outcomes] == [False, False, True, True]
-            assert echo.total == 2
+            await eventually(lambda: echo.total == 2)
             await command.aclose()
             with anyio.fail_after(PATIENCE):  # Its place is free once the tunnel has read its EOF.
                 while isinstance(

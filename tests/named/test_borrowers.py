@@ -127,6 +127,31 @@ async def test_a_cut_is_an_error(background, link, echo, lost):
         assert process.wait(PATIENCE) == 10 and b"cut short" in process.stderr.read()
 
 
+async def test_leaving_a_tunnel_that_was_killed_tells_of_what_may_be_lost(background, echo):
+    status = await background()
+    with pytest.raises(library.UndeliveredError, match="ended without closing"):
+        async with library.attach("db") as tunnel:
+            async with await tunnel.connect(echo.address) as stream:
+                os.kill(status.pid, signal.SIGSTOP)
+                await stream.send(b"never read")
+            os.kill(status.pid, signal.SIGKILL)
+
+
+async def test_waiting_for_a_tunnel_that_is_killed_raises(background):
+    status = await background()
+    async with library.attach("db") as tunnel:
+        os.kill(status.pid, signal.SIGKILL)
+        with pytest.raises(GatewayError, match="has ended"):
+            await tunnel.wait()
+
+
+@pytest.mark.parametrize(("ending", "code"), [("kill -KILL {pid}", 125), ("{tunnelkit} close db", 0)])
+async def test_run_fails_if_its_tunnel_was_killed_but_not_if_it_was_closed(background, ending, code):
+    script = ending.format(pid=(await background()).pid, tunnelkit=TUNNELKIT)
+    done = await asyncio.to_thread(tunnelkit, "run", "@db", "--", "sh", "-c", script)
+    assert (done.returncode, "ended without closing" in done.stderr) == (code, bool(code))
+
+
 def test_flags_that_differ_mean_a_login_of_our_own(sshd, link, echo, write_file, cli, home):
     write_file(db={"gateway": link.address, "targets": [f"db={echo.address}"]})
     assert cli("up", "--detach").returncode == 0

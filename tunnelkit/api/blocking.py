@@ -128,7 +128,8 @@ class BlockingTunnel(HasForwards[BlockingForward]):
                 with self._unless_closed():
                     self._run(lambda: self._handle.remove([forward.name]))
             finally:
-                self._forwards.pop(forward.name, None)
+                if self._forwards.get(forward.name) is forward:  # Another thread may have added one of its name.
+                    del self._forwards[forward.name]
 
     def _run(self, work: Callable[[], Awaitable[T]]) -> T:
         try:

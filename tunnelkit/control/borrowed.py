@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 import socket
 import struct
+from collections.abc import Callable
 from typing import TypedDict
 
 from tunnelkit.control.peer import Peer
@@ -46,6 +47,8 @@ class BorrowedUpstream(Upstream):
 
     def __init__(self, sock: socket.socket, peer: Peer, number: int, tasks: TaskScope, changes: Notifier) -> None:
         super().__init__(Counters())  # These counters stay at zero, because the tunnel's process does the counting.
+        self.on_error_read: Callable[[], None] = lambda: None
+        """Is called when the owner asks why the stream was cut, which it does to raise that."""
         self._sock = sock
         self._peer = peer
         self._number = number
@@ -77,6 +80,7 @@ class BorrowedUpstream(Upstream):
 
     @property
     def error(self) -> GatewayError:
+        self.on_error_read()
         return self._error
 
     def delivered(self, size: int) -> None:

@@ -48,6 +48,8 @@ class SocketHandle(TunnelHandle):
         self._writes = Notifier()
         self._tasks = TaskScope(on_crash=lambda error: peer.close())  # A crash fails this handle, and all its streams.
         self._is_closed = False
+        self._was_end_reported = False
+        """Whether a call or a stream has raised the error that the tunnel's process has gone."""
         self._owner = Owner()
 
     async def status(self) -> Status:
@@ -121,14 +123,17 @@ class SocketHandle(TunnelHandle):
         return note
 
     async def settle(self) -> None:
-        # A tunnel that has already ended cannot be asked. It reset the clients that were still connected then.
-        if not self._peer.is_lost:
-            await self._ask("settle")
+        # A tunnel that has closed reported any loss to whoever closed it. Of one that was killed, `close` tells.
+        with contextlib.suppress(PeerLost):
+            await self._peer.ask("settle")
 
     async def wait(self) -> None:
         with contextlib.suppress(PeerLost):
             await self._peer.ask("wait")
         await self.status()
+        if self._peer.has_vanished and not self._is_closed:
+            self._note_end_reported()
+            raise await self._why_lost()
 
     async def close(self, *, drain: bool = False) -> None:
         if self._owner.was_forked or self._is_closed:
@@ -144,6 +149,11 @@ class SocketHandle(TunnelHandle):
             unsent = sum(upstream.unsent for upstream in uploads)
             with contextlib.suppress(PeerLost):
                 await self._let_go(drain)
+            if self._peer.has_vanished and not self._was_end_reported:
+                raise UndeliveredError(
+                    "The tunnel's process ended without closing, so an upload may not have been delivered in full. "
+                    "Check what the target has, and send the rest again."
+                )
             if unsent:
                 raise UndeliveredError(
                     "What was written to a stream was not delivered: its target is slow, or `drain` is too short."
@@ -162,10 +172,14 @@ class SocketHandle(TunnelHandle):
     async def _why_lost(self) -> GatewayError:
         return GatewayError(f"The running tunnel {self._status.name} has ended.")
 
+    def _note_end_reported(self) -> None:
+        self._was_end_reported = self._peer.is_lost
+
     async def _ask(self, name: str, *arguments: object, sockets: Sequence[socket.socket] = ()) -> Any:
         try:
             return await self._peer.ask(name, *arguments, sockets=sockets)
         except PeerLost:
+            self._note_end_reported()
             raise (tunnel_closed() if self._is_closed else await self._why_lost()) from None
 
     async def _open(self, kind: type[Borrowed], call: str, *arguments: object) -> Borrowed:
@@ -189,5 +203,6 @@ class SocketHandle(TunnelHandle):
             self._peer.notify("abort_stream", number)  # If this was cancelled, the tunnel may have opened it.
             raise
         upstream = kind(ours, self._peer, number, self._tasks, self._writes)
+        upstream.on_error_read = self._note_end_reported
         self._upstreams.add(upstream)
         return upstream

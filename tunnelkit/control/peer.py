@@ -3,7 +3,7 @@
     {"v": 2, "id": 7, "call": "status", "args": []}   →   {"v": 2, "id": 7, "result": …}  or  "error": …
 
 A call without an id gets no answer, and {"cancel": 7} cancels call 7. A call with "sockets": N has that many
-descriptors attached to its first byte.
+descriptors attached to its first byte. {"goodbye": true} says that the sender is about to hang up on purpose.
 
 `v` is the version of the calls. Two processes of different versions exchange only `status` and `close`, whose
 messages never change, so that a tunnel which outlives an upgrade can still be listed and closed.
@@ -61,6 +61,9 @@ class Peer:
     def __init__(self, sock: socket.socket, handler: Handler = answer_nothing) -> None:
         self.is_lost = False
         """Whether either side has hung up."""
+        self.has_vanished = False
+        """Whether the other side went without calling `finish`, as a process that is killed does."""
+        self._has_said_goodbye = False
         self.version = VERSION
         """The version of the other side, once it has sent anything."""
         self._sock = sock
@@ -116,6 +119,7 @@ class Peer:
 
     async def finish(self) -> None:
         """Give the calls that are being answered a moment to finish, and hang up. An answer may report lost data."""
+        self._send({"goodbye": True})
         with contextlib.closing(self), anyio.move_on_after(_LAST_ANSWERS_PATIENCE):
             await self._tasks.wait()
 
@@ -166,12 +170,14 @@ class Peer:
                 self._passed.append([*map(_adopted, descriptors)])
             self._received += data
             self._take_messages()
-            if not data:
-                self.close()
+            if data:
+                return
         except BlockingIOError:
-            pass
-        except (OSError, ValueError, LookupError, TypeError, RecursionError):  # What arrived is not our protocol.
-            self.close()
+            return
+        except (OSError, ValueError, LookupError, TypeError, RecursionError):
+            pass  # The connection was reset, or what arrived is not our protocol.
+        self.has_vanished = not self._has_said_goodbye
+        self.close()
 
     def _take_messages(self) -> None:
         while len(self._received) >= 4:
@@ -189,6 +195,8 @@ class Peer:
             job = self._tasks.spawn(self._answer, message, self._passed.popleft() if "sockets" in message else [])
             if "id" in message:
                 self._answers[message["id"]] = job
+        elif "goodbye" in message:
+            self._has_said_goodbye = True
         elif "cancel" in message:
             if message["cancel"] in self._answers:
                 self._answers[message["cancel"]].cancel()

@@ -87,13 +87,6 @@ class WorkerHandle(SocketHandle):
         threading.Thread(target=self._process.wait, name="tunnelkit", daemon=True).start()
         return self._status
 
-    async def wait(self) -> None:
-        try:
-            await self._ask("wait")
-        except GatewayError:
-            if not self._is_closed:
-                raise
-
     async def close(self, *, drain: bool = False) -> None:
         try:
             await super().close(drain=drain)

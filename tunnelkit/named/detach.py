@@ -69,7 +69,7 @@ async def _status_or_claim(request: Request, identity: Identity) -> Status | Cla
 
 def _claim_numbered(first: Identity) -> Claim:
     """Lock the first free name among NAME, NAME-2, NAME-3 and so on. Raises SettingsError if all are taken."""
-    for count in range(1, _MAX_ALIKE):
+    for count in range(1, _MAX_ALIKE + 1):
         if claim := StateFiles(Identity(f"{first.name}-{count}") if count > 1 else first).claim():
             return claim
     raise SettingsError(f"The tunnel {first.name} is already running {_MAX_ALIKE} times. See `tunnelkit ls`.")
