@@ -95,6 +95,8 @@ async def detach_one(request: Request, as_json: bool, prefix: str = "") -> int:
     """Start or reuse a background tunnel, and print its forwards, each name after the `prefix`."""
     status = await detach(request, prompter())
     _print_ready(request, as_json, status, prefix)
+    if not status.ready:
+        output.log.warning("Not ready yet, and still trying. %s", status.reason)
     output.log.info("Running in the background. End it with `tunnelkit close %s`.", as_typed(status.name, status.file))
     return 0
 

@@ -10,14 +10,19 @@ import typer
 from tunnelkit.config.plan import AsSsh, Plan
 from tunnelkit.config.sources import make_plan
 from tunnelkit.errors import SettingsError
+from tunnelkit.model.addresses import local_path
+from tunnelkit.model.secrets import masked_address, printable
 from tunnelkit.named.request import Request
+from tunnelkit.runtime import loops
 from tunnelkit.ssh.chain import plan_chain
+from tunnelkit.ssh.config_forwards import forwards_of
 from tunnelkit.ssh.ssh_config import HostConfig
 from tunnelkit_cli import output
 from tunnelkit_cli.help import Command
 from tunnelkit_cli.open import keep_open
 from tunnelkit_cli.options import Detach, Flags, Health, NewName, flag_of, with_flags
 from tunnelkit_cli.ssh_arguments import SshArguments, read_arguments
+from tunnelkit_cli.ssh_control import control
 
 
 class Parser(Command):
@@ -56,13 +61,23 @@ def ssh(
     for warning in arguments.warnings:
         output.log.warning("%s", warning)
     plan = _plan(arguments, flags)
-    config = plan_chain(plan, plan.gateway)[-1].config
-    plan = replace(plan, as_ssh=AsSsh(_command(arguments, config)))
+    with_sharing = plan.with_settings(ssh_option=(*arguments.sharing, *plan.settings.ssh_option))
+    config = plan_chain(with_sharing, plan.gateway)[-1].config
+    control_path = config.control_path and local_path(config.control_path)
+    if arguments.request is not None:
+        return loops.run(control(arguments.request, control_path, forwards_of(plan, config)))
+    if arguments.session_refusal and config.session_type != "none":
+        raise SettingsError(arguments.session_refusal)
+    as_ssh = AsSsh(_command(arguments, config), control_path if config.control_master or arguments.sharing else None)
+    # ssh puts a master that persists in the background. One of ssh_config's would do that to every line, unasked.
+    persists = config.control_master and config.control_persist and config.origins["controlpersist"] == "-o"
+    detach = detach or config.fork_after_authentication or bool(persists and as_ssh.control_path and not as_ssh.command)
+    plan = replace(plan, as_ssh=_like_autossh(as_ssh, arguments, detach))
     if config.stdin_null:
         with open(os.devnull) as nothing:
             os.dup2(nothing.fileno(), 0)
     request = Request(plan.gateways, name=name, prepared=plan)
-    return keep_open(request, detach or config.fork_after_authentication, health, as_json)
+    return keep_open(request, detach, health, as_json)
 
 
 def _plan(arguments: SshArguments, flags: Flags) -> Plan:
@@ -74,6 +89,18 @@ def _plan(arguments: SshArguments, flags: Flags) -> Plan:
     settings = arguments.settings | flags.settings | {"ssh_option": lines or None}
     plan = make_plan([arguments.gateway], (), settings, origin=flag_of)
     return replace(plan, as_ssh=AsSsh(" ".join(arguments.command) or None))
+
+
+def _like_autossh(as_ssh: AsSsh, arguments: SshArguments, is_detached: bool) -> AsSsh:
+    """Add what autossh would make of the line and of its variables, and warn of the variables that are ignored."""
+    variables = {name: value for name, value in os.environ.items() if name.startswith("AUTOSSH_") and value}
+    is_autossh = variables.pop("AUTOSSH_PORT", None) is not None or arguments.is_autossh
+    keeps_trying = variables.pop("AUTOSSH_GATETIME", None) == "0" or (is_autossh and is_detached)
+    pid_file = variables.pop("AUTOSSH_PIDFILE", None)
+    if variables:
+        output.log.warning("These have no effect in tunnelkit: %s.", printable(", ".join(sorted(variables))))
+    line = " ".join(["autossh" if is_autossh else "ssh", *map(masked_address, arguments.words)])
+    return replace(as_ssh, keeps_trying=keeps_trying, pid_file=pid_file and local_path(pid_file), line=line)
 
 
 def _command(arguments: SshArguments, config: HostConfig) -> str | None:

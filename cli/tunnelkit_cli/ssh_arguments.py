@@ -29,26 +29,25 @@ _KEYWORDS = {
     "m": "MACs",
 }
 _REPEATABLE = "DLRi"
-_IGNORED = "2KTekxy"
+_IGNORED = "2Tekx"
 _NO_EFFECT = {
     "E": "the log goes to stderr, and with -f to `tunnelkit logs`",
-    "M": "tunnelkit shares no connection; name the tunnel with --name instead",
-    "S": "tunnelkit shares no connection; name the tunnel with --name instead",
+    "K": "tunnelkit does not log in with GSSAPI",
+    "y": "the log goes to stderr, and with -f to `tunnelkit logs`",
 }
 _REFUSED = {
     "1": "Protocol 1 is not spoken",
     "G": "To see the settings in force, use `tunnelkit doctor`",
     "I": "Load the token into ssh-agent with `ssh-add -s`",
-    "O": "Use `tunnelkit status` and `tunnelkit close`",
     "Q": "It only lists what ssh itself supports",
     "W": "Use `tunnelkit connect GATEWAY HOST:PORT`, or -L for a port",
-    "X": "X11 is not forwarded",
-    "Y": "X11 is not forwarded",
     "s": "A tunnel runs no subsystem",
-    "t": "A tunnel has no remote terminal",
     "w": "There are no tun devices here",
 }
-_TAKES_VALUE = "BDEFJLPRSbceilmop"
+_FOR_A_SESSION = {"X": "X11 is not forwarded", "Y": "X11 is not forwarded", "t": "A tunnel has no remote terminal"}
+"""These do nothing in ssh under -N, and are refused otherwise."""
+_REQUESTS = ("check", "exit", "forward", "cancel")
+_TAKES_VALUE = "BDEFJLOPRSbceilmop"
 _MONITOR_PORT = re.compile(r"\d+(:\d+)?")
 
 
@@ -56,6 +55,8 @@ _MONITOR_PORT = re.compile(r"\d+(:\d+)?")
 class SshArguments:
     """What a command line asks for."""
 
+    words: Sequence[str] = ()
+    """The line as it was given, without the name of a program."""
     gateway: str = ""
     command: list[str] = field(default_factory=list)
     settings: dict[str, object] = field(default_factory=dict)
@@ -66,6 +67,13 @@ class SshArguments:
     ours: list[str] = field(default_factory=list)
     """tunnelkit's own options, as typer is to read them."""
     warnings: list[str] = field(default_factory=list)
+    sharing: list[str] = field(default_factory=list)
+    """ssh_config lines from -M and -S. They are kept out of the plan's options, on which its derived name depends."""
+    request: str | None = None
+    """What -O asks of a running tunnel."""
+    session_refusal: str | None = None
+    """The error for a flag that is accepted only if no session is asked for."""
+    is_autossh: bool = False
 
 
 def read_arguments(words: Sequence[str], long_with_value: Collection[str] = ()) -> SshArguments:
@@ -76,6 +84,7 @@ def read_arguments(words: Sequence[str], long_with_value: Collection[str] = ()) 
     if words and words[0] in ("ssh", "autossh"):
         pasted = _Reader(words[1:], long_with_value).read()
         if pasted.gateway:  # Otherwise it is the name of a host.
+            pasted.is_autossh |= words[0] == "autossh"
             return pasted
     return _Reader(words, long_with_value).read()
 
@@ -86,7 +95,7 @@ class _Reader:
     def __init__(self, words: Sequence[str], long_with_value: Collection[str]) -> None:
         self._words = list(words)
         self._long_with_value = long_with_value
-        self._found = SshArguments()
+        self._found = SshArguments(words)
 
     def read(self) -> SshArguments:
         """Read the words. Options may stand before and after the gateway, and any other word starts the command."""
@@ -117,7 +126,8 @@ class _Reader:
             letter = letters[0]
             letters = letters[1:]
             if letter == "M" and _MONITOR_PORT.fullmatch(letters or "".join(self._words[:1])):
-                if not letters:  # It is autossh's. Keepalives do its work.
+                self._found.is_autossh = True  # This is its monitoring port. Keepalives do that work.
+                if not letters:
                     self._words.pop(0)
                 return
             if letter in _TAKES_VALUE:
@@ -142,6 +152,14 @@ class _Reader:
             self._take_option(value)
         elif letter == "F":
             found.settings["ssh_config"] = value
+        elif letter in "MS":
+            found.sharing.insert(0, "ControlMaster=yes" if letter == "M" else f"ControlPath={_quoted(letter, value)}")
+        elif letter == "O":
+            if value not in _REQUESTS:
+                raise SettingsError(f"-O takes one of {', '.join(_REQUESTS)}, and not {shown(value)}.")
+            found.request = value
+        elif letter in _FOR_A_SESSION:
+            found.session_refusal = _refusal(letter, _FOR_A_SESSION[letter])
         elif letter in "Aa":
             found.settings["forward_agent"] = letter == "A"
         elif letter in "hqvV":
@@ -149,7 +167,7 @@ class _Reader:
         elif letter in _NO_EFFECT:
             found.warnings.append(f"-{letter} has no effect: {_NO_EFFECT[letter]}.")
         elif letter in _REFUSED:
-            raise SettingsError(f"-{letter} makes no sense for a tunnel. {_REFUSED[letter]}. Leave it out, or use ssh.")
+            raise SettingsError(_refusal(letter, _REFUSED[letter]))
         elif letter not in _IGNORED:
             raise SettingsError(f"{shown('-' + letter)} is not an option of ssh. See `tunnelkit ssh --help`.")
 
@@ -169,6 +187,10 @@ class _Reader:
             if value is not None:
                 self._found.settings.setdefault(name, value)
         self._found.gateway = address.host if re.fullmatch(r"[\w.-]+", address.host) else f"[{address.host}]"
+
+
+def _refusal(letter: str, why: str) -> str:
+    return f"-{letter} makes no sense for a tunnel. {why}. Leave it out, or use ssh."
 
 
 def _quoted(letter: str, value: str) -> str:

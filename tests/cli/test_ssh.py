@@ -31,6 +31,7 @@ LINES = [
     "ssh -N -L :{a}:localhost:{echo} box  all",
     "ssh -N -o GatewayPorts=yes -L{a}:[127.0.0.1]:{echo} -p {port} -l {user} box  all",
     "ssh -N -R {socks} box  gateway",
+    "ssh -N -X -t -L {a}:localhost:{echo} box  loopback",
     "ssh -f -L {a}:localhost:{echo} box sleep 10  loopback",
     "ssh -N -o 'LocalForward {a} localhost:{echo}' -D {socks} -- box  loopback",
     "autossh -M 0 -f -N -o 'ServerAliveInterval 30' -o ExitOnForwardFailure=yes -R {a}:localhost:{echo} box  gateway",
@@ -150,7 +151,7 @@ def test_a_gateway_is_not_split_at_commas(sshd, home):
     assert tunnelkit("ssh", "-F", config, "a,b", "echo", "in").stdout == "in\n"
 
 
-@pytest.mark.parametrize("flag", ["-t", "-X", "-w0:0", "-Nt"])
+@pytest.mark.parametrize("flag", ["-t", "-X", "-w0:0", "-Nw0:0"])
 def test_what_makes_no_sense_is_refused_by_name(cli, flag):  # noqa: F811
     done = cli("ssh", flag, "box")
     assert done.returncode == 2 and f"-{flag.replace('N', '')[1]} makes no sense" in done.stderr
@@ -224,3 +225,72 @@ def test_a_sockets_mask_and_unlinking_are_as_in_ssh(program, launch, echo, home,
 def test_an_ignored_keyword_that_bears_on_a_tunnel_is_logged(config):
     done = tunnelkit("ssh", "-F", config, "-oChannelTimeout=direct-tcpip=5", "-oSendEnv=LANG", "box", "true")
     assert "ChannelTimeout (-o) has no effect" in done.stderr and "SendEnv" not in done.stderr
+
+
+def status_of(*words, **options):
+    return subprocess.run(
+        words, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, timeout=PATIENCE, **options
+    ).returncode
+
+
+def test_a_script_controls_its_tunnel_through_the_control_path(program, launch, echo, home):
+    first, second = (f"{free_port()}:{echo.address}" for _ in range(2))
+    ports = [int(each.partition(":")[0]) for each in (first, second)]
+
+    def ask(*words, path="./ctl-%p"):
+        return status_of(*program(), "-S", path, *words, "box", cwd=home)
+
+    assert ask("-O", "check") == 255
+    assert ask("-fNM", "-L", first) == 0
+    assert (ask("-O", "check"), ask("-O", "check", path="./other")) == (0, 255)
+    assert ask("-O", "forward", "-L", first, "-L", second) == 0 and all(map(answers, ports))
+    assert ask("-O", "cancel", "-L", first) == 0
+    until(lambda: [*map(answers, ports)] == [False, True], "the first port to close")
+    words = [*program(), "-S", "./ctl-%p", "-O", "forward", "-R", f"0:{echo.address}", "box"]
+    assert answers(int(subprocess.check_output(words, cwd=home)))
+    assert ask("-O", "exit") == 0
+    until(lambda: not answers(ports[1]) and ask("-O", "check") == 255, "the end")
+    assert ask("-O", "exit") == 255
+
+
+def test_masters_with_other_paths_are_apart_in_the_foreground_or_not(program, launch, home):
+    def ask(path, *words):
+        return status_of(*program(), "-S", home / path, *words, "box")
+
+    foreground = launch(*program(), "-NM", "-S", home / "a", "box")
+    until(lambda: ask("a", "-O", "check") == 0, "the master")
+    assert ask("b", "-NM", "-o", "ControlPersist=yes") == 0
+    assert ask("a", "-O", "exit") == 0
+    foreground.wait(PATIENCE)
+    assert (ask("b", "-O", "check"), ask("b", "-O", "exit")) == (0, 0)
+
+
+def test_an_autossh_line_waits_for_the_network_and_is_stopped_by_its_pid_file(program, launch, link, echo, home):
+    port, file = free_port(), home / "pid"
+    link.take_down()
+    words = ["-f", "-N", "-p", str(link.port), "-R", f"{port}:{echo.address}", "box"]
+    variables = os.environ | {"AUTOSSH_PIDFILE": str(file)}
+    assert status_of(*program("autossh"), "-M", "0", *words, env=variables) == 0
+    pid = until(lambda: file.exists() and file.read_text().strip(), "the pid file")
+    assert int(pid) in started_with(home, f"{port}:{echo.address}")
+    link.restore()
+    until(lambda: answers(port), "the port")
+    os.kill(int(pid), signal.SIGTERM)
+    until(lambda: not file.exists() and not answers(port), "the end")
+
+
+def test_a_plain_line_fails_without_a_network_unless_autosshs_gate_is_off(config, link, echo, stack):
+    link.take_down()
+    words = ["ssh", "-F", config, "-N", "-p", link.port, "-L", f"{free_port()}:{echo.address}", "box"]
+    running = stack.enter_context(Running(*words, env={"AUTOSSH_GATETIME": "0", "AUTOSSH_MAXSTART": "3"}))
+    running.wait_for_log("Trying again")
+    assert "no effect in tunnelkit: AUTOSSH_MAXSTART." in running.log
+    running.kill()
+    assert tunnelkit(*words, "-f").returncode == 10
+
+
+def test_an_autossh_line_that_can_never_work_fails_at_once(config, home):
+    words = ["ssh", "-F", config, "-M0", "-fN", "-D0", "box"]
+    assert tunnelkit(*words, "-oUserKnownHostsFile=/dev/null").returncode == 11
+    done = tunnelkit(*words, env={"AUTOSSH_PIDFILE": str(home / "missing/pid")})
+    assert done.returncode == 2 and "Cannot write AUTOSSH_PIDFILE" in done.stderr

@@ -39,6 +39,14 @@ class AsSsh:
 
     command: str | None = None
     """A command that is run on the gateway. The tunnel ends with it."""
+    control_path: str | None = None
+    """The absolute ControlPath, by which `tunnelkit ssh -O` finds the tunnel."""
+    keeps_trying: bool = field(default=False, compare=False)
+    """Whether the first dial is tried again for as long as it takes, as by autossh."""
+    pid_file: str | None = field(default=None, compare=False)
+    """A file that holds the id of the tunnel's process while that runs."""
+    line: str = field(default="", compare=False)
+    """The command line, which a background process shows as its own so that `pkill -f` finds it."""
 
 
 class Resolved(NamedTuple):

@@ -130,11 +130,12 @@ def _spawn(module: str, plan: Plan, lock: int | None) -> tuple[socket.socket, su
     # The worker must find the packages that this process found, however its path came about.
     environment["PYTHONPATH"] = os.pathsep.join(entry or os.curdir for entry in sys.path if isinstance(entry, str))
     inherited = [] if lock is None else [lock]
+    shown_line = [plan.as_ssh.line] if plan.as_ssh else []
     ours, theirs = socket.socketpair()
     with theirs:
         try:
             return ours, subprocess.Popen(
-                [sys.executable, "-P", "-m", module, *map(str, inherited)],
+                [sys.executable, "-P", "-m", module, *map(str, inherited), *shown_line],
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL if inherited else None,

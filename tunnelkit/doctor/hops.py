@@ -85,7 +85,7 @@ class Doctor:
             specs = forwards_of(plan, first_config)
             for hop in chain:
                 self._passed(hop, "config", f"{hop.user}@{hop.address}", tuple(_masked(_choices(hop, plan), chain)))
-                if hop.config.uses_control_master:
+                if hop.config.control_master or hop.config.control_path:
                     self._passed(hop, "note", _NO_CONTROL_MASTER)
             self._ahead = [(hop, step) for hop in chain for step in _steps(hop, hop is chain[0])]
             self._ahead += [(chain[-1], "resume")] * plan.settings.resume

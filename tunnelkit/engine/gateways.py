@@ -53,6 +53,6 @@ class GatewaySet:
 def first_retries(plan: Plan, gateway: Gateway) -> float:
     """Return how many more tries the first dial gets, from `connect_retries` or else from ssh_config."""
     if "connect_retries" not in plan.origins:
-        return gateway.hop.config.connection_attempts - 1
+        return math.inf if plan.as_ssh and plan.as_ssh.keeps_trying else gateway.hop.config.connection_attempts - 1
     retries = plan.settings.connect_retries
     return math.inf if retries == "forever" else retries

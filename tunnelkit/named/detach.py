@@ -51,14 +51,20 @@ async def start_in_background(plan: Plan, claim: Claim, on_prompt: PromptHandler
 async def _find_or_claim(request: Request, identity: Identity | None) -> Status | Claim:
     """Return the status of a running tunnel that matches the request, or else the lock on a name to start it under."""
     *tentative, last = [identity] if identity else derived_identities(request.plan())
-    if request.prepared and request.prepared.as_ssh and request.prepared.as_ssh.command:
+    as_ssh = request.prepared and request.prepared.as_ssh
+    if as_ssh and as_ssh.command:
         # A remote command must run each time that it is asked for, so a running tunnel is never reused for it.
         return await claim_name(last) if identity else _claim_numbered([*tentative, last][0])
     for candidate in tentative:
         # A mismatch means that the same command line has just taken this name for another destination.
         with contextlib.suppress(Mismatch):
             return await _status_or_claim(request, candidate)
-    return await _status_or_claim(request, last)
+    try:
+        return await _status_or_claim(request, last)
+    except Mismatch:
+        if identity or not (as_ssh and as_ssh.control_path):
+            raise
+        return _claim_numbered(last)  # A derived name leaves the control path out, and ssh runs a master for each.
 
 
 async def _status_or_claim(request: Request, identity: Identity) -> Status | Claim:

@@ -144,11 +144,13 @@ async def _close(engine: Engine, drain: bool) -> None:
 
 async def _keep(engine: Engine, on_ready: Callable[[Status], None], is_service: bool) -> int:
     """Run a tunnel to its end, under its name if it can have one, and return its exit status."""
+    as_ssh = engine.plan.as_ssh
+    is_listed = is_service or bool(as_ssh and as_ssh.control_path and not as_ssh.command and not engine.plan.name)
     try:
-        if (claim := await _claim(engine, is_service)) is not None:
+        if (claim := await _claim(engine, is_listed)) is not None:
             return await keep_named(engine, claim, on_ready)
     except NoStateFolder as error:  # The folder cannot be made, is full, or can hold no socket.
-        if not is_service or engine.lifecycle.phase is not Phase.NEW:
+        if not is_listed or engine.lifecycle.phase is not Phase.NEW:
             raise
         # An unnamed service usually runs in a container, which seldom has a state folder or needs one.
         level = logging.INFO if engine.plan.name else logging.DEBUG
@@ -156,15 +158,15 @@ async def _keep(engine: Engine, on_ready: Callable[[Status], None], is_service: 
     return await keep(engine, PortMemory(), on_ready)
 
 
-async def _claim(engine: Engine, is_service: bool) -> Claim | None:
+async def _claim(engine: Engine, is_listed: bool) -> Claim | None:
     """Lock the tunnel's name and return the claim, or return None if the tunnel is to run without a name.
 
-    An unnamed service, which is one configured by TUNNELKIT_* variables, takes the name that `--detach` would derive
-    for it if that is free, so that `tunnelkit ls` and `close` can find it.
+    An unnamed tunnel that `is_listed` takes the name that `--detach` would derive for it, if that is free. So `ls` and
+    `close` find a service that TUNNELKIT_* variables configure, and `ssh -O` finds an ssh line with a control path.
     """
     if engine.plan.name is not None:
         return await claim_name(Identity.of(engine.plan.name, engine.plan.project))
-    if not is_service or not has_place():
+    if not is_listed or not has_place():
         return None
     await engine.resolve()
     return StateFiles(derived_identities(engine.plan)[0]).claim()

@@ -6,6 +6,7 @@ tunnel's ports between starts.
 
 import contextlib
 import logging
+import os
 from collections.abc import Callable, Iterator
 
 import anyio
@@ -14,7 +15,7 @@ from tunnelkit.config.plan import Plan
 from tunnelkit.control.local import LocalHandle, PortMemory
 from tunnelkit.control.server import ControlServer
 from tunnelkit.engine.engine import Engine
-from tunnelkit.errors import GatewayError, TunnelError, UndeliveredError
+from tunnelkit.errors import GatewayError, SettingsError, TunnelError, UndeliveredError
 from tunnelkit.model.events import Event, PromptHandler
 from tunnelkit.model.status import Status
 from tunnelkit.named import logs
@@ -24,6 +25,7 @@ from tunnelkit.named.records import prepare_record
 from tunnelkit.named.state import Claim
 from tunnelkit.relay.remote import RemoteCommand
 from tunnelkit.relay.stdio import join_command
+from tunnelkit.runtime.files import OwnFile, replace_file
 
 log = logging.getLogger(__name__)
 
@@ -84,13 +86,28 @@ async def keep(engine: Engine, ports: PortMemory, on_ready: Callable[[Status], N
     tunnel fail, or UndeliveredError if closing cut off an upload.
     """
     try:
-        await start(engine, ports)
-        status = engine.status()
-        _warn_if_unused(engine.plan, status)
-        on_ready(status)
-        return await _wait_for_end(engine)
+        with _pid_file(engine.plan.as_ssh.pid_file if engine.plan.as_ssh else None):
+            await start(engine, ports)
+            status = engine.status()
+            _warn_if_unused(engine.plan, status)
+            on_ready(status)
+            return await _wait_for_end(engine)
     finally:
         await engine.close()
+
+
+@contextlib.contextmanager
+def _pid_file(path: str | None) -> Iterator[None]:
+    """Keep this process's id in a file for the length of the block, if there is a path. Raises SettingsError."""
+    with contextlib.ExitStack() as undo:
+        if path is not None:
+            try:
+                replace_file(path, f"{os.getpid()}\n")
+                undo.callback(OwnFile(path).remove)
+                os.chmod(path, 0o644)  # A supervisor that reads it may run as another user.
+            except OSError as error:
+                raise SettingsError(f"Cannot write AUTOSSH_PIDFILE, {path}: {error.strerror}.") from None
+        yield
 
 
 def _warn_if_unused(plan: Plan, status: Status) -> None:
@@ -101,7 +118,7 @@ def _warn_if_unused(plan: Plan, status: Status) -> None:
                 "Routes apply only to a command that `tunnelkit run` starts, and not to this machine's other programs. "
                 "Write `tunnelkit run GATEWAY --route PATTERN -- COMMAND`, or add -D for a browser."
             )
-    elif not (status.forwards or (plan.as_ssh and plan.as_ssh.command)):
+    elif not (status.forwards or (plan.as_ssh and (plan.as_ssh.command or plan.as_ssh.control_path))):
         log.warning("The tunnel leads nowhere: give a target such as consul:8500, or LocalForward in ssh_config.")
 
 
@@ -133,7 +150,7 @@ def _recorded_as_running(engine: Engine, claim: Claim) -> Iterator[None]:
     try:
         yield
     except TunnelError as error:
-        if engine.lifecycle.failure is None and not isinstance(error, UndeliveredError):
+        if engine.lifecycle.failure is None and not isinstance(error, UndeliveredError | SettingsError):
             raise GatewayError(f"The tunnel {claim.files.name} was closed before it was ready.") from None
         failure = error
         log.error("%s", error, extra={"file_only": True})

@@ -1,5 +1,6 @@
 """The resolver's result, `HostConfig`, and the last step towards it: refusals and expansion."""
 
+import contextlib
 import os
 import re
 from collections.abc import Mapping
@@ -53,8 +54,10 @@ class HostConfig:
     connection_attempts: int
     connect_timeout: float | None
     """The time in seconds. It is never 0, which ssh takes as not configured."""
-    uses_control_master: bool
-    """Whether ssh would share a connection to this host, or look for one to share. tunnelkit does neither."""
+    control_master: bool
+    """Whether ssh would offer to share its connection to this host. tunnelkit shares none in that way."""
+    control_path: str | None
+    control_persist: bool
 
     # The link.
     server_alive_interval: float | None
@@ -139,7 +142,9 @@ def build(options: HostOptions) -> HostConfig:
         bind_interface=options["BindInterface"],
         connection_attempts=options["ConnectionAttempts"],
         connect_timeout=options["ConnectTimeout"] or None,
-        uses_control_master=bool(options["ControlPath"] or options["ControlMaster"]),
+        control_master=bool(options["ControlMaster"]),
+        control_path=_control_path(options),
+        control_persist=options["ControlPersist"],
         server_alive_interval=options["ServerAliveInterval"],
         server_alive_count_max=options["ServerAliveCountMax"],
         compression=options["Compression"],
@@ -203,6 +208,12 @@ def _hostname(options: HostOptions) -> str:
     name, percent, zone = options.host().partition("%")
     # The zone of an IPv6 address is the name of an interface, and there upper and lower case differ.
     return values.lower_ascii(name) + percent + (zone if ":" in name else values.lower_ascii(zone))
+
+
+def _control_path(options: HostOptions) -> str | None:
+    with contextlib.suppress(SettingsError):  # No tunnel needs the path, so one that cannot be expanded stops none.
+        return options.first("ControlPath", options.expand_path)
+    return None
 
 
 def _paths(options: HostOptions, keyword: str) -> tuple[str, ...]:
