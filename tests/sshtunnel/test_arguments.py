@@ -153,6 +153,7 @@ def test_loggers(package, make, monkeypatch):
     logger = make().logger
     assert (logger.name, logger.level) == ("sshtunnel.SSHTunnelForwarder", logging.INFO)
     assert package.create_logger(loglevel=package.TRACE_LEVEL) is logger
+    assert package.create_logger(loglevel="INFO").level > package.create_logger(loglevel="TRACE").level == 1
     assert [logger.level] == [handler.level for handler in logger.handlers] == [1]
 
     own = logging.Logger("own")

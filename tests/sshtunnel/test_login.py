@@ -272,3 +272,8 @@ def test_seven_keys_share_a_connection(make, make_sshd, make_link, make_agent, h
         until(lambda: link.accepted > connections and forwarder.is_active)
         assert reaches_echo(forwarder.local_bind_port)
     assert link.accepted == connections + 1  # A reconnect leaves out the keys that used up the tries.
+
+
+def test_a_key_that_was_read_equals_paramikos(package, sshd):
+    key = package.SSHTunnelForwarder.read_private_key_file(str(sshd.key))
+    assert key == paramiko.Ed25519Key(filename=str(sshd.key)) and key != paramiko.RSAKey.generate(1024)

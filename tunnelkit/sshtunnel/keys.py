@@ -8,7 +8,7 @@ import hashlib
 import logging
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
 from tunnelkit import sshtunnel
@@ -47,11 +47,17 @@ class Key:
 
     public: bytes
     """The public key or certificate, in wire format."""
-    private: bytes | None = field(default=None, compare=False)
+    private: bytes | None = None
     """The private key as unencrypted PEM, or None if the agent holds it."""
 
     def __repr__(self) -> str:
         return f"<{self.get_name()} key {self.get_fingerprint().hex()}>"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Key | KeyObject) and other.asbytes() == self.public
+
+    def __hash__(self) -> int:
+        return hash(self.public)
 
     def asbytes(self) -> bytes:
         """Return the public key in wire format."""

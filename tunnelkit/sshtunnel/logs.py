@@ -32,6 +32,8 @@ def create_logger(
         console.setFormatter(logging.Formatter(_FORMAT))
         logger.addHandler(console)
         loglevel = loglevel or sshtunnel.DEFAULT_LOGLEVEL
+    if loglevel == "TRACE":  # sshtunnel adds this name to `logging`, which would change it for the whole process.
+        loglevel = sshtunnel.TRACE_LEVEL
     if loglevel:
         logger.setLevel(loglevel)
         for handler in logger.handlers:
