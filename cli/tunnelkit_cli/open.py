@@ -4,6 +4,7 @@ import itertools
 import logging
 import os
 import re
+import shlex
 from functools import partial
 from typing import Annotated, Any
 
@@ -55,6 +56,7 @@ def open(
     compress: Annotated[bool, typer.Option("-C", help="Compress, as in ssh.")] = False,
     only_ipv4: Annotated[bool, typer.Option("-4", help="Reach the gateway over IPv4.")] = False,
     only_ipv6: Annotated[bool, typer.Option("-6", help="Reach the gateway over IPv6.")] = False,
+    provider: Annotated[str | None, typer.Option("-I", metavar="LIBRARY", help="Use a PKCS#11 token's keys.")] = None,
     no_session: Annotated[bool, typer.Option("-N", "-n", "-T", help="As in ssh. They change nothing here.")] = False,
 ) -> int:
     """Open a tunnel, and keep it open through any outage.
@@ -69,6 +71,7 @@ def open(
     """
     targets = [*(targets or ()), *(local or ())]
     lines = {"Compression=yes": compress, "AddressFamily=inet": only_ipv4, "AddressFamily=inet6": only_ipv6}
+    lines[f"PKCS11Provider={shlex.quote(provider or '')}"] = bool(provider)
     if any(lines.values()):
         options = [line for line, is_wanted in lines.items() if is_wanted]
         options += flags.request(gateway, targets, name).plan().settings.ssh_option

@@ -12,14 +12,17 @@ _SWITCHES = {
     "4": "AddressFamily=inet",
     "6": "AddressFamily=inet6",
     "C": "Compression=yes",
+    "K": "GSSAPIAuthentication=yes GSSAPIDelegateCredentials=yes",
     "N": "SessionType=none",
     "f": "ForkAfterAuthentication=yes",
     "g": "GatewayPorts=yes",
+    "k": "GSSAPIDelegateCredentials=no",
     "n": "StdinNull=yes",
 }
 _KEYWORDS = {
     "B": "BindInterface",
     "D": "DynamicForward",
+    "I": "PKCS11Provider",
     "L": "LocalForward",
     "P": "Tag",
     "R": "RemoteForward",
@@ -29,16 +32,14 @@ _KEYWORDS = {
     "m": "MACs",
 }
 _REPEATABLE = "DLRi"
-_IGNORED = "2Tekx"
+_IGNORED = "2Tex"
 _NO_EFFECT = {
     "E": "the log goes to stderr, and with -f to `tunnelkit logs`",
-    "K": "tunnelkit does not log in with GSSAPI",
     "y": "the log goes to stderr, and with -f to `tunnelkit logs`",
 }
 _REFUSED = {
     "1": "Protocol 1 is not spoken",
     "G": "To see the settings in force, use `tunnelkit doctor`",
-    "I": "Load the token into ssh-agent with `ssh-add -s`",
     "Q": "It only lists what ssh itself supports",
     "W": "Use `tunnelkit connect GATEWAY HOST:PORT`, or -L for a port",
     "s": "A tunnel runs no subsystem",
@@ -47,7 +48,7 @@ _REFUSED = {
 _FOR_A_SESSION = {"X": "X11 is not forwarded", "Y": "X11 is not forwarded", "t": "A tunnel has no remote terminal"}
 """These do nothing in ssh under -N, and are refused otherwise."""
 _REQUESTS = ("check", "exit", "forward", "cancel")
-_TAKES_VALUE = "BDEFJLOPRSbceilmop"
+_TAKES_VALUE = "BDEFIJLOPRSbceilmop"
 _MONITOR_PORT = re.compile(r"\d+(:\d+)?")
 
 
@@ -142,7 +143,7 @@ class _Reader:
     def _take(self, letter: str, value: str) -> None:
         found = self._found
         if letter in _SWITCHES:
-            found.overrides.insert(0, _SWITCHES[letter])
+            found.overrides[:0] = _SWITCHES[letter].split()
         elif letter in _KEYWORDS:
             line = f"{_KEYWORDS[letter]}={_quoted(letter, value)}"
             found.overrides.insert(len(found.overrides) if letter in _REPEATABLE else 0, line)

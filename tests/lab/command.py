@@ -58,7 +58,11 @@ class Running(subprocess.Popen):
         return json.loads(line)
 
     def wait_for_log(self, text):
-        until(lambda: text in self.log, f"{text!r} in the log")
+        try:
+            until(lambda: text in self.log, f"{text!r} in the log")
+        except AssertionError as error:
+            error.add_note(self.log)
+            raise
 
     def __exit__(self, *error):
         with contextlib.closing(self._log):

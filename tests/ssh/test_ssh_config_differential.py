@@ -65,6 +65,7 @@ def view_of_ssh(said):
         return one(keyword) not in ("no", "false")
 
     switches = {
+        "gssapi-with-mic": one("gssapiauthentication") == "yes",
         "publickey": on("pubkeyauthentication"),
         "keyboard-interactive": on("kbdinteractiveauthentication"),
         "password": on("passwordauthentication"),

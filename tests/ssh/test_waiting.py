@@ -187,7 +187,7 @@ def slow_agent(agent, path, seconds):
 def test_an_agent_may_ask_its_owner_before_it_lists_keys(sshd, make_agent, home, stack):
     slow = stack.enter_context(slow_agent(make_agent(sshd.key), home / "slow", keyring.AGENT_TIMEOUT + 1))
     said = both_get_in(write_config(home, sshd, f"IdentityAgent {slow.path}", "ConnectTimeout 2"))
-    assert "for the ssh-agent to answer" in said
+    assert "for the ssh-agent or a token to answer" in said
 
 
 async def test_a_signature_that_was_declined_is_not_asked_for_again(sshd, link, make_agent, home, monkeypatch):

@@ -101,6 +101,30 @@ def watch_host_key(
     connection.validate_server_host_key = validate_server_host_key
 
 
+def offer_ticket(
+    connection: Any, context: object, on_asked: Callable[[], None], before_sending: Callable[[], Awaitable[None]]
+) -> None:
+    """Offer a GSSAPI `context`, if there is one, once. asyncssh has no callbacks for that way to log in.
+
+    `on_asked` is called if the server takes tickets, and `before_sending` is awaited before one is offered.
+    """
+    unused = [context] if context else []
+    send = connection.send_userauth_request
+
+    def gss_mic_auth_requested() -> bool:
+        on_asked()
+        return bool(unused)
+
+    async def send_userauth_request(method: bytes, *args: bytes, **kwargs: object) -> None:
+        if method == b"gssapi-with-mic":
+            await before_sending()
+        await send(method, *args, **kwargs)
+
+    connection.gss_mic_auth_requested = gss_mic_auth_requested
+    connection.get_gss_context = unused.pop
+    connection.send_userauth_request = send_userauth_request
+
+
 async def bind_agent(connection: Any, agent: asyncssh.SSHAgentClient) -> None:
     """Tell an agent which host it is signing for, so that it can enforce a key's destination limits."""
     await connection._bind_agent(agent)

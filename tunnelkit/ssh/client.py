@@ -41,6 +41,7 @@ class Client(asyncssh.SSHClient):
         if self._check.lookup.hop.user != self._check.lookup.hop.config.user:
             asyncssh_compat.silence(conn)
         asyncssh_compat.watch_host_key(conn, self._note_host_key, self._key_known_without_certificate)
+        asyncssh_compat.offer_ticket(conn, self._login.ticket.context, self._note_ticket_taken, self._before_ticket)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.lost = exc
@@ -83,6 +84,13 @@ class Client(asyncssh.SSHClient):
         await self._before_credential()
         answers = await self._login.answer(f"{name}\n{instructions}", prompts)
         return None if answers is None else list(map(as_secret, answers))
+
+    def _note_ticket_taken(self) -> None:
+        self._login.ticket.is_taken = True
+
+    async def _before_ticket(self) -> None:
+        await self._before_credential()
+        self._login.ticket.was_sent = True
 
     def _note_host_key(self, blob: bytes) -> None:
         self._host_key_blob = blob

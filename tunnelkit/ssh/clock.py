@@ -19,7 +19,7 @@ class Wait(Enum):
 
     NETWORK = "{} to answer"
     PROXY = "the ProxyCommand of {} to connect"
-    AGENT = "the ssh-agent to answer for {}; it may want an approval or a touch"
+    AGENT = "the ssh-agent or a token to answer for {}; it may want an approval or a touch"
     VERDICT = "{} to accept the login; it may want an approval"
 
 

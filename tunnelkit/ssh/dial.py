@@ -23,6 +23,7 @@ from tunnelkit.ssh.client import Client
 from tunnelkit.ssh.clock import TICK, DialClock, Wait
 from tunnelkit.ssh.failures import explain
 from tunnelkit.ssh.link import NETWORK_ERRORS, Link
+from tunnelkit.ssh.login import kerberos
 from tunnelkit.ssh.login.approval import Approval
 from tunnelkit.ssh.login.keyring import Keyring
 from tunnelkit.ssh.login.login import Login
@@ -99,7 +100,8 @@ class DialAttempt:
             memory, via, context.supplies.connection, permit.contact, context.trace, self._proxy_spoke
         )
         self._keys = KeySearch(memory.hop, context.keyring, context.supplies, permit.reads, self.person, self._clock)
-        self._login = Login(memory, self._keys, self.person, context.is_unattended)
+        ticket = kerberos.Ticket(memory.hop, permit.reads)
+        self._login = Login(memory, self._keys, ticket, self.person, context.is_unattended)
         self._approval = Approval(memory, self._login, self.person, self._clock, self._carrier.wire)
         self._settling = anyio.Lock()
         self._is_proved = self._is_settled = False
@@ -117,6 +119,8 @@ class DialAttempt:
             async with alongside(self._keep_time, self._keys.agent.list_when_wanted):
                 if self._wants_login:
                     await self._keys.load_given()
+                    with self._clock.stopped():
+                        await self._login.ticket.find()
                 client = await self._handshake(ruled_out, approved)
             await self._settle()
         except BaseException as error:
@@ -166,7 +170,8 @@ class DialAttempt:
                 username=hop.config.user,
                 client_factory=lambda: client,
                 server_host_key_algs=offer,
-                preferred_auth=list(hop.config.preferred_authentications) or ["none"],
+                # Even where it is off, Kerberos is listed, to learn for an error's sake whether the server takes it.
+                preferred_auth=list(dict.fromkeys([*hop.config.preferred_authentications, kerberos.METHOD])),
                 agent_forwarding=(hop.is_gateway and self._context.agent_path) or False,
                 rekey_bytes=hop.config.rekey_bytes or (),
                 rekey_seconds=hop.config.rekey_seconds or (),

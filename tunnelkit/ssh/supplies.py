@@ -13,7 +13,7 @@ import asyncssh
 from tunnelkit.runtime.threads import in_thread
 from tunnelkit.ssh.trust.known_hosts import wire_type
 
-_RSA_ALGORITHMS = {2: "rsa-sha2-256", 4: "rsa-sha2-512"}
+RSA_ALGORITHMS = {2: "rsa-sha2-256", 4: "rsa-sha2-512"}
 """RSA's signature algorithms, by the flags with which the agent protocol asks for them."""
 
 
@@ -33,7 +33,7 @@ class Signer:
     async def sign(self, key_blob: bytes, data: bytes, flags: int = 0) -> bytes:
         """Sign as an agent does. Raises ValueError, upon which asyncssh goes on to the next key."""
         try:
-            return await in_thread(self.make_signature, data, _RSA_ALGORITHMS.get(flags))
+            return await in_thread(self.make_signature, data, RSA_ALGORITHMS.get(flags))
         except Exception as error:  # The function is the program's, and may raise anything.
             raise ValueError("The key object did not sign.") from error
 

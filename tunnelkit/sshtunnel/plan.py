@@ -40,6 +40,7 @@ _IGNORED_BY_SSHTUNNEL = (
     "ClearAllForwardings=yes",
     "ForwardAgent=no",
     "NoHostAuthenticationForLocalhost=no",
+    "PKCS11Provider=none",
 )
 """Options that switch off parts of ssh_config that sshtunnel ignores. Switching these off is never less safe."""
 

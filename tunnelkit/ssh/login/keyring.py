@@ -33,6 +33,8 @@ class Keyring:
     """Keeps the keys that a tunnel has decrypted, so that a reconnect asks for no passphrase."""
 
     def __init__(self) -> None:
+        self.pins: dict[bytes, str | None] = {}
+        """The PIN that each token has accepted, by its serial number, or None once it has rejected one."""
         self._decrypted: dict[bytes, asyncssh.SSHKey] = {}
 
     async def decrypt(self, pem: bytes, passphrase: str | None) -> asyncssh.SSHKey:
@@ -56,6 +58,11 @@ class KeyReads:
         A slow agent may prompt its owner whenever it is asked, so for one of those this holds the time at which its
         socket was made. Only a new socket then counts as a change.
         """
+        self._watches: list[Callable[[], bool]] = []
+
+    def watch(self, has_changed: Callable[[], bool]) -> None:
+        """Add a blocking test for a new credential of another kind, such as a ticket."""
+        self._watches.append(has_changed)
 
     async def file(self, path: str) -> bytes | OSError:
         """Return the content, or why there is none. Raises Unavailable if that is no fault of the file's."""
@@ -79,7 +86,9 @@ class KeyReads:
         return pairs
 
     async def have_changed(self) -> bool:
-        """Return whether a key or a certificate differs from what was read, or an agent has gained a key."""
+        """Return whether a key or a certificate differs from what was read, or a new credential has turned up."""
+        if any([await in_thread(has_changed) for has_changed in self._watches]):
+            return True
         with contextlib.suppress(files.Unavailable):
             for path, digest in list(self._files.items()):
                 if _digest(await in_thread(_read, path)) != digest:

@@ -8,6 +8,7 @@ import asyncssh
 from tunnelkit.errors import AuthError
 from tunnelkit.model.events import PromptKind
 from tunnelkit.model.secrets import printable
+from tunnelkit.ssh.login.kerberos import Ticket
 from tunnelkit.ssh.login.person import Person
 from tunnelkit.ssh.login.search import KeySearch
 from tunnelkit.ssh.memory import HopMemory
@@ -44,8 +45,9 @@ class OutOfTries(AuthError):
 class Login:
     """Decides what one connection is sent, and remembers what the server wanted that nobody could give."""
 
-    def __init__(self, memory: HopMemory, keys: KeySearch, person: Person, is_unattended: bool) -> None:
+    def __init__(self, memory: HopMemory, keys: KeySearch, ticket: Ticket, person: Person, is_unattended: bool) -> None:
         self.person = person
+        self.ticket = ticket
         self.must_change_password = False
         """Whether the server has said that the password must be changed."""
         self.was_push_announced = False
@@ -71,7 +73,8 @@ class Login:
     @property
     def offered(self) -> list[str]:
         """Everything that was sent, as a message names it."""
-        return [*self._sent_keys.values(), *dict.fromkeys(self._answered)]
+        ticket = ["a Kerberos ticket"] * self.ticket.was_sent
+        return [*ticket, *self._sent_keys.values(), *dict.fromkeys(self._answered)]
 
     @property
     def is_by_key_alone(self) -> bool:
@@ -164,11 +167,13 @@ class Login:
         lines = [
             f"The {self._hop} rejected the login as {self._hop.user}{detail}. {listed}",
             *self._keys.notes,
+            *self.ticket.notes(is_last_hope=not self._answered and (self._key_accepted or not self._sent_keys)),
             *self._reason(),
             self._advice(),
         ]
         # A lack of keys is not final: one may yet turn up, as when the agent is restarting.
-        is_final = self._answered or (self._unanswered and self._keys_are_not_enough) or self._keys.agent.refused_keys
+        was_declined = self._keys.agent.refused_keys or self._keys.cards.was_pin_refused
+        is_final = self._answered or (self._unanswered and self._keys_are_not_enough) or was_declined
         if detail and self._sent_keys and self._hop.is_gateway and not is_final:
             error = OutOfTries("\n".join(lines))
             error.offered = frozenset(self._sent_keys)
@@ -206,6 +211,8 @@ class Login:
             key = "" if self._key_accepted else "give a key with -i, "
             password = "set TUNNELKIT_PASSWORD, " if wanted == _A_PASSWORD and self._hop.is_gateway else ""
             return f"It wants {wanted}, and nobody could be asked: {key}{password}use a terminal, or pass on_prompt."
+        if self.ticket.was_sent and not self._sent_keys:
+            return "Check the user name (-l), and that `klist` shows a principal that may log in as that user."
         if not self._sent_keys:
             return "Give a key with -i or TUNNELKIT_KEY, or add one to the agent with ssh-add."
         return "Check the user name (-l) and that the key (-i) is in that user's authorized_keys there."

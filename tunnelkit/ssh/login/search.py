@@ -20,6 +20,7 @@ from tunnelkit.ssh.login.certificates import UserCertificate, date_notes, read_c
 from tunnelkit.ssh.login.keyring import KeyReads, Keyring, Locked
 from tunnelkit.ssh.login.keytext import BadKey
 from tunnelkit.ssh.login.person import Person
+from tunnelkit.ssh.login.smart_card import SmartCards
 from tunnelkit.ssh.supplies import Signer, SuppliedKey, Supplies
 from tunnelkit.ssh.trust.known_hosts import key_fingerprint, public_key, public_line
 
@@ -50,7 +51,7 @@ class _Identity:
 
 
 class KeySearch:
-    """Finds the keys for one login. It makes the login's `agent`, and keeps `notes` on why a key was passed over."""
+    """Finds the keys for one login. It makes its `agent` and `cards`, and keeps `notes` on why a key was left out."""
 
     def __init__(
         self, hop: Hop, ring: Keyring, supplies: Supplies, reads: KeyReads, person: Person, clock: DialClock
@@ -62,6 +63,7 @@ class KeySearch:
         self._person = person
         self._clock = clock
         self.agent = LoginAgent(hop.config.identity_agent, reads, clock)
+        self.cards = SmartCards(hop, ring, reads, person, clock)
         self._notes: list[str] = []
         self._given: list[Offer] = []
         self._certificates: list[UserCertificate] = []
@@ -74,7 +76,7 @@ class KeySearch:
     @property
     def notes(self) -> list[str]:
         """Sentences for the message of a rejected login."""
-        return list(dict.fromkeys((*self._notes, *self.agent.notes)))
+        return list(dict.fromkeys((*self._notes, *self.agent.notes, *self.cards.notes)))
 
     async def load_given(self) -> None:
         """Load the keys of the `key` setting. Raises AuthError, as a key that was asked for is never passed over."""
@@ -102,6 +104,8 @@ class KeySearch:
         for key in self._supplies.first_keys:
             yield await self._supplied(key)
         yield _leaders_first(self._given)
+        for pair in () if config.identities_only else await self.cards.keys():
+            yield await self._with_certificates(f"key of the token {printable(pair.get_comment() or '')}", pair, None)
         if were_given and self._hop.is_gateway:
             return
         named = [await self._identity(path) for path in config.identity_files if path != "none"]
@@ -220,7 +224,8 @@ class KeySearch:
         return await self._with_certificates(identity.path or "key text", pair, identity.path)
 
     async def _in_agent(self, public: bytes | None, patient: bool) -> asyncssh.SSHKeyPair | None:
-        pairs = await self.agent.keys(patient) if public else []
+        """Return the key with this public half from the agent or a token, if one of them has it."""
+        pairs = [*await self.agent.keys(patient), *await self.cards.keys()] if public else []
         return next((pair for pair in pairs if pair.public_data == public), None)
 
     async def _unlock(self, identity: _Identity, pem: bytes) -> asyncssh.SSHKeyPair | None:

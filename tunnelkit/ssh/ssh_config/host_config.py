@@ -91,6 +91,9 @@ class HostConfig:
     identity_agent: str | None
     """The path of the agent's socket."""
     certificate_files: tuple[str, ...]
+    pkcs11_provider: str | None
+    gssapi_delegate_credentials: bool
+    gssapi_server_identity: str | None
     batch_mode: bool
     number_of_password_prompts: int
 
@@ -168,6 +171,9 @@ def build(options: HostOptions) -> HostConfig:
         identities_only=options["IdentitiesOnly"],
         identity_agent=options.first("IdentityAgent", partial(_identity_agent, options)),
         certificate_files=_paths(options, "CertificateFile"),
+        pkcs11_provider=options.first("PKCS11Provider", expand_home),
+        gssapi_delegate_credentials=options["GSSAPIDelegateCredentials"],
+        gssapi_server_identity=options["GSSAPIServerIdentity"],
         batch_mode=options["BatchMode"],
         number_of_password_prompts=options["NumberOfPasswordPrompts"],
         forwards=() if options["ClearAllForwardings"] else _forwards(options),
@@ -222,6 +228,7 @@ def _paths(options: HostOptions, keyword: str) -> tuple[str, ...]:
 
 def _login_methods(options: HostOptions) -> tuple[str, ...]:
     is_on = {
+        "gssapi-with-mic": options["GSSAPIAuthentication"],
         "publickey": options["PubkeyAuthentication"],
         "keyboard-interactive": options["KbdInteractiveAuthentication"],
         "password": options["PasswordAuthentication"],

@@ -33,10 +33,10 @@ _IGNORED = """
     AddKeysToAgent AFSTokenPassing AppleMultipath Cipher CompressionLevel EnableEscapeCommandline EnableSSHKeysign
     EscapeChar FallBackToRsh FingerprintHash ForwardX11 ForwardX11Timeout ForwardX11Trusted GlobalKnownHostsFile2
     HostbasedAcceptedAlgorithms HostbasedAuthentication HostbasedKeyTypes KbdInteractiveDevices KeepAlive
-    KerberosAuthentication KerberosTGTPassing LogLevel LogVerbose ObscureKeystrokeTiming PermitLocalCommand
-    PKCS11Provider Protocol RhostsAuthentication RhostsRSAAuthentication RSAAuthentication SecurityKeyProvider SendEnv
-    SetEnv SmartcardDevice SyslogFacility TCPKeepAlive TunnelDevice UpdateHostKeys UseBlacklistedKeys UseKeychain
-    UsePrivilegedPort UserKnownHostsFile2 UseRoaming UseRsh VersionAddendum VisualHostKey WarnWeakCrypto XAuthLocation
+    KerberosAuthentication KerberosTGTPassing LogLevel LogVerbose ObscureKeystrokeTiming PermitLocalCommand Protocol
+    RhostsAuthentication RhostsRSAAuthentication RSAAuthentication SecurityKeyProvider SendEnv SetEnv SyslogFacility
+    TCPKeepAlive TunnelDevice UpdateHostKeys UseBlacklistedKeys UseKeychain UsePrivilegedPort UserKnownHostsFile2
+    UseRoaming UseRsh VersionAddendum VisualHostKey WarnWeakCrypto XAuthLocation
 """
 
 REPORTED = ("ChannelTimeout", "IPQoS", "LocalCommand")
@@ -97,6 +97,9 @@ KEYWORDS = dict.fromkeys(_IGNORED.split(), Keyword(lambda line: None)) | {
     # The login.
     "BatchMode": Keyword(flag, False),
     "CertificateFile": Keyword(values.path_or_none),
+    "GSSAPIAuthentication": Keyword(flag, False),
+    "GSSAPIDelegateCredentials": Keyword(flag, False),
+    "GSSAPIServerIdentity": Keyword(word),
     "IdentitiesOnly": Keyword(flag, False),
     "IdentityAgent": Keyword(word, "SSH_AUTH_SOCK"),
     "IdentityFile": Keyword(values.path_or_none, aliases="IdentityFile2"),
@@ -105,7 +108,8 @@ KEYWORDS = dict.fromkeys(_IGNORED.split(), Keyword(lambda line: None)) | {
     ),
     "NumberOfPasswordPrompts": Keyword(number, 3),
     "PasswordAuthentication": Keyword(flag, True),
-    "PreferredAuthentications": Keyword(word, "publickey,keyboard-interactive,password"),
+    "PKCS11Provider": Keyword(values.path_or_none, aliases="SmartcardDevice"),
+    "PreferredAuthentications": Keyword(word, "gssapi-with-mic,publickey,keyboard-interactive,password"),
     "PubkeyAuthentication": Keyword(switch("unbound", "host-bound"), True, aliases="DSAAuthentication"),
     "User": Keyword(word),
     # The forwards.
@@ -143,7 +147,7 @@ def parse(line: Line, ignore_unknown: str) -> tuple[str, Any]:
             if not line.rest:
                 raise Invalid(values.NEEDS_VALUE)
             return name, KEYWORDS[name].parser(line)
-    # Each vendor has GSSAPI keywords of its own, so the whole family is skipped.
+    # Each vendor has GSSAPI keywords of its own, so the rest of that family is skipped.
     is_listed = ignore_unknown and matches(line.keyword, ignore_unknown.lower().split(","))
     if is_listed or line.keyword.startswith("gssapi"):
         return line.keyword, None
