@@ -1,6 +1,7 @@
 import contextlib
 import os
 import shutil
+import sys
 import tempfile
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from tests.lab.link import FaultyLink
 from tests.lab.quiz import Quiz
 from tests.lab.sshd import Sshd
 from tests.lab.target import Target
+from tests.lab.wine import outside_sshd
 from tunnelkit.runtime.limits import raise_descriptor_limit
 from tunnelkit.ssh import pace
 
@@ -63,6 +65,9 @@ def stack():
 @pytest.fixture(scope="session")
 def sshd(tmp_path_factory):
     """A stock server that tests share, and so do not stop or change."""
+    if sys.platform == "win32":
+        yield outside_sshd()
+        return
     with Sshd(tmp_path_factory.mktemp("sshd")) as server:
         yield server
 

@@ -44,7 +44,7 @@ def demo() -> None:
         _show_port(gateway)
         try:
             _show_download(gateway, service, piece)
-        except tunnelkit.TargetError as error:  # It takes Unix, and a temporary folder that can be written.
+        except tunnelkit.TargetError as error:  # It also takes a temporary folder that can be written.
             print(f"That cannot be shown on this machine. {error}\n")
         try:
             _show_route(gateway)
@@ -68,6 +68,8 @@ def _show_port(gateway: "Gateway") -> None:
 
 def _show_download(gateway: "Gateway", service: str, piece: bytes) -> None:
     print(f"$ tunnelkit open {gateway.address} web={service} --resume")
+    if sys.platform == "win32":
+        raise tunnelkit.TargetError("--resume works from Windows, but its gateway must be a Unix system.")
     with tunnelkit.open(gateway.address, f"web={service}", **gateway.settings | {"resume": True}) as tunnel:
         output.print_ready(tunnel.status(), as_json=False)
         with _get(tunnel, "/big") as response:

@@ -36,6 +36,9 @@ _GROUPS = ("consul", "fleet")
 _DIALLING = ("open", "ssh", "up", "remote", "trust", "doctor", "consul", "fleet")
 """The commands that always load asyncssh, unless they detach."""
 
+_NAMED = ("down", "restart", "add", "remove", "reload", "env", "ls", "status", "logs", "close", "terraform")
+"""The commands that are only about named tunnels."""
+
 _HELP = """SSH tunnels that keep their port through any outage.
 
 \b
@@ -76,6 +79,8 @@ def build(command: str | None = None) -> typer.Typer:
 
 
 def _load(command: str | None, arguments: list[str]) -> typer.Typer:
+    if sys.platform == "win32" and command in _NAMED and not {"-h", "--help"}.intersection(arguments):
+        raise tunnelkit.SettingsError("Named tunnels need a Unix system.")
     if command not in _DIALLING or {"-d", "--detach"}.intersection(arguments):
         return build(command)
     from tunnelkit.runtime.threads import loading_meanwhile

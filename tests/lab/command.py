@@ -12,13 +12,14 @@ from tests.lab.programs import skip_if_quick
 from tests.lab.waiting import PATIENCE, until
 
 TUNNELKIT = str(Path(sys.executable).with_name("tunnelkit"))
+COMMAND = [sys.executable, "-m", "tunnelkit_cli"] if sys.platform == "win32" else [TUNNELKIT]
 
 
 def tunnelkit(*arguments, env=None, input="", **options):
     """Run to the end, with no terminal. `env` is added to the test's own."""
     skip_if_quick()
     return subprocess.run(
-        [TUNNELKIT, *map(str, arguments)],
+        [*COMMAND, *map(str, arguments)],
         env=os.environ | (env or {}),
         input=input,
         text=isinstance(input, str),
@@ -36,7 +37,7 @@ class Running(subprocess.Popen):
         skip_if_quick()
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115  (closed on leaving)
         super().__init__(
-            [TUNNELKIT, *map(str, arguments)],
+            [*COMMAND, *map(str, arguments)],
             env=os.environ | (env or {}),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,

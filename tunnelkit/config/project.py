@@ -33,7 +33,10 @@ def check_owners(path: str, owners: Iterable[int]) -> None:
     The file can run programs through `ssh_option`, and anybody can leave one in a shared folder such as /tmp.
     Windows reports no owners, so there only the file in the current folder is accepted.
     """
-    is_trusted = path == DEFAULT_FILE if sys.platform == "win32" else set(owners) <= {os.geteuid(), 0}
+    if sys.platform == "win32":
+        is_trusted = path == DEFAULT_FILE
+    else:
+        is_trusted = set(owners) <= {os.geteuid(), 0}
     if not is_trusted:
         raise SettingsError(
             f"{os.path.abspath(path)} is not known to be your own file or root's, and it could run programs, so it is "

@@ -57,10 +57,10 @@ async def bind_port(where: Endpoint, remembered: int = 0) -> list[socket.socket]
 
 def bind_path(path: str, rules: SocketRules | None = None) -> tuple[socket.socket, OwnFile]:
     """Listen on a unix socket, which by default only this user can reach. One that nobody listens on is replaced."""
+    if sys.platform == "win32":
+        raise ListenError(f"Cannot listen on {path}: a socket on this machine needs a Unix system. Use a port.")
     mode, replaces_live = rules or SocketRules()
     try:
-        if not hasattr(socket, "AF_UNIX"):
-            raise OSError(0, "this system has no unix sockets")
         _make_way(path, replaces_live)
         with contextlib.ExitStack() as undo:
             sock = undo.enter_context(socket.socket(socket.AF_UNIX))
@@ -122,6 +122,8 @@ def _bind_free(hosts: Sequence[str]) -> list[socket.socket]:
 
 
 def _make_way(path: str, replaces_live: bool) -> None:
+    if sys.platform == "win32":
+        return
     with contextlib.suppress(FileNotFoundError):
         if not stat.S_ISSOCK(os.lstat(path).st_mode):
             raise OSError(errno.EEXIST, "a file that is not a socket is there")

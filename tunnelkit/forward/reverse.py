@@ -3,13 +3,14 @@
 import asyncio
 import logging
 import socket
+import sys
 from dataclasses import replace
 from typing import cast
 
 import anyio
 import asyncssh
 
-from tunnelkit.errors import TargetError, TargetReason, TunnelError
+from tunnelkit.errors import ListenError, TargetError, TargetReason, TunnelError
 from tunnelkit.forward.admission import Shortage
 from tunnelkit.forward.base import BaseForward, Resources
 from tunnelkit.forward.gateway_listener import listen_on_gateway, listen_refused
@@ -40,7 +41,9 @@ class ReverseForward(BaseForward):
 
     async def bind(self, remembered_port: int) -> None:
         """Warn of a port that is open to the gateway's network. There is nothing to bind on this machine."""
-        where = self.spec.listen
+        where, target = self.spec.listen, self.spec.target
+        if sys.platform == "win32" and isinstance(target, Endpoint) and target.path:
+            raise ListenError(f"Cannot forward to {target}: a socket on this machine needs a Unix system.")
         if where.host and (where.diallable != where or not is_loopback(where.host)):
             log.warning(
                 "%s listens beyond the gateway's loopback, on %s, open to anyone who can reach it "
@@ -169,7 +172,7 @@ async def connect_here(target: Endpoint, timeout: float) -> socket.socket:
     reason: TargetReason
     try:
         with anyio.fail_after(timeout):
-            if target.path:
+            if sys.platform != "win32" and target.path:
                 sock = await network.connect([network.Address(socket.AF_UNIX, target.path)])
             else:
                 sock = await network.connect(await network.look_up(target.host, target.port))

@@ -3,6 +3,7 @@
 import logging
 import os
 import socket
+import sys
 
 log = logging.getLogger(__name__)
 
@@ -10,7 +11,7 @@ log = logging.getLogger(__name__)
 def notify(state: str) -> None:
     """Send systemd a line such as READY=1, or do nothing if NOTIFY_SOCKET names no socket. A failure is only logged."""
     address = os.environ.get("NOTIFY_SOCKET", "")
-    if not address.startswith(("/", "@")):
+    if sys.platform == "win32" or not address.startswith(("/", "@")):
         return
     try:
         with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sock:

@@ -4,6 +4,9 @@ import os
 import re
 import sys
 
+if sys.platform != "win32":
+    import pwd
+
 
 def local_user() -> str | None:
     """Return the login name, from the passwd entry or else from USER or LOGNAME."""
@@ -28,11 +31,11 @@ def expand_home(path: str) -> str:
 
 
 def _passwd(name: str | None = None) -> tuple[str, str]:
+    if sys.platform == "win32":
+        return "", ""
     try:
-        import pwd
-
         entry = pwd.getpwnam(name) if name else pwd.getpwuid(os.getuid())
-    except (ImportError, KeyError, ValueError):
+    except (KeyError, ValueError):
         return "", ""
     return entry.pw_name, entry.pw_dir
 

@@ -6,6 +6,7 @@ Parsers here do no I/O, take at most `MAX_ADDRESS` characters, and raise only Se
 import ipaddress
 import os
 import re
+import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, cast
@@ -169,6 +170,8 @@ def parse_forward(text: str, kind: ForwardKind = "local", base: str = "") -> For
             return _service_forward(kind, name, rest, base)
         if "://" in rest:
             raise _Malformed("write host:port, without a scheme")
+        if sys.platform == "win32" and re.search(r"(^|:)([A-Za-z]:\\|[A-Za-z]:/.*:|\.+\\|\\\\)", rest):
+            raise _Malformed("a socket or a pipe on this machine needs a Unix system, so use a port")
         fields = _fields(rest)
         if kind == "socks" or (kind == "reverse" and rest.isdigit()):
             return ForwardSpec(kind, _listen(fields, base), None, name)

@@ -19,6 +19,9 @@ from tunnelkit.runtime.fork import keep_from_forks
 
 _BULK = 1024
 """A read of this many bytes may be part of an upload. Smaller ones are chatter, which a client may keep up for ever."""
+_NEVER = float("-inf")
+_BLIND_WAIT = 1.0
+"""Where the kernel does not say what it holds for a client, that gets so many seconds before a reset can destroy it."""
 _QUIET = 0.1
 """An upload is taken to be over once no more of it has come for this many seconds."""
 _POLL_INTERVAL = 0.5
@@ -76,6 +79,7 @@ class Relay(asyncio.BufferedProtocol):
         "_transport",
         "_unflushed",
         "_upstream",
+        "_wrote_at",
         "client_eof",
         "counters",
         "eof_passed",
@@ -96,6 +100,7 @@ class Relay(asyncio.BufferedProtocol):
     ) -> None:
         self.sock = sock
         self.opened_at = time.monotonic()
+        self._wrote_at = _NEVER
         self.is_joined = False
         self.client_eof = False
         self.eof_passed = False
@@ -162,7 +167,7 @@ class Relay(asyncio.BufferedProtocol):
             return
         upstream = self._upstream
         # This waits for the reply to be through, because closing on a client that is still sending would destroy it.
-        if upstream.closed and not (self._unflushed or upstream.backlog or sockets.unsent(self.sock)):
+        if upstream.closed and not (self._unflushed or upstream.backlog or self._is_in_kernel()):
             if upstream.was_reset:
                 self._transport.abort()
             elif self.eof_passed:
@@ -181,7 +186,7 @@ class Relay(asyncio.BufferedProtocol):
         if not self._is_behind() and not self._upstream.unsent:
             self._is_wound_down = True
             self._upstream.close()
-            if not (self._unflushed or self._upstream.backlog or sockets.unsent(self.sock)):
+            if not (self._unflushed or self._upstream.backlog or self._is_in_kernel()):
                 if not self.eof_passed and not self.client_eof:
                     self.counters.failed("closed")
                 self._transport.abort()
@@ -249,6 +254,8 @@ class Relay(asyncio.BufferedProtocol):
             if self._unflushed:
                 if self._is_reverse and self._unflushed >= _BULK:
                     self._busy_at = time.monotonic() + 2 * upstream.round_trip  # More comes only after our refill.
+                if not sockets.TELLS_UNSENT:
+                    self._wrote_at = time.monotonic()
                 upstream.delivered(self._unflushed)
                 self._unflushed = 0
             else:
@@ -279,12 +286,16 @@ class Relay(asyncio.BufferedProtocol):
             self._transport.abort()
         return not self._transport.is_closing()
 
+    def _is_in_kernel(self) -> bool:
+        """Tell whether the kernel holds data for the client, or may do so on a system that does not say."""
+        return time.monotonic() - self._wrote_at < _BLIND_WAIT or bool(sockets.unsent(self.sock))
+
     def _is_behind(self) -> bool:
         """Tell whether an upload is still coming in, or has not all been read."""
         if self._is_wound_down:
             return False
         is_busy = time.monotonic() - self._busy_at < _QUIET
-        if self._is_reverse and not self.eof_passed and (is_busy or self.buffered or sockets.unsent(self.sock)):
+        if self._is_reverse and not self.eof_passed and (is_busy or self.buffered or self._is_in_kernel()):
             return True
         return not self.client_eof and (is_busy or self._paused or sockets.peek(self.sock) is not None)
 

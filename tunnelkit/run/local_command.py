@@ -5,6 +5,7 @@ import contextlib
 import logging
 import os
 import select
+import shutil
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
@@ -16,7 +17,7 @@ from tunnelkit.runtime.threads import in_thread
 
 log = logging.getLogger(__name__)
 
-PASSED_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
+PASSED_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGBREAK")
 """The signals that `tunnelkit run` passes on to its command."""
 _SETTLE = 0.05
 """How many seconds to wait before passing a signal on.
@@ -51,7 +52,9 @@ class ChildProcess:
 
     async def start(self, words: Sequence[str], environment: Mapping[str, str]) -> None:
         # Descriptors that tunnelkit inherited are meant for the command. Its own are not inheritable.
-        self._child = subprocess.Popen(words, env=environment, close_fds=False)
+        # Windows by itself finds only an .exe, and so not the .cmd that starts npm or gcloud.
+        found = shutil.which(words[0]) if sys.platform == "win32" else None
+        self._child = subprocess.Popen([found or words[0], *words[1:]], env=environment, close_fds=False)
         self.pid = self._child.pid
 
     def send_signal(self, number: int) -> None:

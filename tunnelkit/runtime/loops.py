@@ -14,6 +14,8 @@ from tunnelkit.runtime.threads import DaemonThreads
 T = TypeVar("T")
 
 _STDERR = 2
+_SIGNAL_POLL = 0.1
+"""On Windows, Ctrl-C does not interrupt a thread that waits, so waits are cut into pieces of this length."""
 
 
 class LoopStopped(Exception):
@@ -47,6 +49,9 @@ class LoopThread:
                 raise LoopStopped
             future = asyncio.run_coroutine_threadsafe(call(), self.loop)
         try:
+            while sys.platform == "win32" and not concurrent.futures.wait([future], _SIGNAL_POLL).done:
+                if future.cancelled():
+                    break
             return future.result()
         except concurrent.futures.CancelledError:
             raise LoopStopped from None

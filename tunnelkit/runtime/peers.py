@@ -12,7 +12,8 @@ _HAS_SENT_EOF = ("04", "09", "0B")
 def finished_peers() -> Callable[[socket.socket], bool]:
     """Return a test for whether a socket's peer has closed, with its EOF still queued behind unread data.
 
-    The test goes by the connections at the time of this call. It is always false on systems other than Linux.
+    The test goes by the connections at the time of this call. It is always false on systems other than Linux,
+    where `sockets.has_hung_up` errs on the safe side instead.
     """
     ports = set()
     for table in ("tcp", "tcp6"):
@@ -22,7 +23,8 @@ def finished_peers() -> Callable[[socket.socket], bool]:
 
     def has_finished(sock: socket.socket) -> bool:
         with contextlib.suppress(OSError):
-            return sock.family != socket.AF_UNIX and (sock.getpeername()[1], sock.getsockname()[1]) in ports
+            is_tcp = sock.family in (socket.AF_INET, socket.AF_INET6)
+            return is_tcp and (sock.getpeername()[1], sock.getsockname()[1]) in ports
         return False
 
     return has_finished

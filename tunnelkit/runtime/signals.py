@@ -7,7 +7,10 @@ import signal
 import sys
 from collections.abc import Callable, Iterable, Iterator
 
-STOP_SIGNALS = ("SIGTERM", "SIGINT", "SIGHUP")
+from tunnelkit.runtime import windows
+
+STOP_SIGNALS = ("SIGTERM", "SIGINT", "SIGHUP", "SIGBREAK")
+"""Each system has only some of these."""
 _SENT_BY_KERNEL = 0x80
 
 
@@ -22,18 +25,15 @@ def handling(names: Iterable[str], handler: Callable[[int], None]) -> Iterator[N
     loop = asyncio.get_running_loop()
     numbers = [getattr(signal, name) for name in names if hasattr(signal, name)]
     numbers = [n for n in numbers if n == signal.SIGINT or signal.getsignal(n) != signal.SIG_IGN]
-    for number in numbers:
-        if sys.platform == "win32":
-            signal.signal(number, lambda number, _: loop.call_soon_threadsafe(handler, number))
-        else:
-            loop.add_signal_handler(number, handler, number)
-    try:
-        yield
-    finally:
-        for number in numbers:  # All that is left to do is to exit, and a late signal must not change the status.
+    with contextlib.ExitStack() as undo:
+        for number in numbers:  # All that is left to do afterwards is to exit, and a late signal must not change how.
+            undo.callback(signal.signal, number, signal.SIG_IGN)
             if sys.platform != "win32":
-                loop.remove_signal_handler(number)
-            signal.signal(number, signal.SIG_IGN)
+                loop.add_signal_handler(number, handler, number)
+                undo.callback(loop.remove_signal_handler, number)
+        if sys.platform == "win32":
+            undo.enter_context(windows.calling_on_signals(numbers, handler))
+        yield
 
 
 def leave_pid_1_to_an_init() -> None:
@@ -43,7 +43,7 @@ def leave_pid_1_to_an_init() -> None:
     """
     if sys.platform != "linux" or os.getpid() != 1:
         return
-    watched = {signal.SIGCHLD, *(getattr(signal, name) for name in STOP_SIGNALS)}
+    watched = {signal.SIGCHLD, *(getattr(signal, name) for name in STOP_SIGNALS if hasattr(signal, name))}
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If it stayed ignored, the worker's end would go unseen.
     before = signal.pthread_sigmask(signal.SIG_BLOCK, watched)
     at_terminal = os.isatty(0) or os.isatty(2)

@@ -11,15 +11,21 @@ import socket
 import struct
 import sys
 
-if sys.platform == "linux":
+if sys.platform != "win32":
     import fcntl
     import termios
 
 MAX_UNSENT = 256 * 1024
 """How much the kernel may queue for a peer that is not reading. This is enough to keep a local peer busy."""
 
+TELLS_UNSENT = sys.platform.startswith(("linux", "darwin", "freebsd"))
+"""Whether `unsent` knows. Where it does not, its caller must give the kernel time after the last write."""
+
 _GONE = (OSError, ValueError)  # uvloop raises ValueError for a socket that it has closed.
-_TCP_NOTSENT_LOWAT = 25  # This is Linux's number. A Python that was built against old headers lacks the name.
+# Python has no names for these on some systems.
+_TCP_NOTSENT_LOWAT = {"linux": 25, "darwin": 0x201}.get(sys.platform)
+_SO_NWRITE_OF_MACOS = 0x1024
+_FIONWRITE_OF_FREEBSD = 0x40046677
 _LINGER = "HH" if sys.platform == "win32" else "ii"
 _RESET = struct.pack(_LINGER, 1, 0)
 _GRACEFUL = struct.pack(_LINGER, 0, 0)
@@ -36,7 +42,7 @@ def reset_on_close(sock: socket.socket, reset: bool = True) -> None:
 
 def limit_unsent(sock: socket.socket) -> None:
     """Cap the kernel's send queue at MAX_UNSENT. The default is megabytes, so many stalled readers would starve TCP."""
-    if sys.platform == "linux":
+    if _TCP_NOTSENT_LOWAT is not None:
         with contextlib.suppress(*_GONE):
             sock.setsockopt(socket.IPPROTO_TCP, _TCP_NOTSENT_LOWAT, MAX_UNSENT)
 
@@ -74,19 +80,26 @@ def peek(sock: socket.socket) -> "bytes | None":
 def unsent(sock: socket.socket) -> int:
     """Return how many written bytes the peer has not acknowledged, which a reset would destroy.
 
-    The answer is 0 where the system does not say, and for a unix socket, whose peer has every byte at once.
+    The answer is 0 for a unix socket, whose peer has every byte at once, and without TELLS_UNSENT.
     """
-    if sys.platform == "linux" and sock.family != socket.AF_UNIX:
+    if sys.platform != "win32" and TELLS_UNSENT and sock.family != socket.AF_UNIX:
         with contextlib.suppress(*_GONE):
-            return int.from_bytes(fcntl.ioctl(sock, termios.TIOCOUTQ, bytes(4)), sys.byteorder)
+            if sys.platform == "darwin":
+                return sock.getsockopt(socket.SOL_SOCKET, _SO_NWRITE_OF_MACOS)
+            request = termios.TIOCOUTQ if sys.platform == "linux" else _FIONWRITE_OF_FREEBSD
+            return int.from_bytes(fcntl.ioctl(sock, request, bytes(4)), sys.byteorder)
     return 0
 
 
 def has_hung_up(sock: socket.socket) -> bool:
-    """Tell whether the peer's EOF has arrived, even if unread data is still ahead of it. Only Linux can tell."""
-    if sys.platform == "linux":
-        with contextlib.suppress(*_GONE):
-            watch = select.poll()
-            watch.register(sock, select.POLLRDHUP)
-            return bool(watch.poll(0))
+    """Tell whether the peer's EOF has arrived, even if unread data is still ahead of it.
+
+    Where the system cannot tell, any unread data counts, so that it is reported rather than lost without a word.
+    """
+    if sys.platform != "linux":
+        return peek(sock) is not None
+    with contextlib.suppress(*_GONE):
+        watch = select.poll()
+        watch.register(sock, select.POLLRDHUP)
+        return bool(watch.poll(0))
     return False

@@ -10,6 +10,7 @@ import logging
 import os
 import shutil
 import socket
+import sys
 import tempfile
 from collections.abc import Awaitable, Callable, Collection
 
@@ -89,6 +90,11 @@ class AgentFilter:
         settings = gateway.settings
         if not (gateway.config.forward_agent if settings.forward_agent is None else settings.forward_agent):
             return None
+        if sys.platform == "win32":
+            if settings.forward_agent:
+                raise SettingsError("Forwarding the agent needs a Unix system. Leave out forward_agent (-A).")
+            log.warning("The agent is not forwarded, as that needs a Unix system.")
+            return None
         if gateway.policy == "insecure" and not gateway.pins:
             refusal = (
                 "The agent is not forwarded under host_key_policy insecure: an impostor could sign with your keys."
@@ -125,6 +131,8 @@ class AgentFilter:
 
         The agent ties a session-bind request to its connection, so a second connection would escape that restriction.
         """
+        if sys.platform == "win32":
+            return
         try:
             from_agent, to_agent = await asyncio.open_unix_connection(self._agent_path)
         except OSError as error:

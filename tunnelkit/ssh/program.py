@@ -16,6 +16,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tunnelkit.model.secrets import printable, public_environ
+from tunnelkit.runtime import windows
 from tunnelkit.runtime.threads import DaemonThreads
 
 _CHUNK = 4096
@@ -35,6 +36,9 @@ class Program:
     ) -> None:
         is_script = isinstance(command, str)
         is_posix = sys.platform != "win32"
+        self._leads_group = options.get("start_new_session") or options.get("process_group") == 0
+        if sys.platform == "win32" and self._leads_group:
+            options["creationflags"] = subprocess.CREATE_NEW_PROCESS_GROUP
         options = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options
         self.process: subprocess.Popen[bytes] = subprocess.Popen(
             command,
@@ -44,7 +48,6 @@ class Program:
             env=public_environ(),
             **options,
         )
-        self._leads_group = is_posix and (options.get("start_new_session") or options.get("process_group") == 0)
         self._stderr = b""
         self._reader = threading.Thread(
             target=contextvars.copy_context().run, args=[self._read_stderr, on_stderr], name="tunnelkit", daemon=True
@@ -74,14 +77,20 @@ class Program:
         If the program leads a process group, the whole group gets SIGTERM and then SIGKILL.
         """
         if self._leads_group and self.process.returncode is None:
-            # The signals go out before the leader is reaped, because until then the group's id cannot be reused.
-            for number, patience in ((signal.SIGTERM, 0.1), (signal.SIGKILL, 0.5)):
-                self._reader.join(patience)
-                with contextlib.suppress(OSError):
-                    os.killpg(self.process.pid, number)
+            self._reader.join(0.1)
+            self._end_group()
         self.process.kill()
         self.process.wait()
         self._reader.join(0.2)
+
+    def _end_group(self) -> None:
+        """Call this before the leader is reaped, because until then the group's id cannot be reused."""
+        if sys.platform == "win32":
+            return windows.end_with_descendants(self.process.pid) if self._reader.is_alive() else None
+        with contextlib.suppress(OSError):
+            os.killpg(self.process.pid, signal.SIGTERM)
+            self._reader.join(0.5)
+            os.killpg(self.process.pid, signal.SIGKILL)
 
     def _communicate(self, input: bytes, limit: int) -> bytes:
         process: Any = self.process

@@ -5,10 +5,13 @@ import contextlib
 import os
 import signal
 import socket
+import subprocess
+import sys
 from collections.abc import Callable
 
 import anyio
 
+from tunnelkit.runtime import windows
 from tunnelkit.runtime.fork import Owner, keep_from_forks
 from tunnelkit.runtime.threads import in_thread
 from tunnelkit.ssh.notices import MAX_LINE, MAX_LINES
@@ -40,14 +43,17 @@ class Proxy:
             undo.enter_context(self.socket)
             # Outside our process group the command does not get Ctrl-C, which the tunnel may have to outlive. It
             # stays in our session only if it may need the terminal.
+            streams = subprocess.PIPE if sys.platform == "win32" else theirs.fileno()
             self._program = Program(
                 command,
                 self._pass_to_loop,
-                stdin=theirs.fileno(),
-                stdout=theirs.fileno(),
+                stdin=streams,
+                stdout=streams,
                 start_new_session=not has_terminal,
                 process_group=0 if has_terminal else None,
             )
+            if (process := self._program.process).stdin and process.stdout:
+                windows.join_pipes(theirs.dup(), process.stdin, process.stdout)
             undo.pop_all()
         self._loan = TerminalLoan(self._program.process.pid, lambda: on_speech("")) if has_terminal else None
 
@@ -65,6 +71,8 @@ class Proxy:
         Raises OSError.
         """
         with self.socket:
+            if sys.platform == "win32":
+                raise ConnectionAbortedError("ProxyUseFdpass needs a Unix system")
             await anyio.wait_readable(self.socket.fileno())
             _, descriptors, _, _ = socket.recv_fds(self.socket, 1, 1)
         if not descriptors:
@@ -87,7 +95,8 @@ class Proxy:
         self._say_partial_line()
         self._on_speech = None  # What the command says as it is being killed would only confuse.
         await in_thread(self._program.stop)
-        if had_terminal and self._program.process.returncode in (-signal.SIGINT, 128 + signal.SIGINT):
+        was_interrupted = self._program.process.returncode in (-signal.SIGINT, 128 + signal.SIGINT)
+        if sys.platform != "win32" and had_terminal and was_interrupted:
             os.killpg(os.getpgrp(), signal.SIGINT)  # The person pressed Ctrl-C at its prompt, and meant us too.
 
     def _pass_to_loop(self, chunk: bytes) -> None:

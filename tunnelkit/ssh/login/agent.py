@@ -22,7 +22,7 @@ class LoginAgent(asyncssh.SSHAgentClient):
     """
 
     def __init__(self, path: str | None, reads: keyring.KeyReads, clock: DialClock) -> None:
-        super().__init__(path or "")
+        super().__init__(keyring.agent_at(path or ""))
         self.bind: Callable[[asyncssh.SSHAgentClient], Awaitable[None]] | None = None
         """A function that tells the agent which host the login is for. Keys that are limited to some hosts need that.
         """

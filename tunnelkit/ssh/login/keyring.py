@@ -7,14 +7,15 @@ only once.
 import contextlib
 import hashlib
 import os
+import sys
 import time
 from collections.abc import Awaitable, Callable
-from typing import cast
+from typing import Any, cast
 
 import anyio
 import asyncssh
 
-from tunnelkit.runtime import files
+from tunnelkit.runtime import files, windows
 from tunnelkit.runtime.threads import in_thread
 from tunnelkit.ssh.login import keytext
 from tunnelkit.ssh.login.keytext import BadKey
@@ -105,9 +106,14 @@ class KeyReads:
         return not known.issuperset(keys or ())
 
 
+def agent_at(path: str) -> Any:
+    """Return what asyncssh takes as the address of the agent at `path`."""
+    return windows.AgentPipe(path) if sys.platform == "win32" else path
+
+
 async def agent_keys(path: str) -> list[bytes] | None:
     """Return an agent's public keys and certificates in wire format, or None if it is slow. A dead agent has none."""
-    with contextlib.closing(asyncssh.SSHAgentClient(path)) as agent, anyio.move_on_after(AGENT_TIMEOUT):
+    with contextlib.closing(asyncssh.SSHAgentClient(agent_at(path))) as agent, anyio.move_on_after(AGENT_TIMEOUT):
         try:
             return [pair.public_data for pair in await agent.get_keys()]
         except (OSError, ValueError):
@@ -166,6 +172,6 @@ def _digest(data: bytes | OSError) -> bytes | None:
 
 
 def _made_at(path: str) -> float | None:
-    with contextlib.suppress(OSError):
-        return os.stat(path).st_ctime
+    with contextlib.suppress(OSError):  # On Windows, looking at a pipe would connect to it.
+        return None if sys.platform == "win32" else os.stat(path).st_ctime
     return None

@@ -7,7 +7,8 @@ keyword a parser, from `values`, `forwards` or `match`. `reader` follows Host, M
 that apply in a `host_options.HostOptions`. `canonicalisation` completes the host's name between the two passes.
 `host_config` then expands what was gathered, with `tokens` and `shell`, into the resulting `HostConfig`.
 
-Only `system` opens files or runs commands, and only `network` looks up names or interfaces.
+Only `system` opens files or runs commands, and only `network` looks up names or interfaces. `places` has the
+paths that differ by system.
 """
 
 from collections.abc import Sequence

@@ -11,7 +11,7 @@ from typing import Literal
 from tunnelkit.errors import SettingsError
 from tunnelkit.model.account import expand_home, home
 from tunnelkit.model.addresses import ForwardSpec
-from tunnelkit.ssh.ssh_config import forwards, values
+from tunnelkit.ssh.ssh_config import forwards, places, values
 from tunnelkit.ssh.ssh_config.host_options import HostOptions
 from tunnelkit.ssh.ssh_config.keywords import REPORTED
 from tunnelkit.ssh.ssh_config.known_hosts_command import KnownHostsCommand, parse_known_hosts_command
@@ -136,7 +136,7 @@ def build(options: HostOptions) -> HostConfig:
         user=user,
         port=options["Port"],
         origins={name.lower(): origin for name, origin in options.origins.items() if origin not in ("-l", "-p", "-J")},
-        ignored=tuple(name for name in REPORTED if options[name] not in (None, "none")),
+        ignored=tuple(name for name in REPORTED if options[name] not in (None, "no", "none")),
         proxy_jump=options.first("ProxyJump", partial(_jump_hosts, options)) or (),
         proxy_command=options.first("ProxyCommand", partial(_proxy_command, options)),
         proxy_use_fdpass=options["ProxyUseFdpass"] and not options["ProxyJump"],
@@ -266,7 +266,9 @@ def _socket(options: HostOptions, text: str) -> str | None:
 
 
 def _identity_agent(options: HostOptions, text: str) -> str | None:
-    return None if text == "none" else _socket(options, "$SSH_AUTH_SOCK" if text == "SSH_AUTH_SOCK" else text)
+    if text == "SSH_AUTH_SOCK":
+        return _socket(options, "$SSH_AUTH_SOCK") or places.DEFAULT_AGENT
+    return None if text == "none" else _socket(options, text)
 
 
 def _forward_agent(options: HostOptions) -> tuple[bool, str | None]:

@@ -7,7 +7,7 @@ from hashlib import sha1
 from typing import Any, TypeVar
 
 from tunnelkit.model.account import expand_home, home, local_user
-from tunnelkit.ssh.ssh_config import shell
+from tunnelkit.ssh.ssh_config import places, shell
 from tunnelkit.ssh.ssh_config.keywords import KEYWORDS
 from tunnelkit.ssh.ssh_config.syntax import Invalid, at
 from tunnelkit.ssh.ssh_config.tokens import ALL_TOKENS, NAME_TOKENS, TOKEN, USER_TOKENS, substitute
@@ -80,7 +80,7 @@ class HostOptions:
     def expand_path(self, text: str) -> str:
         """Expand tokens, variables and a leading `~`. A `~` that a token or variable yields stays as it is."""
         path = self.expand(text)
-        return expand_home(path) if text.startswith("~") else path
+        return expand_home(path) if text.startswith("~") else places.native(path)
 
     def expand_command(self, text: str, tokens: str = ALL_TOKENS) -> str:
         """Expand the tokens of a command for a shell, and check the names. Its variables are left to the shell."""

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from tunnelkit.model.patterns import matches
 from tunnelkit.ssh.ssh_config import forwards, match, values
+from tunnelkit.ssh.ssh_config.places import SYSTEM_FOLDER
 from tunnelkit.ssh.ssh_config.syntax import Invalid, Line, about
 from tunnelkit.ssh.ssh_config.values import choice, command, flag, list_or_none, number, switch, time, word
 
@@ -32,14 +33,14 @@ class Keyword(NamedTuple):
 _IGNORED = """
     AddKeysToAgent AFSTokenPassing AppleMultipath Cipher CompressionLevel EnableEscapeCommandline EnableSSHKeysign
     EscapeChar FallBackToRsh FingerprintHash ForwardX11 ForwardX11Timeout ForwardX11Trusted GlobalKnownHostsFile2
-    HostbasedAcceptedAlgorithms HostbasedAuthentication HostbasedKeyTypes KbdInteractiveDevices KeepAlive
-    KerberosAuthentication KerberosTGTPassing LogLevel LogVerbose ObscureKeystrokeTiming PermitLocalCommand Protocol
-    RhostsAuthentication RhostsRSAAuthentication RSAAuthentication SecurityKeyProvider SendEnv SetEnv SyslogFacility
-    TCPKeepAlive TunnelDevice UpdateHostKeys UseBlacklistedKeys UseKeychain UsePrivilegedPort UserKnownHostsFile2
-    UseRoaming UseRsh VersionAddendum VisualHostKey WarnWeakCrypto XAuthLocation
+    HostbasedAcceptedAlgorithms HostbasedKeyTypes KbdInteractiveDevices KeepAlive KerberosAuthentication
+    KerberosTGTPassing LogLevel LogVerbose ObscureKeystrokeTiming PermitLocalCommand Protocol RhostsAuthentication
+    RhostsRSAAuthentication RSAAuthentication SecurityKeyProvider SendEnv SetEnv SyslogFacility TCPKeepAlive
+    TunnelDevice UpdateHostKeys UseBlacklistedKeys UseKeychain UsePrivilegedPort UserKnownHostsFile2 UseRoaming UseRsh
+    VersionAddendum VisualHostKey WarnWeakCrypto XAuthLocation
 """
 
-REPORTED = ("ChannelTimeout", "IPQoS", "LocalCommand")
+REPORTED = ("ChannelTimeout", "HostbasedAuthentication", "IPQoS", "LocalCommand")
 """The keywords that would bear on a tunnel, and that are ignored with a line in the log."""
 
 KEYWORDS = dict.fromkeys(_IGNORED.split(), Keyword(lambda line: None)) | {
@@ -84,7 +85,7 @@ KEYWORDS = dict.fromkeys(_IGNORED.split(), Keyword(lambda line: None)) | {
     "ServerAliveInterval": Keyword(time, aliases="ProtocolKeepAlives SetupTimeout"),
     # Trust in the host.
     "CheckHostIP": Keyword(flag, False),
-    "GlobalKnownHostsFile": Keyword(list_or_none, ("/etc/ssh/ssh_known_hosts", "/etc/ssh/ssh_known_hosts2")),
+    "GlobalKnownHostsFile": Keyword(list_or_none, tuple(f"{SYSTEM_FOLDER}/ssh_known_hosts{n}" for n in ("", 2))),
     "HashKnownHosts": Keyword(flag, False),
     "HostKeyAlias": Keyword(lambda line: values.lower_ascii(word(line))),
     "KnownHostsCommand": Keyword(command),

@@ -10,6 +10,7 @@ result to a second shell, as `ssh jump nc %h %p` does. Characters fall into thre
 
 import os
 import re
+import sys
 
 # A word starts with a letter, a digit, punctuation that no shell acts on, or a character beyond ASCII. It may not
 # start with `-`, which would make it an option. `#`, `~` and `!` act only at the start of a word.
@@ -32,6 +33,10 @@ def is_safe(name: str, command: str, token: slice) -> bool:
     if not name.isprintable():
         return False
     quote = _quote_around(command, token)
+    if sys.platform == "win32":  # cmd.exe acts on these even in quotes, and takes a single quote for a letter.
+        if any(character in name for character in "%!^"):
+            return False
+        quote = quote if quote == '"' else None
     if "\\" in name and _decodes_escapes(command, quote):
         return False
     # The name of a Windows machine account ends in `$`, which is literal if nothing follows it.

@@ -14,13 +14,14 @@ from tunnelkit.errors import SettingsError
 from tunnelkit.model.account import expand_home, home
 from tunnelkit.runtime import files
 from tunnelkit.ssh.program import Program
+from tunnelkit.ssh.ssh_config.places import SYSTEM_FOLDER
 from tunnelkit.ssh.ssh_config.syntax import MAX_BYTES, Invalid
 
 if sys.platform != "win32":
     import grp
     import pwd
 
-SYSTEM_FILE = "/etc/ssh/ssh_config"
+SYSTEM_FILE = os.path.join(SYSTEM_FOLDER, "ssh_config")
 """The ssh_config that applies to every user, and is read after the user's own."""
 
 EXEC_TIMEOUT = 30.0
@@ -159,6 +160,8 @@ def _members(gid: int) -> set[int]:
 
     Debian's ssh lets a group write if it holds only the file's owner, and with Ubuntu's umask most files are like that.
     """
+    if sys.platform == "win32":
+        return set()
     with suppress(KeyError):
         listed = {pwd.getpwnam(name).pw_uid for name in grp.getgrgid(gid).gr_mem}
         return listed | {user.pw_uid for user in pwd.getpwall() if user.pw_gid == gid}
