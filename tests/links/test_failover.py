@@ -243,7 +243,9 @@ def test_no_link_is_dialled_beside_one_that_an_upload_saturates(sshd, make_link,
             taken.append(len(data))
 
     link = make_link(sshd, rate=125_000, queue=queue)
-    with tunnelkit.open(link.address, make_target(sink).address, drain=0, **sshd.settings) as tunnel:
+    opening = tunnelkit.open(link.address, make_target(sink).address, drain=0, **sshd.settings)
+    # The rest of the upload is cut off. That is an error of the close unless the cut is noticed before it.
+    with contextlib.suppress(tunnelkit.UndeliveredError), opening as tunnel:
         with dial(tunnel.port) as upload:
             upload.sendall(bytes(2 << 20))
             until(lambda: sum(taken) > 800_000)
