@@ -149,14 +149,16 @@ def test_every_byte_passes_through_the_standard_streams(sshd, echo, command):
 def test_the_adapters(sshd, make_target, monkeypatch):
     async def consul(reader, writer):
         await read_request(reader)
-        writer.write(reply(b'[{"Key": "a", "Value": "aGk=", "Flags": 0, "CreateIndex": 1, "ModifyIndex": 1}]'))
+        entry = b'[{"Key": "a", "Value": "aGk=", "Flags": 0, "CreateIndex": 1, "ModifyIndex": 1, "LockIndex": 0}]'
+        writer.write(reply(entry, headers=b"X-Consul-Index: 1\r\n"))
 
     for name, value in sshd.settings.items():
         monkeypatch.setenv(f"TUNNELKIT_{name.upper()}", value)
     endpoint = f"http://{make_target(FakeFleet().serve).address}"
     assert tunnelkit("fleet", "--tunnel", sshd.address, "--endpoint", endpoint, "units").stdout.startswith("UNIT")
     variables = {"CONSUL_HTTP_ADDR": make_target(consul).address}
-    assert tunnelkit("consul", "--via", sshd.address, "kv", "get", "a", env=variables).stdout.strip() == "hi"
+    done = tunnelkit("consul", "--via", sshd.address, "kv", "get", "a", env=variables)
+    assert (done.stdout, done.stderr) == ("hi", "")
 
 
 def test_doctor_and_trust(sshd, echo, home):
