@@ -4,7 +4,6 @@ import itertools
 import logging
 import os
 import re
-import shlex
 from functools import partial
 from typing import Annotated, Any
 
@@ -21,6 +20,7 @@ from tunnelkit.runtime.signals import leave_pid_1_to_an_init
 from tunnelkit_cli import output
 from tunnelkit_cli.help import Command
 from tunnelkit_cli.options import Detach, Flags, Gateway, Health, Local, NewName, Targets, with_flags
+from tunnelkit_cli.ssh_arguments import quoted
 from tunnelkit_cli.terminal import prompter
 
 
@@ -71,7 +71,8 @@ def open(
     """
     targets = [*(targets or ()), *(local or ())]
     lines = {"Compression=yes": compress, "AddressFamily=inet": only_ipv4, "AddressFamily=inet6": only_ipv6}
-    lines[f"PKCS11Provider={shlex.quote(provider or '')}"] = bool(provider)
+    if provider:
+        lines[f"PKCS11Provider={quoted('I', provider)}"] = True
     if any(lines.values()):
         options = [line for line, is_wanted in lines.items() if is_wanted]
         options += flags.request(gateway, targets, name).plan().settings.ssh_option

@@ -61,14 +61,14 @@ def ssh(
     for warning in arguments.warnings:
         output.log.warning("%s", warning)
     plan = _plan(arguments, flags)
-    with_sharing = plan.with_settings(ssh_option=(*arguments.sharing, *plan.settings.ssh_option))
-    config = plan_chain(with_sharing, plan.gateway)[-1].config
+    config = plan_chain(plan, plan.gateway)[-1].config
     control_path = config.control_path and local_path(config.control_path)
     if arguments.request is not None:
         return loops.run(control(arguments.request, control_path, forwards_of(plan, config)))
     if arguments.session_refusal and config.session_type != "none":
         raise SettingsError(arguments.session_refusal)
-    as_ssh = AsSsh(_command(arguments, config), control_path if config.control_master or arguments.sharing else None)
+    is_addressable = config.control_master or config.origins.get("controlpath") == "-o"  # -S counts as an -o there.
+    as_ssh = AsSsh(_command(arguments, config), arguments.unnamed, control_path if is_addressable else None)
     # ssh puts a master that persists in the background. One of ssh_config's would do that to every line, unasked.
     persists = config.control_master and config.control_persist and config.origins["controlpersist"] == "-o"
     detach = detach or config.fork_after_authentication or bool(persists and as_ssh.control_path and not as_ssh.command)
@@ -88,7 +88,7 @@ def _plan(arguments: SshArguments, flags: Flags) -> Plan:
     lines = [*arguments.overrides, *arguments.options, *ours]
     settings = arguments.settings | flags.settings | {"ssh_option": lines or None}
     plan = make_plan([arguments.gateway], (), settings, origin=flag_of)
-    return replace(plan, as_ssh=AsSsh(" ".join(arguments.command) or None))
+    return replace(plan, as_ssh=AsSsh(" ".join(arguments.command) or None, arguments.unnamed))
 
 
 def _like_autossh(as_ssh: AsSsh, arguments: SshArguments, is_detached: bool) -> AsSsh:

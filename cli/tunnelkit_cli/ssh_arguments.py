@@ -12,12 +12,15 @@ _SWITCHES = {
     "4": "AddressFamily=inet",
     "6": "AddressFamily=inet6",
     "C": "Compression=yes",
-    "K": "GSSAPIAuthentication=yes GSSAPIDelegateCredentials=yes",
     "N": "SessionType=none",
     "f": "ForkAfterAuthentication=yes",
     "g": "GatewayPorts=yes",
-    "k": "GSSAPIDelegateCredentials=no",
     "n": "StdinNull=yes",
+}
+_UNNAMED_SWITCHES = {
+    "K": ("GSSAPIAuthentication=yes", "GSSAPIDelegateCredentials=yes"),
+    "M": ("ControlMaster=yes",),
+    "k": ("GSSAPIDelegateCredentials=no",),
 }
 _KEYWORDS = {
     "B": "BindInterface",
@@ -68,8 +71,8 @@ class SshArguments:
     ours: list[str] = field(default_factory=list)
     """tunnelkit's own options, as typer is to read them."""
     warnings: list[str] = field(default_factory=list)
-    sharing: list[str] = field(default_factory=list)
-    """ssh_config lines from -M and -S. They are kept out of the plan's options, on which its derived name depends."""
+    unnamed: list[str] = field(default_factory=list)
+    """ssh_config lines from -K, -k, -M and -S. Stored ports are found by a derived name that leaves those flags out."""
     request: str | None = None
     """What -O asks of a running tunnel."""
     session_refusal: str | None = None
@@ -143,9 +146,9 @@ class _Reader:
     def _take(self, letter: str, value: str) -> None:
         found = self._found
         if letter in _SWITCHES:
-            found.overrides[:0] = _SWITCHES[letter].split()
+            found.overrides.insert(0, _SWITCHES[letter])
         elif letter in _KEYWORDS:
-            line = f"{_KEYWORDS[letter]}={_quoted(letter, value)}"
+            line = f"{_KEYWORDS[letter]}={quoted(letter, value)}"
             found.overrides.insert(len(found.overrides) if letter in _REPEATABLE else 0, line)
         elif letter in "lpJ":  # As in ssh_config, the first value wins.
             found.settings.setdefault({"l": "user", "p": "port", "J": "jump"}[letter], value)
@@ -153,8 +156,10 @@ class _Reader:
             self._take_option(value)
         elif letter == "F":
             found.settings["ssh_config"] = value
-        elif letter in "MS":
-            found.sharing.insert(0, "ControlMaster=yes" if letter == "M" else f"ControlPath={_quoted(letter, value)}")
+        elif letter in _UNNAMED_SWITCHES:
+            found.unnamed[:0] = _UNNAMED_SWITCHES[letter]
+        elif letter == "S":
+            found.unnamed.insert(0, f"ControlPath={quoted(letter, value)}")
         elif letter == "O":
             if value not in _REQUESTS:
                 raise SettingsError(f"-O takes one of {', '.join(_REQUESTS)}, and not {shown(value)}.")
@@ -194,7 +199,7 @@ def _refusal(letter: str, why: str) -> str:
     return f"-{letter} makes no sense for a tunnel. {why}. Leave it out, or use ssh."
 
 
-def _quoted(letter: str, value: str) -> str:
+def quoted(letter: str, value: str) -> str:
     """Return the value of a flag as one word of ssh_config."""
     if not value.isprintable() or is_key_text(value):
         raise SettingsError(f"Bad value {shown(value)} for -{letter}. Key text belongs in TUNNELKIT_KEY.")

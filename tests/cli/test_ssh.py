@@ -1,6 +1,7 @@
 """`tunnelkit ssh`: a pasted line does what it does for ssh or autossh."""
 
 import contextlib
+import json
 import os
 import shlex
 import signal
@@ -294,3 +295,12 @@ def test_an_autossh_line_that_can_never_work_fails_at_once(config, home):
     assert tunnelkit(*words, "-oUserKnownHostsFile=/dev/null").returncode == 11
     done = tunnelkit(*words, env={"AUTOSSH_PIDFILE": str(home / "missing/pid")})
     assert done.returncode == 2 and "Cannot write AUTOSSH_PIDFILE" in done.stderr
+
+
+def test_flags_that_a_stored_name_leaves_out_keep_its_remembered_port(config, echo, cli):  # noqa: F811
+    def start(*flags):
+        status = json.loads(cli("ssh", "-F", config, "-fN", f"-L0:{echo.address}", *flags, "box", "--json").stdout)
+        assert cli("close", status["name"]).returncode == 0
+        return status["name"], status["forwards"][0]["port"]
+
+    assert start() == start("-K", "-k", "-M", "-S", "./ctl")

@@ -39,6 +39,8 @@ class AsSsh:
 
     command: str | None = None
     """A command that is run on the gateway. The tunnel ends with it."""
+    options: Sequence[str] = field(default=(), compare=False)
+    """ssh_config lines that come before `ssh_option`'s. Unlike those, they do not count in a derived name."""
     control_path: str | None = None
     """The absolute ControlPath, by which `tunnelkit ssh -O` finds the tunnel."""
     keeps_trying: bool = field(default=False, compare=False)

@@ -17,7 +17,7 @@ from tunnelkit.ssh import pace
 
 _PROGRAM = "tunnelkit.named.background"
 _MAX_ALIKE = 1000
-"""The limit on background tunnels that run at once for the same `tunnelkit ssh` command line with a remote command."""
+"""The limit on background tunnels that run at once for the same `tunnelkit ssh` command line."""
 
 
 async def detach(request: Request, on_prompt: PromptHandler | None) -> Status:

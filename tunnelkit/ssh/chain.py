@@ -169,7 +169,7 @@ def plan_chain(plan: Plan, gateway: str, may_be_offline: bool = False) -> list[H
     configure = partial(resolve, file=settings.ssh_config, may_be_offline=may_be_offline)
     config = configure(
         parse_gateway(gateway).host,
-        options=settings.ssh_option,
+        options=(*(plan.as_ssh.options if plan.as_ssh else ()), *settings.ssh_option),
         user=settings.user,
         port=settings.port,
         jump=settings.jump,
