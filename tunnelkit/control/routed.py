@@ -41,13 +41,14 @@ class RoutedSockets(PassedSockets):
         async def open_upstream(_: socket.socket) -> Upstream:
             failure = None
             try:
-                await admission.wait_for_turn()
+                await turn.wait()
                 has_left = partial(sockets.was_reset, sock)
                 return await self._resources.opener.open(target, self.counters, has_left, eager=not tell)
             except BaseException as error:
                 failure = error if isinstance(error, TunnelError) else tunnel_closed()
                 raise
             finally:
+                admission.leave_line(turn)
                 if tell:
                     tell(failure)
 
@@ -55,7 +56,7 @@ class RoutedSockets(PassedSockets):
             self._engine.forwards.admit(self)
             self._lent.add(self)
         sock.setblocking(False)
-        admission.take()
+        turn = admission.take_in_line()
         self._serve(sock, open_upstream)
 
     def _refusal(self, sock: socket.socket) -> TunnelError | None:

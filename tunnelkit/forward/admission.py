@@ -27,7 +27,8 @@ class Admission:
     def __init__(self, limit: int) -> None:
         self.taken = 0
         self._limit = limit
-        self._queued = 0
+        self._line: dict[asyncio.Event, None] = {}
+        """The turns of the clients whose slots are beyond the limit, oldest first."""
         self._latest_descriptor = 0
         self._waiting: dict[Callable[[], None], None] = {}
 
@@ -43,16 +44,20 @@ class Admission:
     def take(self) -> None:
         self.taken += 1
 
-    async def wait_for_turn(self) -> None:
-        """Hold back a client that has no backlog to wait in, and so has taken a slot that may be beyond the limit."""
-        self._queued += 1
-        try:
-            while self.taken - self._queued >= self._limit:
-                released = asyncio.Event()
-                self.when_released(released.set)
-                await released.wait()
-        finally:
-            self._queued -= 1
+    def take_in_line(self) -> asyncio.Event:
+        """Take a slot that may be beyond the limit, for a client that has no backlog to wait in.
+
+        The event is set when it is that client's turn. A client that gives up first must `leave_line`.
+        """
+        self.taken += 1
+        turn = asyncio.Event()
+        self._line[turn] = None
+        self._advance_line()
+        return turn
+
+    def leave_line(self, turn: asyncio.Event) -> None:
+        """Stop waiting for a turn, whether or not it has come. The slot is still to be released."""
+        self._line.pop(turn, None)
 
     def note_descriptor(self, number: int) -> None:
         """Note the descriptor that the latest client was given, which shows how many are in use."""
@@ -60,6 +65,7 @@ class Admission:
 
     def release(self) -> None:
         self.taken -= 1
+        self._advance_line()
         waiting = self._waiting
         self._waiting = {}
         for callback in waiting:
@@ -81,3 +87,9 @@ class Admission:
             return False
         os.close(self._latest_descriptor)
         return self._latest_descriptor < ceiling
+
+    def _advance_line(self) -> None:
+        while self._line and self.taken - len(self._line) < self._limit:
+            turn = next(iter(self._line))
+            del self._line[turn]
+            turn.set()
