@@ -18,11 +18,18 @@ TITLES = {
     "links": "`--links 8`",
     "resume": "`--resume`",
     "resume-links": "both",
+    "four": "`--resume --links 4`",
     "forward": "a forward",
     "routed": "`--route`",
     "swapped": "as in Docker",
 }
-FLAGS = {"command": [], "links": ["--links", "8"], "resume": ["--resume"], "resume-links": ["--resume", "--links", "8"]}
+FLAGS = {
+    "command": [],
+    "links": ["--links", "8"],
+    "resume": ["--resume"],
+    "resume-links": ["--resume", "--links", "8"],
+    "four": ["--resume", "--links", "4"],
+}
 OURS = [*FLAGS, "with", "async-with", "routed", "swapped"]
 
 _OPEN = "tunnelkit.open('{user}@{host}:{port}', '{local}:{host}:{target}', key={key!r}, known_hosts={hosts!r})"

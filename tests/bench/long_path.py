@@ -7,6 +7,7 @@ import contextlib
 import ctypes
 import fcntl
 import os
+import random
 import selectors
 import struct
 import subprocess
@@ -65,26 +66,69 @@ class Side:
                 _check(_libc.setns(home.fileno(), _NEW_NETWORK))
 
 
-def carrier_command(near, far, round_trip):
-    """It must be given both devices."""
-    return [sys.executable, "-m", "tests.bench.long_path", str(near.device), str(far.device), str(round_trip / 2)]
+class LongPath:
+    """The two sides and the process between them, whose delay, loss and rate can be changed at any time."""
+
+    def __init__(self, stack):
+        self.near, self.far = Side(NEAR), Side(FAR)
+        devices = [self.near.device, self.far.device]
+        command = [sys.executable, "-m", "tests.bench.long_path", *map(str, devices)]
+        carrier = subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=devices, bufsize=0)
+        self._carrier = stack.enter_context(carrier)
+        self.set()
+
+    def set(self, megabits=None, round_trip=0.05, loss=0.0):
+        """A path with a rate has 100 ms of queue at each end."""
+        self._carrier.stdin.write(f"{round_trip / 2} {loss}\n".encode())
+        for side in (self.near, self.far):
+            _shape(side, [f"qdisc replace dev path root {_bucket(megabits) if megabits else 'pfifo'}"])
+
+    def set_each(self, megabits):
+        """Give each TCP connection a rate of its own. `megabits` has the rates by the near side's ports."""
+        for side, field in ((self.near, "sport"), (self.far, "dport")):
+            lines = ["qdisc replace dev path root pfifo", "qdisc replace dev path root handle 1: htb"]
+            for number, (port, rate) in enumerate(megabits.items(), 1):
+                lines += [
+                    f"class add dev path parent 1: classid 1:{number} htb rate 10gbit burst 1m cburst 1m quantum 1500",
+                    f"qdisc add dev path parent 1:{number} {_bucket(rate)}",
+                    f"filter add dev path parent 1: u32 match ip {field} {port} 0xffff flowid 1:{number}",
+                ]
+            _shape(side, lines)
 
 
-def carry(one, other, delay):
-    on_the_way = deque()
+def _bucket(megabits):
+    return f"tbf rate {megabits}mbit burst {'4k' if megabits <= 20 else '70k'} latency 100ms"
+
+
+def _shape(side, lines):
+    with side.entered():
+        subprocess.run([need("tc"), "-batch", "-"], input="\n".join(lines) + "\n", text=True, check=True)
+
+
+def carry(one, other):
+    """Each line of stdin gives a new delay and a new share of packets to lose. The end of stdin ends the process."""
+    on_the_way, delay, loss, dice = deque(), 0.0, 0.0, random.Random(0)
     with selectors.SelectSelector() as selector:  # The others round their timeouts up to a millisecond.
+        selector.register(0, selectors.EVENT_READ)
         selector.register(one, selectors.EVENT_READ, other)
         selector.register(other, selectors.EVENT_READ, one)
         while True:
             for key, _ in selector.select(on_the_way[0][0] - time.monotonic() if on_the_way else None):
+                if key.fd == 0:
+                    if not (words := os.read(0, 4096).split()):
+                        return
+                    delay, loss = map(float, words[-2:])
+                    continue
                 due = time.monotonic() + delay
                 with contextlib.suppress(BlockingIOError):
                     for _ in range(32):
-                        on_the_way.append((due, key.data, os.read(key.fd, 66_000)))
+                        packet = os.read(key.fd, 66_000)
+                        if not loss or dice.random() >= loss:
+                            on_the_way.append((due, key.data, packet))
             while on_the_way and on_the_way[0][0] <= time.monotonic():
                 _, device, packet = on_the_way.popleft()
                 os.write(device, packet)
 
 
 if __name__ == "__main__":
-    carry(int(sys.argv[1]), int(sys.argv[2]), float(sys.argv[3]))
+    carry(int(sys.argv[1]), int(sys.argv[2]))

@@ -18,8 +18,8 @@ from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
-from tests.bench import contenders, long_path, routed, streams, work
-from tests.bench.contenders import OURS, TITLES
+from tests.bench import bad_paths, contenders, long_path, routed, streams, work
+from tests.bench.contenders import FLAGS, OURS, TITLES
 from tests.bench.work import MIB
 from tests.lab.programs import need
 from tests.lab.sshd import Sshd
@@ -65,6 +65,8 @@ TABLES = [
     Table("long", "50 ms, packets delayed", ("tcp", *TUNNELS), [
         Row("far-down", "one download (MB/s)", warm(work.download)),
         Row("far-up", "one upload (MB/s)", warm(work.upload)),
+        Row("far-first-down", "a first download, of 256 MiB (MB/s)", partial(work.download, size=256 * MIB)),
+        Row("far-first-up", "a first upload, of 128 MiB (MB/s)", partial(work.upload, size=128 * MIB)),
         Row("far-eight", "eight downloads at once (MB/s)", warm(work.downloads_at_once, 8)),
         Row("far-connects", "new connections with one request (/s)", work.requests_in_turn),
         Row("far-reply", "the same with a 1 MiB reply (MB/s)", work.medium_replies),
@@ -72,6 +74,22 @@ TABLES = [
         Row("far-lag-up", "round trip beside an upload (ms)", BESIDE_UPLOAD),
         Row("far-start", "start to first byte (ms)", first_byte, TUNNELS),
         Row("far-stall", "100 stalled readers (+MiB)", HUNDRED, TUNNELS, memory=True),
+    ]),
+    Table("long", "An echo (ms) / the transfers (KB/s)", ("ssh", "command", "resume"), [
+        Row("narrow-down", "2 Mbit/s, beside a download", partial(bad_paths.narrow, letter=b"D")),
+        Row("narrow-up", "beside an upload", partial(bad_paths.narrow, letter=b"U")),
+        Row("narrow-six-down", "beside six downloads", partial(bad_paths.narrow, letter=b"D", count=6)),
+        Row("narrow-six-up", "beside six uploads", partial(bad_paths.narrow, letter=b"U", count=6)),
+        Row("dip-down", "the rate dips, beside a download", partial(bad_paths.dip, letter=b"D")),
+        Row("dip-up", "beside an upload", partial(bad_paths.dip, letter=b"U")),
+        Row("loss-down", "1% loss, beside a download", partial(bad_paths.lossy, letter=b"D")),
+        Row("loss-up", "beside an upload", partial(bad_paths.lossy, letter=b"U")),
+        Row("bloat-down", "the round trip grows, beside a download", partial(bad_paths.bloated, letter=b"D")),
+        Row("bloat-up", "beside an upload", partial(bad_paths.bloated, letter=b"U")),
+    ]),
+    Table("long", "Four links of 80 Mbit/s / with one at 1 Mbit/s", ("four",), [
+        Row("uneven-down", "a download (MB/s)", partial(bad_paths.uneven, letter=b"D")),
+        Row("uneven-up", "an upload (MB/s)", partial(bad_paths.uneven, letter=b"U")),
     ]),
     Table("loopback", "Loopback", ("ssh", "ssh-gcm", "asyncssh", "sshtunnel", *NEARBY), [
         Row("down", "download (MB/s)", partial(work.download, size=256 * MIB)),
@@ -125,37 +143,37 @@ def laboratory(path):
     """A gateway with a target beside it, at the other end of some path. This thread is left on the near side."""
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
-        host, far_side, relay = "127.0.0.1", contextlib.nullcontext(), None
+        host, far_side, relay, way = "127.0.0.1", contextlib.nullcontext(), None, None
         if path == "long":
-            near, far = long_path.Side(long_path.NEAR), long_path.Side(long_path.FAR)
-            carrier = long_path.carrier_command(near, far, 0.05)
-            stack.enter_context(running(carrier, pass_fds=[near.device, far.device], stderr=subprocess.DEVNULL))
-            stack.enter_context(near.entered())
-            host, far_side = long_path.FAR, far.entered()
+            way = long_path.LongPath(stack)
+            stack.enter_context(way.near.entered())
+            host, far_side = long_path.FAR, way.far.entered()
         with far_side:
-            sshd = stack.enter_context(Sshd(folder, "LogLevel INFO", host=host))
+            sshd = stack.enter_context(Sshd(folder, "LogLevel VERBOSE", host=host))
             _, target = server(stack, "target", host)
         port = sshd.port
         if path == "relay":
             relay, port = server(stack, "link", sshd.port, 0.025, 0)
-        yield SimpleNamespace(folder=folder, sshd=sshd, port=port, target=target, relay=relay)
+        yield SimpleNamespace(folder=folder, sshd=sshd, port=port, target=target, relay=relay, path=way)
 
 
 def measure_one(lab, row, name):
     """In a new process."""
+    if lab.path:
+        lab.path.set()
     if name == "tcp":
         return row.measure(SimpleNamespace(address=(lab.sshd.host, lab.target)))
     port, started, logins = free_port(), time.perf_counter(), lab.sshd.count("Accepted publickey")
     command = contenders.command(name, lab.sshd, lab.port, port, lab.target)
     environment = {"PATH": os.environ["PATH"], "HOME": lab.folder}
     with running(command, env=environment, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as child:
-        contender = SimpleNamespace(address=("127.0.0.1", port), pid=child.pid, started=started)
+        contender = SimpleNamespace(address=("127.0.0.1", port), pid=child.pid, started=started, lab=lab)
         contender.first_byte = work.first_byte(contender)
         others = set(lab.sshd.far_ends[:-1])
         contender.far_ends = lambda: [pid for pid in lab.sshd.far_ends if pid not in others and "resume" in name]
         contender.freeze = lambda: (lab.relay.send_signal(signal.SIGUSR1), time.sleep(0.01))
-        if "links" in name:
-            until(lambda: lab.sshd.count("Accepted publickey") >= logins + 8)
+        if "--links" in FLAGS.get(name, ()):
+            until(lambda: lab.sshd.count("Accepted publickey") >= logins + int(FLAGS[name][-1]))
             time.sleep(1)
         return row.measure(contender)
 
@@ -170,7 +188,19 @@ def measure(table, rows, names, rounds):
             if name in (row.who or names) and not (row.memory and number):
                 figures[row.key, name].append(figure := one(lab, row, name))
                 print(f"round {number + 1}: {row.key} {name} {shown(figure)}", file=sys.stderr)
-    return {key: values[0] if len(values) == 1 else statistics.median(values) for key, values in figures.items()}
+    return {key: median(values) for key, values in figures.items()}
+
+
+def median(figures):
+    return (
+        tuple(map(median, zip(*figures, strict=True))) if isinstance(figures[0], tuple) else statistics.median(figures)
+    )
+
+
+def compared(figure, baseline):
+    if isinstance(figure, tuple):
+        return " / ".join(map(compared, figure, baseline))
+    return f"{shown(figure)} ({figure / baseline:.2f}×)"
 
 
 def shown(figure):
@@ -186,8 +216,8 @@ def markdown(table, rows, names, medians):
         cells, baseline = [], medians.get((row.key, table.baseline))
         for name in names:
             figure = medians.get((row.key, name))
-            ratio = f" ({figure / baseline:.2f}×)" if name in OURS and baseline and not row.memory else ""
-            cells.append("" if figure is None else shown(figure) + ratio)
+            has_ratio = name in OURS and baseline and not row.memory
+            cells.append("" if figure is None else compared(figure, baseline) if has_ratio else shown(figure))
         lines.append(f"| {row.title} | " + " | ".join(cells) + " |")
     return "\n".join(lines)
 
@@ -205,6 +235,7 @@ def main():
     for table in TABLES:
         rows = [row for row in table.rows if not arguments.work or row.key in arguments.work]
         names = [name for name in table.who if name in arguments.who]
+        rows = rows if names else []
         if rows and table.path in ("long", "routed") and not long_path.is_possible():
             print(f"\nSkipped: {table.title}. That takes root, network namespaces and /dev/net/tun.")
         elif rows:

@@ -1,6 +1,7 @@
 """The benchmark's target and its slow link, each a process of its own. Each prints its port.
 
-A client sends the target one letter and an eight-byte size: D to download that much, U to upload it, E for an echo.
+A client sends the target one letter and an eight-byte size: D to download that much, U to upload it, E for an echo,
+or T for the total that has been uploaded.
 """
 
 import asyncio
@@ -18,6 +19,7 @@ BUFFER = memoryview(bytearray(1 << 20))
 
 class Target(asyncio.BufferedProtocol):
     header, left, paused = b"", 0, False
+    uploaded = 0
 
     def connection_made(self, transport):
         self.transport = transport
@@ -34,7 +36,10 @@ class Target(asyncio.BufferedProtocol):
             self.left = int.from_bytes(self.header[1:])
         if self.header[:1] == b"E":
             self.transport.write(bytes(BUFFER[start:size]))
+        elif self.header[:1] == b"T":
+            self.transport.write(Target.uploaded.to_bytes(8))
         elif self.header[:1] == b"U":
+            Target.uploaded += size - start
             self.left -= size - start
             if not self.left:
                 self.transport.write(b".")
