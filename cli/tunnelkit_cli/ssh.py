@@ -16,7 +16,7 @@ from tunnelkit.named.request import Request
 from tunnelkit.runtime import loops
 from tunnelkit.ssh.chain import plan_chain
 from tunnelkit.ssh.config_forwards import forwards_of
-from tunnelkit.ssh.ssh_config import HostConfig
+from tunnelkit.ssh.ssh_config.host_config import HostConfig
 from tunnelkit_cli import output
 from tunnelkit_cli.help import Command
 from tunnelkit_cli.open import keep_open

@@ -20,7 +20,7 @@ from tests.lab.ssh import ssh, write_config
 from tests.lab.target import dial, exchange, has_ipv6, read_all
 from tests.lab.waiting import PATIENCE, free_port, until
 from tunnelkit.errors import SettingsError
-from tunnelkit.ssh.ssh_config import resolve
+from tunnelkit.ssh.ssh_config.resolver import resolve
 from tunnelkit_cli.ssh_arguments import read_arguments
 
 # The last word says where the ports then answer: on loopback, on all addresses, or on the gateway.

@@ -3,10 +3,12 @@
 from unittest.mock import patch
 
 from tunnelkit.errors import GatewayError, SettingsError
-from tunnelkit.ssh.ssh_config import network, resolve, system
+from tunnelkit.ssh.ssh_config import match_exec, network, system
+from tunnelkit.ssh.ssh_config.resolver import resolve
 
 
-@patch.multiple(system, read_included=lambda pattern, is_system: (), run=lambda command: False)
+@patch.multiple(system, read_included=lambda pattern, is_system: ())
+@patch.multiple(match_exec, run=lambda command: False)
 @patch.multiple(network, look_up=lambda name, family: name, local_addresses=list)
 def resolve_text(host, data):
     """As `resolve`, for the content of one file and with no side effect.

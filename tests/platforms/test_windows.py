@@ -18,7 +18,7 @@ from tests.lab.programs import ROOT
 from tests.lab.target import dial, exchange, read_all
 from tests.lab.waiting import PATIENCE, until
 from tests.lab.web import read_request, reply
-from tunnelkit.ssh.ssh_config import resolve
+from tunnelkit.ssh.ssh_config.resolver import resolve
 from tunnelkit.sshtunnel import SSHTunnelForwarder
 
 pytestmark = pytest.mark.skipif(sys.platform != "win32", reason="tests/windows runs these")

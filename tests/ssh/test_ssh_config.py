@@ -12,7 +12,9 @@ from tests.lab.ssh_config import spelt_forwards
 from tunnelkit.errors import SettingsError
 from tunnelkit.model import account
 from tunnelkit.ssh.algorithms import select_algorithms
-from tunnelkit.ssh.ssh_config import permits_remote_open, reader, resolve, syntax, system
+from tunnelkit.ssh.ssh_config import match_exec, syntax, system
+from tunnelkit.ssh.ssh_config.forwards import permits_remote_open
+from tunnelkit.ssh.ssh_config.resolver import resolve
 
 
 @pytest.fixture(autouse=True)
@@ -214,7 +216,7 @@ def test_limits(read, write, monkeypatch):
         read("\n" * (syntax.MAX_BYTES + 1))
     write(".ssh/empty", "")
     with pytest.raises(SettingsError, match="more than 1000 files"):
-        read("Include" + " empty" * (reader.MAX_FILES + 1))
+        read("Include" + " empty" * (syntax.MAX_FILES + 1))
 
 
 def test_a_file_that_others_can_write(read, write):
@@ -344,7 +346,7 @@ def test_a_key_is_never_echoed(read, text):
 
 @pytest.mark.parametrize("name", ["a;b", "$(a)", "`a`", "a b", "a\nb", "-a", "a'b", 'a"b', "a|b", "a\\", "a*", "~a"])
 def test_odd_names_never_reach_a_shell(read, monkeypatch, name):
-    monkeypatch.setattr(system, "run", lambda command: pytest.fail(f"ran {command}"))
+    monkeypatch.setattr(match_exec, "run", lambda command: pytest.fail(f"ran {command}"))
     for line in (
         "ProxyCommand nc {}",
         'Match exec "echo {}"',
@@ -368,7 +370,7 @@ def test_match_exec_gets_no_secrets_and_no_input(read, monkeypatch):
 
 
 def test_match_exec_has_a_time_limit(read, monkeypatch):
-    monkeypatch.setattr(system, "EXEC_TIMEOUT", 0.05)
+    monkeypatch.setattr(match_exec, "EXEC_TIMEOUT", 0.05)
     with pytest.raises(SettingsError, match="config:1: Match exec did not finish"):
         read('Match exec "sleep 60; true"')
 

@@ -8,7 +8,7 @@ import pytest
 
 from tests.lab.programs import need, need_newest_openssh
 from tunnelkit.errors import SettingsError
-from tunnelkit.ssh.ssh_config import resolve
+from tunnelkit.ssh.ssh_config.resolver import resolve
 
 
 @pytest.fixture(autouse=True)

@@ -12,7 +12,7 @@ from tests.lab.ssh_config import spelt_forwards
 from tunnelkit.errors import SettingsError
 from tunnelkit.model.account import local_user
 from tunnelkit.ssh.algorithms import select_algorithms
-from tunnelkit.ssh.ssh_config import resolve
+from tunnelkit.ssh.ssh_config.resolver import resolve
 
 FLAGS = {
     "identitiesonly": "identities_only",

@@ -15,7 +15,8 @@ import pytest
 
 from tests.lab.programs import ROOT, missing, need, need_newest_openssh
 from tunnelkit.errors import GatewayError
-from tunnelkit.ssh.ssh_config import interface_addresses, resolve
+from tunnelkit.ssh.ssh_config.network import interface_addresses
+from tunnelkit.ssh.ssh_config.resolver import resolve
 
 # A name with a final dot must be listed so. The first name on a line acts as the target of a CNAME for the others.
 HOSTS = """

@@ -18,7 +18,8 @@ from tunnelkit.config.plan import CONSUL_PREFIX, Plan, PlanJson
 from tunnelkit.control.client import SocketHandle
 from tunnelkit.control.peer import Peer, PeerLost
 from tunnelkit.errors import GatewayError, SettingsError, TunnelError
-from tunnelkit.model.events import Event, EventHandler, Notice, Prompt, PromptHandler, ask, log_notice
+from tunnelkit.model.events import Event, EventHandler, Notice, Prompt, PromptHandler, log_notice
+from tunnelkit.model.questions import ask
 from tunnelkit.model.secrets import public_environ
 from tunnelkit.model.status import Status
 from tunnelkit.runtime.threads import in_thread

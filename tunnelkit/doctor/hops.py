@@ -17,7 +17,7 @@ from tunnelkit.model.events import PromptHandler
 from tunnelkit.runtime.threads import in_thread
 from tunnelkit.ssh.chain import Hop, plan_chains
 from tunnelkit.ssh.config_forwards import forwards_of
-from tunnelkit.ssh.ssh_config import HostConfig
+from tunnelkit.ssh.ssh_config.host_config import HostConfig
 
 _STEP_OF = {SettingsError: "config", HostKeyError: "host key", AuthError: "login"}
 _NO_CONTROL_MASTER = (

@@ -55,7 +55,7 @@ from tunnelkit.ssh.chain import Hop, plan_chains
 from tunnelkit.ssh.config_forwards import forwards_of
 from tunnelkit.ssh.dial import log_step
 from tunnelkit.ssh.gateway import Gateway
-from tunnelkit.ssh.ssh_config import HostConfig
+from tunnelkit.ssh.ssh_config.host_config import HostConfig
 
 if TYPE_CHECKING:
     from tunnelkit.resume.resumer import Resumer

@@ -16,8 +16,9 @@ from tunnelkit.engine.lifecycle import Phase
 from tunnelkit.errors import TunnelError
 from tunnelkit.links.dialler import Dialler
 from tunnelkit.model.addresses import ForwardKind
-from tunnelkit.model.events import Audience, Notice, Prompt, ask
+from tunnelkit.model.events import Audience, Notice, Prompt
 from tunnelkit.model.ports import KnownPort
+from tunnelkit.model.questions import ask
 from tunnelkit.model.status import Reloaded
 from tunnelkit.runtime.threads import in_thread
 from tunnelkit.ssh.chain import Hop, plan_chains

@@ -13,8 +13,8 @@ from tunnelkit.config.state_folder import remembered_ports
 from tunnelkit.errors import AddressInUse, ListenError
 from tunnelkit.model.addresses import EVERY_ADDRESS, Endpoint
 from tunnelkit.runtime import network, sockets
-from tunnelkit.runtime.files import OwnFile
 from tunnelkit.runtime.fork import keep_from_forks
+from tunnelkit.runtime.own_file import OwnFile
 
 BACKLOG = 65535
 """How many clients may wait to be accepted. The kernel lowers this to its own limit."""

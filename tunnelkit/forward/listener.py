@@ -15,7 +15,8 @@ from tunnelkit.forward.admission import Admission, Shortage
 from tunnelkit.model.addresses import EVERY_ADDRESS, Endpoint
 from tunnelkit.relay.counters import Counters
 from tunnelkit.runtime import sockets
-from tunnelkit.runtime.files import OUT_OF_DESCRIPTORS, OwnFile
+from tunnelkit.runtime.files import OUT_OF_DESCRIPTORS
+from tunnelkit.runtime.own_file import OwnFile
 
 log = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from tunnelkit.model.addresses import Endpoint, ForwardSpec
 from tunnelkit.relay.channel import Channel
 from tunnelkit.runtime.tasks import Job, Notifier
 from tunnelkit.ssh.link import Link
-from tunnelkit.ssh.ssh_config import permits_remote_open
+from tunnelkit.ssh.ssh_config.forwards import permits_remote_open
 
 
 class ReverseProxy(ReverseForward):

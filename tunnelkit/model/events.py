@@ -1,6 +1,5 @@
-"""What a tunnel tells and asks the program that opened it, and how a question is put."""
+"""What a tunnel tells and asks the program that opened it."""
 
-import inspect
 import logging
 import time as clock
 from collections.abc import Awaitable, Callable
@@ -9,9 +8,6 @@ from typing import Literal, NamedTuple
 
 from tunnelkit.model.names import NOTICE_LOGGER
 from tunnelkit.model.status import State
-from tunnelkit.runtime.threads import in_thread
-
-log = logging.getLogger(__name__)
 
 EventKind = State | Literal["target_error", "client_rejected", "agent_sign", "notice", "failover"]
 PromptKind = Literal["host_key", "passphrase", "password", "challenge"]
@@ -74,22 +70,3 @@ class Audience(NamedTuple):
 
     on_prompt: PromptHandler | None
     on_notice: Callable[[Notice], None]
-
-
-async def ask(handler: PromptHandler | None, prompt: Prompt) -> str | None:
-    """Put a question to an `on_prompt` handler, and return its answer, or None if it gives none or fails.
-
-    A plain function may block, so it runs in a thread.
-    """
-    if handler is None:
-        return None
-    try:
-        answer: object = handler(prompt) if inspect.iscoroutinefunction(handler) else await in_thread(handler, prompt)
-        if inspect.isawaitable(answer):
-            answer = await answer
-    except Exception:
-        log.exception("on_prompt failed, so the question goes unanswered.")
-        return None
-    if isinstance(answer, bool):
-        return ("yes" if answer else "no") if prompt.kind == "host_key" else None
-    return None if answer is None else str(answer)

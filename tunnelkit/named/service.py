@@ -25,7 +25,8 @@ from tunnelkit.named.records import prepare_record
 from tunnelkit.named.state import Claim
 from tunnelkit.relay.remote import RemoteCommand
 from tunnelkit.relay.stdio import join_command
-from tunnelkit.runtime.files import OwnFile, replace_file
+from tunnelkit.runtime.files import replace_file
+from tunnelkit.runtime.own_file import OwnFile
 
 log = logging.getLogger(__name__)
 

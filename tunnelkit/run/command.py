@@ -10,7 +10,8 @@ import anyio
 from tunnelkit.config.plan import Plan
 from tunnelkit.config.settings import ROUTING_SETTINGS
 from tunnelkit.control.handle import TunnelHandle
-from tunnelkit.model.events import Prompt, PromptHandler, ask
+from tunnelkit.model.events import Prompt, PromptHandler
+from tunnelkit.model.questions import ask
 from tunnelkit.model.routes import routes_of
 from tunnelkit.model.secrets import public_environ
 from tunnelkit.model.status import ForwardStatus

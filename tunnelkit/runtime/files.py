@@ -1,4 +1,4 @@
-"""Reading the files that every dial needs again, and writing and removing the files that a tunnel makes."""
+"""Reading the files that every dial needs again, and writing the files that a tunnel makes."""
 
 import contextlib
 import errno
@@ -7,7 +7,6 @@ import stat
 import tempfile
 
 from tunnelkit.errors import GatewayError
-from tunnelkit.runtime.fork import Owner
 
 OUT_OF_DESCRIPTORS = (errno.EMFILE, errno.ENFILE)
 _PASSING = (
@@ -64,26 +63,3 @@ def replace_file(path: str, text: str) -> None:
     finally:
         with contextlib.suppress(OSError):
             os.unlink(draft)
-
-
-class OwnFile:
-    """A file that this process has just made, such as a socket. The constructor raises OSError if it is not there."""
-
-    def __init__(self, path: str) -> None:
-        self.path = path
-        self._status = os.lstat(path)
-        self._owner = Owner()
-
-    @property
-    def is_still_ours(self) -> bool:
-        """Whether the path still names our file. Ask before closing it, as another file may then get the same inode."""
-        try:
-            return not self._owner.was_forked and os.path.samestat(os.lstat(self.path), self._status)
-        except OSError:
-            return False
-
-    def remove(self) -> None:
-        """Remove the file, unless another has taken its place."""
-        if self.is_still_ours:
-            with contextlib.suppress(OSError):
-                os.unlink(self.path)

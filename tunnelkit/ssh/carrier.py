@@ -23,8 +23,7 @@ from tunnelkit.ssh.contact import Contact, Reach
 from tunnelkit.ssh.link import Link
 from tunnelkit.ssh.memory import HopMemory
 from tunnelkit.ssh.proxy import Proxy
-from tunnelkit.ssh.ssh_config import interface_addresses
-from tunnelkit.ssh.ssh_config.network import FAMILIES
+from tunnelkit.ssh.ssh_config.network import FAMILIES, interface_addresses
 from tunnelkit.ssh.wire import Wire
 
 _JUMP_WINDOW = 256 * 1024 * 1024

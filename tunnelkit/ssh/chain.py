@@ -11,7 +11,8 @@ from tunnelkit.config.settings import HostKeyPolicy, TunnelSettings
 from tunnelkit.errors import SettingsError
 from tunnelkit.model.addresses import Endpoint, is_ip_address, parse_gateway
 from tunnelkit.model.secrets import masked_address, masked_user, shown
-from tunnelkit.ssh.ssh_config import HostConfig, resolve
+from tunnelkit.ssh.ssh_config.host_config import HostConfig
+from tunnelkit.ssh.ssh_config.resolver import resolve
 
 MAX_HOPS = 16
 """The most hops in one chain. A longer one is taken for a ProxyJump that leads in a circle."""

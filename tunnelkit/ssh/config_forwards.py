@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from tunnelkit.config.plan import Plan
 from tunnelkit.model.addresses import EVERY_ADDRESS, Endpoint, ForwardSpec, local_path, named
-from tunnelkit.ssh.ssh_config import HostConfig
+from tunnelkit.ssh.ssh_config.host_config import HostConfig
 
 _LOOPBACK = {"any": "localhost", "inet": "127.0.0.1", "inet6": "::1"}
 _EVERYWHERE = {"any": EVERY_ADDRESS, "inet": "0.0.0.0", "inet6": "::"}

@@ -13,7 +13,9 @@ from tunnelkit import sshtunnel
 from tunnelkit.config.plan import Plan
 from tunnelkit.config.sources import make_plan
 from tunnelkit.ssh.chain import Hop, plan_chain
-from tunnelkit.ssh.ssh_config import HostConfig, resolve, system
+from tunnelkit.ssh.ssh_config import system
+from tunnelkit.ssh.ssh_config.host_config import HostConfig
+from tunnelkit.ssh.ssh_config.resolver import resolve
 from tunnelkit.ssh.supplies import Supplies
 from tunnelkit.sshtunnel import keys
 from tunnelkit.sshtunnel.addresses import SSH_PORT, bracketed

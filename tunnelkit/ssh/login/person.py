@@ -1,6 +1,7 @@
 """Putting one login's questions and notices to the person who is logging in, if there is one."""
 
-from tunnelkit.model.events import Audience, Notice, Prompt, PromptKind, ask
+from tunnelkit.model.events import Audience, Notice, Prompt, PromptKind
+from tunnelkit.model.questions import ask
 from tunnelkit.ssh.clock import DialClock, Wait
 from tunnelkit.ssh.memory import HopMemory
 from tunnelkit.ssh.notices import MAX_LINES, safe_lines

@@ -7,8 +7,7 @@ from collections.abc import Iterator
 from tunnelkit.errors import SettingsError
 from tunnelkit.model.account import expand_home
 from tunnelkit.ssh.ssh_config import system
-from tunnelkit.ssh.ssh_config.reader import MAX_FILES
-from tunnelkit.ssh.ssh_config.syntax import Invalid, parse_line, split_lines
+from tunnelkit.ssh.ssh_config.syntax import MAX_FILES, Invalid, parse_line, split_lines
 
 
 def host_aliases(given: str | None) -> Iterator[str]:

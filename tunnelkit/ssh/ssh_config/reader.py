@@ -9,15 +9,12 @@ from collections.abc import Iterator, Sequence
 from tunnelkit.errors import SettingsError
 from tunnelkit.model.account import home, local_user
 from tunnelkit.model.patterns import matches
-from tunnelkit.ssh.ssh_config import keywords, match, network, system
+from tunnelkit.ssh.ssh_config import keywords, match, match_exec, network, system
 from tunnelkit.ssh.ssh_config.host_options import HostOptions
-from tunnelkit.ssh.ssh_config.syntax import MAX_BYTES, Invalid, about, at, parse_line, split_lines
+from tunnelkit.ssh.ssh_config.syntax import MAX_BYTES, MAX_FILES, Invalid, about, at, parse_line, split_lines
 
 MAX_DEPTH = 16
 """How deep `Include` may nest. It is ssh's limit, and it stops a file that includes itself."""
-
-MAX_FILES = 1000
-"""How many files one pass may include. Nested patterns multiply, and empty files never reach MAX_BYTES."""
 
 VERSION = "OpenSSH_10.5"
 """What `Match version` sees. It is the release of ssh whose rules the resolver follows."""
@@ -110,7 +107,7 @@ class ConfigReader:
                 return criterion == "all" or options.final_host is not None
             case "exec":
                 with about("Match exec"):
-                    return system.run(options.expand_command(argument))
+                    return match_exec.run(options.expand_command(argument))
             case "localnetwork":
                 return _is_on_network(argument)
             case "host" | "originalhost":

@@ -15,6 +15,9 @@ from tunnelkit.errors import SettingsError
 MAX_BYTES = 4 << 20
 """The most that all files may hold together. It fits tens of thousands of hosts, and stops `-F /dev/zero`."""
 
+MAX_FILES = 1000
+"""How many files one pass may include. Nested patterns multiply, and empty files never reach MAX_BYTES."""
+
 MAX_LINE = 16_384
 """The longest line, in characters. It is far more than any command needs, and bounds the work of each pattern."""
 

@@ -1,4 +1,4 @@
-"""The resolver's contact with files and processes: it reads ssh_config files and runs `Match exec` commands."""
+"""Finding and reading ssh_config files, with the checks that ssh makes of their owners."""
 
 import errno
 import os
@@ -7,13 +7,11 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from fnmatch import fnmatchcase
-from subprocess import DEVNULL
 from typing import NamedTuple
 
 from tunnelkit.errors import SettingsError
 from tunnelkit.model.account import expand_home, home
 from tunnelkit.runtime import files
-from tunnelkit.ssh.program import Program
 from tunnelkit.ssh.ssh_config.places import SYSTEM_FOLDER
 from tunnelkit.ssh.ssh_config.syntax import MAX_BYTES, Invalid
 
@@ -23,9 +21,6 @@ if sys.platform != "win32":
 
 SYSTEM_FILE = os.path.join(SYSTEM_FOLDER, "ssh_config")
 """The ssh_config that applies to every user, and is read after the user's own."""
-
-EXEC_TIMEOUT = 30.0
-"""How long one `Match exec` may run, in seconds. It allows a slow probe of a network, and ends one that hangs."""
 
 _MAX_SHOWN_PATH = 255
 """The longest path that a message repeats. A longer one is more likely a key's text than a file's name."""
@@ -65,21 +60,6 @@ def read_included(pattern: str, is_system: bool) -> Iterator[ConfigFile]:
     for path in paths:
         with _unless_absent(path, is_required=True):
             yield ConfigFile(path, _read_private(path), is_system)
-
-
-def run(command: str) -> bool:
-    """Return whether a `Match exec` command exits with 0 in the user's shell. Raises Invalid if it has no answer."""
-    try:
-        # With a session of its own the command has no terminal, and a timeout can end its children too.
-        program = Program(command, stdout=DEVNULL, stderr=DEVNULL, start_new_session=True)
-        program.finish(EXEC_TIMEOUT)
-    except TimeoutError:
-        raise Invalid(f"did not finish in {EXEC_TIMEOUT:g} s. Make it faster, and let it ask for nothing.") from None
-    except (OSError, ValueError) as error:
-        raise Invalid(f"could not start a shell: {error}. Check SHELL.") from None
-    if (status := program.process.returncode) < 0:
-        raise Invalid(f"was ended by signal {-status}. Try the command in a shell.")
-    return status == 0
 
 
 @contextmanager
