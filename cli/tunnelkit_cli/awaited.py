@@ -7,7 +7,6 @@ from tunnelkit.errors import SettingsError, TunnelError
 from tunnelkit.named import registry
 from tunnelkit.named.identity import identify, project_in_force
 from tunnelkit.named.state import Identity, is_running, known_identities, of_project
-from tunnelkit.runtime import loops
 
 _GRACE = 5.0
 """A failure from before `wait` began may be that of an earlier try. A new one gets this long to show itself."""
@@ -33,12 +32,12 @@ class Awaited:
         elif not any(map(is_running, self._identities)):  # A name's meaning depends on what runs.
             self._identities = [identify(self._name, self._file)]
         try:
-            one = [loops.run(registry.status(self._identities[0]))] if self._name else []
+            one = [registry.status(self._identities[0])] if self._name else []
         except SettingsError:
             raise
         except TunnelError as error:  # It may be about to start.
             return str(error)
-        tunnels = one or loops.run(registry.statuses(self._identities))
+        tunnels = one or registry.statuses(self._identities)
         if not tunnels:
             return "No named tunnel is running, and TUNNELKIT_HEALTH is not set."
         return next((f"{tunnel.name}: {tunnel.reason}" for tunnel in tunnels if not tunnel.ready), None)

@@ -8,10 +8,13 @@ from typing import Annotated
 import typer
 
 from tunnelkit.errors import SettingsError
-from tunnelkit.named import registry
+from tunnelkit.named import connection, registry
 from tunnelkit.named.state import Identity, is_running, known_identities
 from tunnelkit_cli import output
 from tunnelkit_cli.arguments import File, Names
+from tunnelkit_cli.parsing import TakesText
+
+Parser = TakesText
 
 
 async def close(
@@ -45,7 +48,7 @@ async def close_all(identities: Iterable[Identity], as_json: bool, were_named: b
 
     async def close_one(identity: Identity) -> None:
         with failures.reported():
-            if await registry.close(identity, on_loss=failures.note):
+            if await connection.close(identity, on_loss=failures.note):
                 closed.append(identity.name)
                 output.log.info("Closed %s.", identity.name)
             elif were_named:

@@ -2,14 +2,20 @@
 
 import contextlib
 import os
+from collections.abc import Callable
+from typing import Annotated
 
 import typer
 
 from tunnelkit.config.document import entry_names
 from tunnelkit.errors import TunnelError
+from tunnelkit.named import registry
 from tunnelkit.named.identity import identify, project_in_force
 from tunnelkit.named.state import is_running, known_identities, of_project
 from tunnelkit.ssh.ssh_config.aliases import host_aliases
+
+Completer = Callable[..., list[str]]
+"""Returns what to offer for one parameter. Typer passes it the context and the incomplete word, if it takes them."""
 
 
 def names(context: typer.Context, incomplete: str) -> list[str]:
@@ -41,13 +47,41 @@ def rest_of_gateway(context: typer.Context, incomplete: str) -> list[str]:
 
 def forwards(context: typer.Context) -> list[str]:
     """Return the forwards of the running tunnel that the command has named."""
-    from tunnelkit.named import registry
-    from tunnelkit.runtime import loops
-
     with contextlib.suppress(TunnelError):
         identity = identify(context.params.get("name") or "", context.params.get("file"))
-        return [each.name for each in loops.run(registry.status(identity)).forwards]
+        return [each.name for each in registry.status(identity).forwards]
     return []
+
+
+def stand_in(completer: Completer | None) -> Callable[..., None]:
+    """Return a command that is never run, and has only a first argument, which `completer` completes."""
+
+    def command(first: Annotated[str, typer.Argument(autocompletion=completer)]) -> None:
+        pass
+
+    return command
+
+
+def is_for_bash() -> bool:
+    """Return whether bash has started this process to complete a word."""
+    return os.environ.get("_TUNNELKIT_COMPLETE") == "complete_bash"
+
+
+def typed_words() -> list[str]:
+    """Return the words after `tunnelkit` on the line that bash, zsh or fish wants completed, or else an empty list.
+
+    The last word is the incomplete one, and may be empty. A line with quotes or backslashes also gives an empty list,
+    because only Typer knows how it will split those.
+    """
+    if is_for_bash():
+        line = os.environ.get("COMP_WORDS", "")
+        words = [*line.split(), ""][: int(os.environ.get("COMP_CWORD", 0)) + 1]
+    elif os.environ.get("_TUNNELKIT_COMPLETE") in ("complete_zsh", "complete_fish"):
+        line = os.environ.get("_TYPER_COMPLETE_ARGS", "")
+        words = [*line.split(), ""] if line.endswith(" ") else line.split()
+    else:
+        return []
+    return [] if set(line) & set("'\"\\") else words[1:]
 
 
 def mend_bash_words() -> None:
@@ -55,7 +89,7 @@ def mend_bash_words() -> None:
 
     Bash makes `@prod` two words, although it replaces the whole of it with what it is offered.
     """
-    if os.environ.get("_TUNNELKIT_COMPLETE") == "complete_bash":
+    if is_for_bash():
         typed = os.environ.get("COMP_WORDS", "")
         words = (typed.split("\n") if "\n" in typed else typed.split())[: int(os.environ.get("COMP_CWORD", 0)) + 1]
         joined = "\n".join(words).replace("@\n", "@")

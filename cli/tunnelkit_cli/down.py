@@ -10,9 +10,13 @@ from tunnelkit.errors import SettingsError, TunnelError
 from tunnelkit.named import registry
 from tunnelkit.named.identity import project_in_force
 from tunnelkit.named.state import is_running, of_project
+from tunnelkit.runtime.threads import in_thread
 from tunnelkit_cli import output
 from tunnelkit_cli.arguments import File
 from tunnelkit_cli.close import close_all
+from tunnelkit_cli.parsing import TakesText
+
+Parser = TakesText
 
 
 async def down(file: File = None, as_json: output.Json = False) -> int:
@@ -40,7 +44,7 @@ async def down(file: File = None, as_json: output.Json = False) -> int:
 
 async def _point_to_strays(names: list[str]) -> None:
     """Name the running tunnels that the user may have meant: those with one of these names, or whose file is gone."""
-    for each in await registry.statuses():
+    for each in await in_thread(registry.statuses):
         is_gone = each.file is not None and not (os.path.exists(each.file) and real_path(each.file) == each.file)
         if is_gone or each.name in names:
             whose = f"{each.file}{', which is gone,' if is_gone else ''}" if each.file else "your own"

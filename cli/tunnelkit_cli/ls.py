@@ -16,8 +16,10 @@ from tunnelkit.model.status import ForwardStatus, Status
 from tunnelkit.named import registry
 from tunnelkit.named.registry import Ended
 from tunnelkit.named.state import known_identities
-from tunnelkit.runtime import loops
 from tunnelkit_cli import output
+from tunnelkit_cli.parsing import TakesText
+
+Parser = TakesText
 
 _WATCH_INTERVAL = 1.0
 _MAX_REASON = 1000
@@ -40,7 +42,7 @@ def ls(
     )
     with _live_screen() if watch and is_for_person else contextlib.nullcontext((_print, _sleep)) as (show, pause):
         while True:
-            tunnels = loops.run(registry.statuses())
+            tunnels = registry.statuses()
             ended = registry.ended(known_identities()) if every else []
             if as_json:
                 output.print_json([*(tunnel.to_json() for tunnel in tunnels), *map(_ended_json, ended)])

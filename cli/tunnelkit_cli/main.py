@@ -4,7 +4,6 @@ import gc
 import importlib
 import io
 import itertools
-import os
 import sys
 from collections.abc import Coroutine
 from typing import Annotated, NoReturn
@@ -16,20 +15,41 @@ from tunnelkit.config.document import entry_names
 from tunnelkit.model.secrets import is_key_text
 from tunnelkit_cli import completion, output
 from tunnelkit_cli.help import App, Command
+from tunnelkit_cli.parsing import Root, TakesText
 
 OWN_FAILURE = 125
 """The exit code for every failure of `run` and `remote` themselves. Their other codes are their command's."""
 
-_YOUNG_OBJECTS = 100_000
-"""Starting makes a great many objects that all live on. By default the collector would go over them again and again."""
+_COMMANDS: dict[str, completion.Completer | None] = {
+    "open": completion.gateways,
+    "ssh": None,
+    "run": completion.gateways,
+    "remote": completion.gateways,
+    "connect": completion.gateways,
+    "up": completion.entries,
+    "down": None,
+    "restart": completion.names,
+    "add": completion.names,
+    "remove": completion.names,
+    "reload": completion.names,
+    "env": completion.names,
+    "ls": None,
+    "status": completion.names,
+    "logs": completion.names,
+    "close": completion.names,
+    "wait": completion.names,
+    "trust": completion.gateways,
+    "doctor": completion.gateways,
+    "demo": None,
+    "terraform": None,
+    "consul": None,
+    "fleet": None,
+}
+"""Every command, with what completes its first argument. A test holds these to what the commands declare.
 
-# Only the module of the command in use is loaded: building the others' options would slow every start.
-_COMMANDS = (
-    *("open", "ssh", "run", "remote", "connect"),
-    *("up", "down", "restart", "add", "remove", "reload", "env"),
-    *("ls", "status", "logs", "close", "wait"),
-    *("trust", "doctor", "demo", "consul", "fleet", "terraform"),
-)
+Only the module of the command in use is loaded, because building the others' options would slow every start.
+"""
+
 _GROUPS = ("consul", "fleet")
 """The commands that have subcommands, and so a folder with a module `group`."""
 
@@ -60,15 +80,20 @@ def _root(
     output.configure(verbose=verbose)
 
 
-def build(command: str | None = None) -> typer.Typer:
-    """Return the application with only this command, or with all of them if it is none of ours."""
-    app = App(
+def _empty_app() -> App:
+    return App(
         help=_HELP,
+        cls=Root,
         callback=_root,
         rich_markup_mode=None,
         pretty_exceptions_enable=False,
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
     )
+
+
+def build(command: str | None = None) -> typer.Typer:
+    """Return the application with only this command, or with all of them if it is none of ours."""
+    app = _empty_app()
     for name in [command] if command in _COMMANDS else _COMMANDS:
         if name in _GROUPS:
             app.add_typer(importlib.import_module(f"tunnelkit_cli.{name}.group").app)
@@ -78,7 +103,27 @@ def build(command: str | None = None) -> typer.Typer:
     return app
 
 
+def _load_for_tab(words: list[str]) -> typer.Typer:
+    """Return as little of the application as can complete the last of these words.
+
+    Most commands' modules load pydantic and asyncio, which would make a Tab slow. None of them is needed to complete
+    a command's first argument, or its name in a shell that shows no descriptions.
+    """
+    *before, incomplete = words
+    command = before[0] if before else ""
+    is_command = not before and completion.is_for_bash()
+    is_first_argument = len(before) == 1 and _COMMANDS.get(command) is not None
+    if incomplete.startswith("-") or not (is_command or is_first_argument):
+        return build(command)
+    app = _empty_app()
+    for name in before or _COMMANDS:
+        app.command(name, cls=TakesText)(completion.stand_in(_COMMANDS[name]))
+    return app
+
+
 def _load(command: str | None, arguments: list[str]) -> typer.Typer:
+    if words := completion.typed_words():
+        return _load_for_tab(words)
     if sys.platform == "win32" and command in _NAMED and not {"-h", "--help"}.intersection(arguments):
         raise tunnelkit.SettingsError("Named tunnels need a Unix system.")
     if command not in _DIALLING or {"-d", "--detach"}.intersection(arguments):
@@ -88,14 +133,12 @@ def _load(command: str | None, arguments: list[str]) -> typer.Typer:
     gc.disable()
     with loading_meanwhile("asyncssh"):
         app = build(command)
-    gc.freeze()
     gc.enable()
     return app
 
 
 def main() -> NoReturn:
     """Run the command in `sys.argv`, and exit with its code."""
-    gc.set_threshold(_YOUNG_OBJECTS, *gc.get_threshold()[1:])
     completion.mend_bash_words()
     arguments = sys.argv[1:] or ["--help"]
     words = None
@@ -109,7 +152,9 @@ def main() -> NoReturn:
         sys.stdout.reconfigure(errors="backslashreplace")  # The locale may lack a character of a name or a diff.
     output.configure()
     try:
-        code = _load(command, arguments)(arguments, prog_name="tunnelkit", standalone_mode=False, obj=words)
+        app = _load(command, arguments)
+        gc.freeze()  # What is loaded lives on, so the collector need not go over it, above all as Python exits.
+        code = app(arguments, prog_name="tunnelkit", standalone_mode=False, obj=words)
         if isinstance(code, Coroutine):
             from tunnelkit.runtime import loops  # It loads anyio, which `--help` and a health check do without.
 
@@ -136,8 +181,7 @@ def main() -> NoReturn:
     except (KeyboardInterrupt, typer.Abort):
         code = 130
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Otherwise Python would complain again at exit.
-        code = 141
+        code = output.give_up_stdout()
     except Exception as error:
         output.report(error, f"Unexpected {type(error).__name__}. This is a bug: run again with -vv, and report it.")
         code = OWN_FAILURE if passes_status else 1

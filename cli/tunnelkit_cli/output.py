@@ -112,6 +112,12 @@ class Failures:
         self.code = self.code or error.exit_code
 
 
+def give_up_stdout() -> int:
+    """Discard what is left for a stdout whose reader has gone, and return the exit code that says so."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Otherwise Python would complain again at exit.
+    return 141
+
+
 def print_version(wanted: bool) -> None:
     """Print the version and exit, if `--version` was given."""
     if wanted:

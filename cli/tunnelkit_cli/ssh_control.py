@@ -11,7 +11,7 @@ from dataclasses import replace
 from tunnelkit.errors import SettingsError, TunnelError
 from tunnelkit.model.addresses import ForwardSpec, is_ip_address
 from tunnelkit.model.status import ForwardStatus, Status
-from tunnelkit.named import changes, registry
+from tunnelkit.named import changes, connection
 from tunnelkit.named.acquire import borrowed
 from tunnelkit.named.state import Identity, of_project
 from tunnelkit_cli import output
@@ -57,7 +57,7 @@ async def _find(path: str | None) -> Tunnels:
 async def _exit(tunnels: Tunnels) -> None:
     losses: list[TunnelError] = []
     for identity in tunnels:
-        await registry.close(identity, on_loss=losses.append)
+        await connection.close(identity, on_loss=losses.append)
     if losses:
         raise losses[0]
     print("Exit request sent.", file=sys.stderr)

@@ -13,25 +13,32 @@ from tunnelkit.named.identity import identify, project_in_force
 from tunnelkit.named.state import is_running, of_project
 from tunnelkit_cli import completion, output
 from tunnelkit_cli.arguments import File
+from tunnelkit_cli.parsing import TakesText
+
+Parser = TakesText
 
 
-async def status(
+def status(
     name: Annotated[
         str | None,
         typer.Argument(metavar="NAME", autocompletion=completion.names, help="Default: this project's tunnels."),
     ] = None,
     file: File = None,
     as_json: output.Json = False,
-) -> None:
+) -> int:
     """Show a tunnel's state, forwards and counters."""
-    tunnels = await _of_project(file) if name is None else [await _named(name, file)]
-    if as_json:
-        output.print_json([each.to_json() for each in tunnels] if name is None else tunnels[0].to_json())
-    else:
-        print("\n\n".join(map(_description, tunnels)))
+    tunnels = _of_project(file) if name is None else [_named(name, file)]
+    try:
+        if as_json:
+            output.print_json([each.to_json() for each in tunnels] if name is None else tunnels[0].to_json())
+        else:
+            print("\n\n".join(map(_description, tunnels)))
+    except BrokenPipeError:  # Typer would catch this before `main` could, and exit with 1.
+        return output.give_up_stdout()
+    return 0
 
 
-async def _named(name: str, file: str | None) -> Status:
+def _named(name: str, file: str | None) -> Status:
     identity = identify(name, file)
     if not is_running(identity) and (earlier := registry.earlier_namesake(identity)):
         output.log.warning(
@@ -39,13 +46,13 @@ async def _named(name: str, file: str | None) -> Status:
         )
         identity = earlier
     registry.check_known(identity, file)
-    return await registry.status(identity)
+    return registry.status(identity)
 
 
-async def _of_project(file: str | None) -> list[Status]:
+def _of_project(file: str | None) -> list[Status]:
     """Return the project's running tunnels or, where there is no file, all that are running."""
     project = project_in_force(file)
-    tunnels = await registry.statuses(of_project(project) if project else None)
+    tunnels = registry.statuses(of_project(project) if project else None)
     missing = [name for name in entry_names(file) if all(each.name != name for each in tunnels)]
     if not tunnels:
         registry.check_none_earlier(missing)

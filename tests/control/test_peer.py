@@ -4,7 +4,7 @@ import socket
 import pytest
 
 from tests.lab.waiting import eventually
-from tunnelkit.control import peer
+from tunnelkit.control import messages
 from tunnelkit.control.peer import Peer, PeerLost
 from tunnelkit.errors import TunnelError
 from tunnelkit.model.events import Event
@@ -47,7 +47,7 @@ async def test_cancelling_a_call_or_hanging_up_ends_the_work(pair):
 
 
 async def test_a_bug_or_an_answer_that_is_too_large_fails_only_that_call(pair, monkeypatch):
-    monkeypatch.setattr(peer, "MAX_MESSAGE", 1000)
+    monkeypatch.setattr(messages, "MAX_MESSAGE", 1000)
     for name, message in (("large", "More than 1000 bytes"), ("unknown", "Unexpected KeyError")):
         with pytest.raises(TunnelError, match=message):
             await pair[0].ask(name)

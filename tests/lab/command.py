@@ -30,6 +30,15 @@ def tunnelkit(*arguments, env=None, input="", **options):
     )
 
 
+def tab_variables(typed, shell="bash"):
+    """The variables with which a shell starts the command, for a Tab after `tunnelkit` and these characters."""
+    line = f"tunnelkit {typed}"
+    if shell == "bash":
+        return {"_TUNNELKIT_COMPLETE": "complete_bash", "COMP_WORDS": line, "COMP_CWORD": str(line.count(" "))}
+    action = {"_TYPER_COMPLETE_FISH_ACTION": "get-args"}
+    return {"_TUNNELKIT_COMPLETE": f"complete_{shell}", "_TYPER_COMPLETE_ARGS": line, **action}
+
+
 class Running(subprocess.Popen):
     """The command in the background, in its own session. Leaving the block kills it."""
 

@@ -12,12 +12,13 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.lab.processes import started_with
-from tunnelkit.named import registry
+from tunnelkit.named import connection, registry
 from tunnelkit.named.detach import detach
 from tunnelkit.named.identity import identify
 from tunnelkit.named.request import Request
 from tunnelkit.named.state import StateFiles
 from tunnelkit.runtime import signals
+from tunnelkit.runtime.threads import in_thread
 from tunnelkit_cli.main import main
 
 
@@ -27,12 +28,12 @@ def files_of(name):
 
 
 async def status_of(name):
-    return await registry.status(identify(name, None))
+    return await in_thread(registry.status, identify(name, None))
 
 
 async def close_tunnel(name):
     losses = []
-    assert await registry.close(identify(name, None), losses.append)
+    assert await connection.close(identify(name, None), losses.append)
     if losses:
         raise losses[0]
 

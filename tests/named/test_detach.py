@@ -225,7 +225,7 @@ async def test_a_borrower_is_told_of_an_outage_and_the_log_of_a_failure(backgrou
 async def test_a_state_folder_may_be_too_deep_for_a_socket_address(background, home, monkeypatch):
     monkeypatch.setenv("XDG_STATE_HOME", str(home / ("deep" * 40)))
     status = await background("n" * 48)
-    assert [found.pid for found in await registry.statuses()] == [status.pid]
+    assert [found.pid for found in registry.statuses()] == [status.pid]
     await close_tunnel("n" * 48)
     assert not list(Path(files_of("n").folder).glob("*.sock"))
 

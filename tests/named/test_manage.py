@@ -17,7 +17,7 @@ from tests.lab.processes import state
 from tests.lab.target import dial, exchange
 from tests.lab.waiting import eventually, until
 from tunnelkit.errors import SettingsError, TunnelError
-from tunnelkit.named import logs, registry
+from tunnelkit.named import log_file, registry
 from tunnelkit.named.state import Identity, NoStateFolder, Record, known_identities
 
 
@@ -41,10 +41,10 @@ async def test_ls_status_logs_and_close(background, sshd, echo, cli):
     assert cli("close", "db").returncode == 0
     with pytest.raises(ConnectionRefusedError):
         dial(address)
-    assert [found.name for found in await registry.statuses()] == ["web"]
+    assert [found.name for found in registry.statuses()] == ["web"]
     assert len(cli("logs", "db", "-n", "1").stdout.splitlines()) == 1
     assert json.loads(cli("close", "--all", "--json").stdout) == ["web"]
-    assert await registry.statuses() == []
+    assert registry.statuses() == []
 
 
 @pytest.mark.parametrize(
@@ -104,7 +104,7 @@ async def test_after_kill_9_the_record_is_noticed_once_and_the_name_is_free(back
     first = await background()
     os.kill(first.pid, signal.SIGKILL)
     await eventually(lambda: not os.path.exists(f"/proc/{first.pid}"))
-    assert await registry.statuses() == await registry.statuses() == []
+    assert registry.statuses() == registry.statuses() == []
     assert caplog.text.count("it was killed") == 1
     assert files_of("db").read() == Record(
         first.gateway, None, {"db": first.forwards[0].port}, destination=ANY, targets=ANY
@@ -136,7 +136,7 @@ async def test_a_stopped_tunnel_does_not_hang_the_others_and_garbage_does_not_ha
     os.kill(status.pid, signal.SIGSTOP)
     until(lambda: state(status.pid) == "T")
     monkeypatch.setattr(registry, "ANSWER_TIMEOUT", 0.1)
-    assert await registry.statuses() == []
+    assert registry.statuses() == []
     with pytest.raises(TunnelError, match=f"does not answer.*{status.pid}"):
         await close_tunnel("db")
 
@@ -184,9 +184,9 @@ def test_another_users_state_folder_is_not_trusted(monkeypatch):
 def test_the_log_is_bounded_and_can_be_followed_across_a_rotation(state_folder, monkeypatch, caplog):
     write_record("db")
     caplog.set_level(logging.INFO, "tunnelkit")
-    monkeypatch.setattr(logs, "MAX_FILE", 1000)
+    monkeypatch.setattr(log_file, "MAX_FILE", 1000)
     log = logging.getLogger("tunnelkit.test")
-    with files_of("db").claim() as claim, logs.to_file(claim):
+    with files_of("db").claim() as claim, log_file.to_file(claim):
         log.info("first")
         with Running("logs", "db", "--follow") as following:
             assert following.stdout.readline().endswith(" first\n")

@@ -62,7 +62,7 @@ async def test_up_detach_starts_those_that_are_named_and_may_be_repeated(write_f
     again = cli("open", "@db", "-f", file, "--detach", "--json")
     assert (first.returncode, again.returncode) == (10, 0)
     assert json.loads(first.stdout) | {"links": []} == json.loads(again.stdout) | {"links": []}
-    assert [status.name for status in await registry.statuses()] == ["db"]
+    assert [status.name for status in registry.statuses()] == ["db"]
 
 
 def test_an_invalid_file_starts_nothing(write_file, link, echo, cli):

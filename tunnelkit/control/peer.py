@@ -1,4 +1,4 @@
-"""Calls in both directions over one unix socket. Each message is four bytes of length, and then that much JSON.
+"""Calls in both directions over one unix socket. messages.py encodes each message.
 
     {"v": 2, "id": 7, "call": "status", "args": []}   →   {"v": 2, "id": 7, "result": …}  or  "error": …
 
@@ -21,16 +21,13 @@ from typing import Any
 import anyio
 
 from tunnelkit.control import messages
-from tunnelkit.control.messages import Message
+from tunnelkit.control.messages import VERSION, Message
 from tunnelkit.errors import TunnelError, our_bug
 from tunnelkit.runtime.fork import keep_from_forks
 from tunnelkit.runtime.tasks import Job, Notifier, TaskScope
 
 log = logging.getLogger(__name__)
 
-VERSION = 2
-MAX_MESSAGE = 128 * 1024 * 1024
-"""The most bytes in one message. It is large because a plan may hold the whole text of a known_hosts file."""
 MAX_UNSENT_NOTICES = 1000
 """`notify` drops its message if this many are already waiting to be sent."""
 
@@ -98,9 +95,7 @@ class Peer:
             reply = self._replies.pop(number)
         if reply is None:
             raise PeerLost("The tunnel's process has ended.")
-        if "error" in reply:
-            raise reply["error"]
-        return reply["result"]
+        return messages.result_of(reply)
 
     def notify(self, name: str, *arguments: object, sockets: Sequence[socket.socket] = ()) -> None:
         """Make a call that gets no answer. The `sockets` are passed to the other side, and closed here.
@@ -139,10 +134,8 @@ class Peer:
     def _send(self, message: Message, sockets: Sequence[socket.socket] = ()) -> None:
         if self.is_lost:
             return _close_all(sockets)
-        data = messages.encode({"v": VERSION, **message} | ({"sockets": len(sockets)} if sockets else {}))
-        if len(data) > MAX_MESSAGE:
-            raise TunnelError(f"More than {MAX_MESSAGE} bytes cannot pass between processes in one message.")
-        self._unsent.append((memoryview(len(data).to_bytes(4) + data), list(sockets)))
+        data = messages.pack(message | ({"sockets": len(sockets)} if sockets else {}))
+        self._unsent.append((memoryview(data), list(sockets)))
         self._write()
 
     def _write(self) -> None:
@@ -169,25 +162,16 @@ class Peer:
             if descriptors or flags & socket.MSG_CTRUNC:  # That flag means that this process is out of descriptors.
                 self._passed.append([*map(_adopted, descriptors)])
             self._received += data
-            self._take_messages()
+            for message in messages.unpack(self._received):
+                self._dispatch(message)
             if data:
                 return
         except BlockingIOError:
             return
-        except (OSError, ValueError, LookupError, TypeError, RecursionError):
+        except (OSError, *messages.MALFORMED):
             pass  # The connection was reset, or what arrived is not our protocol.
         self.has_vanished = not self._has_said_goodbye
         self.close()
-
-    def _take_messages(self) -> None:
-        while len(self._received) >= 4:
-            size = int.from_bytes(self._received[:4])
-            if size > MAX_MESSAGE:
-                raise ValueError("the message is too large")
-            if len(self._received) < 4 + size:
-                return
-            self._dispatch(messages.decode(self._received[4 : 4 + size]))
-            del self._received[: 4 + size]
 
     def _dispatch(self, message: Message) -> None:
         self.version = message["v"]

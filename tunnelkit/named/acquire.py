@@ -16,10 +16,12 @@ from tunnelkit.config.setting import Reload
 from tunnelkit.config.settings import SETTINGS
 from tunnelkit.control.client import SocketHandle
 from tunnelkit.control.handle import TunnelHandle
-from tunnelkit.control.peer import VERSION, Handler, PeerLost, answer_nothing
+from tunnelkit.control.messages import VERSION
+from tunnelkit.control.peer import Handler, PeerLost, answer_nothing
 from tunnelkit.errors import SettingsError, TunnelError
 from tunnelkit.model.events import PromptHandler
 from tunnelkit.named import registry
+from tunnelkit.named.connection import connected
 from tunnelkit.named.identity import as_typed
 from tunnelkit.named.match import Match
 from tunnelkit.named.registry import NotRunning
@@ -141,7 +143,7 @@ async def borrowed(identity: Identity, handler: Handler = answer_nothing) -> Asy
     `handler` answers the calls that the tunnel makes back, such as prompts. Raises NotRunning, or TunnelError if the
     tunnel does not answer or speaks another version of the control protocol.
     """
-    async with registry.connected(identity, handler) as (peer, status):
+    async with connected(identity, handler) as (peer, status):
         if peer.version != VERSION:
             raise registry.of_another_release(identity.name)
         plan = None
@@ -149,7 +151,7 @@ async def borrowed(identity: Identity, handler: Handler = answer_nothing) -> Asy
             plan = await peer.ask("borrow")
         if plan is None:
             await peer.wait_closed()  # The tunnel is closing. Its name is free once it has hung up.
-            raise NotRunning(f"The tunnel {identity.name} has just ended.")
+            raise registry.just_ended(identity)
         async with SocketHandle(peer, replace(Plan.from_json(plan), name=identity.name), status) as tunnel:
             yield tunnel
 
@@ -173,7 +175,7 @@ async def _borrow_matching(
     # These errors are raised outside the block, because a handle adds the tunnel's latest failure as a note to any
     # error that leaves its `async with`, and that failure has nothing to do with them.
     if not match.obstacles:
-        raise NotRunning(f"The tunnel {identity.name} has just ended.")
+        raise registry.just_ended(identity)
     raise Mismatch(_why_not(match, request, identity), match, own)
 
 

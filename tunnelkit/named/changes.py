@@ -23,13 +23,14 @@ from tunnelkit.model.names import suggestion
 from tunnelkit.model.secrets import shown
 from tunnelkit.model.status import ForwardStatus, Reloaded, Status
 from tunnelkit.named.acquire import acquire, borrowed
+from tunnelkit.named.connection import close
 from tunnelkit.named.derived import derived_name
 from tunnelkit.named.detach import detach, start_in_background
 from tunnelkit.named.holders import naming_holder
 from tunnelkit.named.identity import as_typed
 from tunnelkit.named.match import variables_for, with_start_arguments
 from tunnelkit.named.records import claim_name
-from tunnelkit.named.registry import NotRunning, check_known, close
+from tunnelkit.named.registry import NotRunning, check_known
 from tunnelkit.named.request import Need, Request, resolved
 from tunnelkit.named.state import Identity
 

@@ -7,8 +7,9 @@ import anyio
 
 from tunnelkit.errors import AddressInUse, TunnelError, reworded
 from tunnelkit.model.status import ForwardStatus, Status
-from tunnelkit.named import registry
+from tunnelkit.named.connection import connected
 from tunnelkit.named.identity import as_typed
+from tunnelkit.named.state import Identity, known_identities
 
 _PATIENCE = 2.0
 """How many seconds the search may take, so that a tunnel which does not answer cannot hold up the error for long."""
@@ -21,10 +22,18 @@ async def holder_of(error: TunnelError) -> tuple[Status, ForwardStatus] | None:
     """
     if isinstance(error, AddressInUse):
         with anyio.move_on_after(_PATIENCE):
-            for tunnel in await registry.statuses():
-                for forward in tunnel.forwards:
-                    if forward.kind != "reverse" and error.address in (forward.port, forward.address):
-                        return tunnel, forward
+            for identity in known_identities():
+                if holder := await _listening_on(error.address, identity):
+                    return holder
+    return None
+
+
+async def _listening_on(address: int | str, identity: Identity) -> tuple[Status, ForwardStatus] | None:
+    with contextlib.suppress(TunnelError):
+        async with connected(identity) as (_, tunnel):
+            for forward in tunnel.forwards:
+                if forward.kind != "reverse" and address in (forward.port, forward.address):
+                    return tunnel, forward
     return None
 
 

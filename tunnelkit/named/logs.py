@@ -1,17 +1,9 @@
-"""Log lines: their two formats, the name of the tunnel that each is about, and a named tunnel's bounded file."""
+"""Log lines: their two formats, and the name of the tunnel that each is about."""
 
-import contextlib
 import contextvars
 import json
 import logging
 import time
-from collections.abc import Iterator
-from logging.handlers import RotatingFileHandler
-
-from tunnelkit.named.state import Claim
-
-MAX_FILE = 512 * 1024
-"""The size in bytes at which a named tunnel's log file is rotated. One older file is kept."""
 
 TRACE = 5
 """The level of `-vv`, at which errors come with their traceback."""
@@ -48,20 +40,3 @@ class JsonFormat(logging.Formatter):
         level = record.levelname.lower()
         message = super().format(record)
         return json.dumps({"time": stamp, "level": level, "tunnel": current_tunnel.get(), "message": message})
-
-
-@contextlib.contextmanager
-def to_file(claim: Claim) -> Iterator[None]:
-    """For the length of the block, copy what is logged about the claimed tunnel to its log file."""
-    handler = RotatingFileHandler(
-        claim.files.path("log"), maxBytes=MAX_FILE, backupCount=1, encoding="utf-8", delay=True
-    )
-    handler.setFormatter(TextFormat(times=True, names=False))
-    handler.addFilter(lambda record: current_tunnel.get() in (claim.files.name, None) and claim.holds)
-    logger = logging.getLogger("tunnelkit")
-    logger.addHandler(handler)
-    try:
-        yield
-    finally:
-        logger.removeHandler(handler)
-        handler.close()

@@ -1,20 +1,18 @@
-"""Finding and listing named tunnels, asking a running one for its status, and closing it.
+"""Finding and listing named tunnels, and asking a running one for its status.
 
-Status and close are the two calls that every release of tunnelkit answers, so they work on a tunnel that was started
-before an upgrade. A tunnel's record is the JSON file that it keeps between starts (see state.py).
+Every release of tunnelkit answers the status call, so it works on a tunnel that was started before an upgrade. A
+tunnel's record is the JSON file that it keeps between starts (see state.py). Nothing here loads asyncio.
 """
 
-import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncIterator, Callable, Iterable
+import socket
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
-import anyio
-
 from tunnelkit.config.document import entry_names
-from tunnelkit.control.peer import Handler, Peer, PeerLost, answer_nothing
-from tunnelkit.errors import SettingsError, TunnelError, UndeliveredError, reworded
+from tunnelkit.control.query import StatusQuery
+from tunnelkit.errors import SettingsError, TunnelError
 from tunnelkit.model.names import TUNNEL_NAME, suggestion
 from tunnelkit.model.status import Status
 from tunnelkit.named.identity import as_typed, identify
@@ -99,27 +97,54 @@ def of_another_release(name: str) -> TunnelError:
     )
 
 
-async def status(identity: Identity) -> Status:
-    """Return a running tunnel's status. Raises NotRunning, or TunnelError if it does not answer."""
-    async with connected(identity) as (_, found):
-        return found
+def just_ended(identity: Identity) -> NotRunning:
+    """Return the error for a tunnel that ended while it was being asked."""
+    return NotRunning(f"The tunnel {identity.name} has just ended.")
 
 
-async def statuses(identities: Iterable[Identity] | None = None) -> list[Status]:
-    """Return the statuses of those of `identities` that are running, or by default of all running tunnels.
+def not_answering(identity: Identity) -> TunnelError:
+    """Return the error for a running tunnel that has not sent its status within ANSWER_TIMEOUT."""
+    advice = f"See whether its process ({StateFiles(identity).read().pid}) is stopped."
+    return TunnelError(f"The tunnel {identity.name} does not answer. {advice}")
 
-    A tunnel that does not answer is left out, with a warning in the log.
+
+def dial(identity: Identity) -> socket.socket:
+    """Return a connection to a running tunnel's control socket, which the caller closes. Raises NotRunning."""
+    files = StateFiles(identity)
+    if (sock := files.dial()) is None:
+        _clear_stale(files)
+        past = f"`tunnelkit logs {as_typed(identity.name, identity.project)}` shows how it ended."
+        raise NotRunning(f"The tunnel {identity.name} is not running. {past if files.ending() else ''}".strip())
+    return sock
+
+
+def status(identity: Identity) -> Status:
+    """Return a running tunnel's status. Blocks. Raises NotRunning, or TunnelError if the tunnel does not answer."""
+    with dial(identity) as sock:
+        return _answer(identity, StatusQuery(sock, ANSWER_TIMEOUT))
+
+
+def statuses(identities: Iterable[Identity] | None = None) -> list[Status]:
+    """Return the statuses of those of `identities` that are running, or by default of all running tunnels. Blocks.
+
+    A tunnel that does not answer is left out, with a warning in the log. All are asked before any is waited for, so
+    several such tunnels take hardly longer than one.
     """
+    queries = []
+    found = []
+    with contextlib.ExitStack() as sockets:
+        for identity in known_identities() if identities is None else identities:
+            with _failure_logged():
+                queries.append((identity, StatusQuery(sockets.enter_context(dial(identity)), ANSWER_TIMEOUT)))
+        for identity, query in queries:
+            with _failure_logged():
+                found.append(_answer(identity, query))
+    return found
 
-    async def look(identity: Identity) -> Status | None:
-        try:
-            return await status(identity)
-        except TunnelError as error:
-            log.log(logging.DEBUG if isinstance(error, NotRunning) else logging.WARNING, "%s", error)
-        return None
 
-    found = await asyncio.gather(*map(look, known_identities() if identities is None else identities))
-    return [each for each in found if each]
+def as_listed(found: Status, identity: Identity) -> Status:
+    """Return a tunnel's status with its name. A tunnel configured by TUNNELKIT_* variables does not know its own."""
+    return replace(found, name=identity.name)
 
 
 def ended(identities: Iterable[Identity]) -> list[Ended]:
@@ -138,50 +163,23 @@ def ended(identities: Iterable[Identity]) -> list[Ended]:
     return found
 
 
-async def close(identity: Identity, on_loss: Callable[[UndeliveredError], object]) -> bool:
-    """Close a tunnel, letting its connections drain, and return True once its ports and its name are free.
-
-    Return False if it was not running. If closing cuts off an upload, the tunnel still closes, and the UndeliveredError
-    goes to `on_loss` instead of being raised. Raises TunnelError if the tunnel does not answer.
-    """
-    with contextlib.suppress(NotRunning):
-        async with connected(identity) as (peer, _):
-            try:
-                await peer.ask("close")
-            except UndeliveredError as error:
-                on_loss(reworded(error, f"Closing {identity.name} lost data. {error}"))
-            except PeerLost:
-                pass
-            await peer.wait_closed()
-            return True
-    return False
+def _answer(identity: Identity, query: StatusQuery) -> Status:
+    try:
+        found = query.answer()
+    except TimeoutError:
+        raise not_answering(identity) from None
+    if found is None:
+        raise just_ended(identity)
+    return as_listed(found, identity)
 
 
-@contextlib.asynccontextmanager
-async def connected(identity: Identity, handler: Handler = answer_nothing) -> AsyncIterator[tuple[Peer, Status]]:
-    """Yield a connection to a running tunnel's control socket, and the tunnel's status. Leaving closes the connection.
-
-    `handler` answers the calls that the tunnel makes back. Raises NotRunning, or TunnelError if the status does not
-    come within ANSWER_TIMEOUT. Other calls have no time limit, so this first one is what detects a stuck tunnel.
-    """
-    files = StateFiles(identity)
-    name = identity.name
-    sock = files.dial()
-    if sock is None:
-        _clear_stale(files)
-        past = f"`tunnelkit logs {as_typed(name, identity.project)}` shows how it ended."
-        raise NotRunning(f"The tunnel {name} is not running. {past if files.ending() else ''}".strip())
-    with contextlib.closing(Peer(sock, handler)) as peer:
-        try:
-            with anyio.fail_after(ANSWER_TIMEOUT):
-                found = await peer.ask("status")
-        except PeerLost:
-            raise NotRunning(f"The tunnel {name} has just ended.") from None
-        except TimeoutError:
-            advice = f"See whether its process ({files.read().pid}) is stopped."
-            raise TunnelError(f"The tunnel {name} does not answer. {advice}") from None
-        # A tunnel configured by TUNNELKIT_* variables is listed under a derived name, which its status lacks.
-        yield peer, replace(found, name=name)
+@contextlib.contextmanager
+def _failure_logged() -> Iterator[None]:
+    """Log a TunnelError that ends the block: as a warning, unless it says only that the tunnel is not running."""
+    try:
+        yield
+    except TunnelError as error:
+        log.log(logging.DEBUG if isinstance(error, NotRunning) else logging.WARNING, "%s", error)
 
 
 def _clear_stale(files: StateFiles) -> None:

@@ -18,7 +18,7 @@ from tunnelkit.engine.engine import Engine
 from tunnelkit.errors import GatewayError, SettingsError, TunnelError, UndeliveredError
 from tunnelkit.model.events import Event, PromptHandler
 from tunnelkit.model.status import Status
-from tunnelkit.named import logs
+from tunnelkit.named import log_file
 from tunnelkit.named.holders import naming_holder
 from tunnelkit.named.ports import RecordedPorts
 from tunnelkit.named.records import prepare_record
@@ -76,7 +76,7 @@ async def keep_named(engine: Engine, claim: Claim, on_ready: Callable[[Status], 
             undo.callback(claim.remove_socket)
             ports = RecordedPorts(engine, claim)
             callers.push_async_callback(ControlServer(claim.listen(), engine, ports).aclose)
-            with logs.to_file(claim), _recorded_as_running(engine, claim):
+            with log_file.to_file(claim), _recorded_as_running(engine, claim):
                 return await keep(engine, ports, on_ready)
 
 
