@@ -1,6 +1,6 @@
 """A seeded soak: many checked streams through one tunnel, while everything around it fails.
 
-    python -m tests.soak --connections 100000 --faults 500 [--resume] [--links 4]
+    python -m tests.soak --connections 100000 --faults 500 [--resume] [--links 4] [--uneven]
 
 The seed fixes every stream and the order of the faults; their timing is the machine's.
 """
@@ -31,6 +31,8 @@ CLIENTS = 24
 HANG = 90
 MEMORY_GROWTH = 16 * 1024
 """KiB that the tunnel may grow by between the first quarter and the end."""
+UNEVEN = [None, 125_000, 10_000_000, 1_000_000]
+"""The bytes a second that links get in turn with --uneven."""
 PATTERN = memoryview(random.Random(0).randbytes(8 << 20))
 HEADER = struct.Struct("!III?")
 
@@ -72,7 +74,8 @@ import logging; logging.basicConfig(level=logging.ERROR)
 
 
 class Soak:
-    def __init__(self, seed, connections, faults, resume=False, links=1, pair=False):
+    def __init__(self, seed, connections, faults, resume=False, links=1, pair=False, uneven=False):
+        self.rates = UNEVEN if uneven else []
         self.pair = pair
         """Whether there are two gateways, which take turns at being lost."""
         self.resume, self.links = resume, links
@@ -88,6 +91,7 @@ class Soak:
             folder = stack.enter_context(tempfile.TemporaryDirectory())
             self.sshd = stack.enter_context(Sshd(folder, "LogLevel INFO"))
             self.link = stack.enter_context(FaultyLink(self.sshd.port))
+            self.link.rates = self.rates
             self.target = stack.enter_context(Target(self.serve, port=free_port()))
             gateway = f"{self.sshd.user}@127.0.0.1:{self.link.port}"
             if self.pair:
@@ -230,6 +234,7 @@ def main():
     parser.add_argument("--resume", action="store_true")
     parser.add_argument("--links", type=int, default=1)
     parser.add_argument("--pair", action="store_true", help="two gateways that are lost in turn; not with --resume")
+    parser.add_argument("--uneven", action="store_true", help="links of 1, 8 and 80 Mbit/s beside unlimited ones")
     arguments = vars(parser.parse_args())
     loop = arguments.pop("loop")
     soak = Soak(**arguments).run(loop)

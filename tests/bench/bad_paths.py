@@ -15,12 +15,12 @@ _ECHO_EVERY = 0.25
 
 
 class Transfers:
-    """Endless downloads or uploads, which run for as long as the block. It fails if a link is lost meanwhile."""
+    """An endless download for each D of `letters`, and an upload for each U. The block fails if a link is lost."""
 
-    def __init__(self, contender, letter, count=1):
-        self._lab, self._letter, self._downloaded = contender.lab, letter, [0] * count
-        self._sockets = [ask(contender.address, letter, ENDLESS) for _ in range(count)]
-        self._threads = [threading.Thread(target=self._run, args=[number]) for number in range(count)]
+    def __init__(self, contender, letters):
+        self._lab, self._letters, self._downloaded = contender.lab, letters, [0] * len(letters)
+        self._sockets = [ask(contender.address, letter.encode(), ENDLESS) for letter in letters]
+        self._threads = [threading.Thread(target=self._run, args=[number]) for number in range(len(letters))]
 
     def __enter__(self):
         self._logins = self._lab.sshd.count("Connection from")
@@ -45,15 +45,15 @@ class Transfers:
         self.rate = (self._arrived() - before) / (time.perf_counter() - started)
 
     def _arrived(self):
-        if self._letter == b"D":
-            return sum(self._downloaded)
         with self._lab.path.far.entered(), ask((self._lab.sshd.host, self._lab.target), b"T") as sock:
-            return int.from_bytes(sock.recv(8, socket.MSG_WAITALL))
+            return sum(self._downloaded) + int.from_bytes(sock.recv(8, socket.MSG_WAITALL))
 
     def _run(self, number):
         sock, buffer = self._sockets[number], bytearray(1 << 20)
         with contextlib.suppress(OSError):
-            while size := sock.recv_into(buffer) if self._letter == b"D" else sock.send(buffer):
+            while self._letters[number] == "U":
+                sock.sendall(buffer)
+            while size := sock.recv_into(buffer):
                 self._downloaded[number] += size
 
 
@@ -68,14 +68,14 @@ def _echoes(sock, seconds):
     return times
 
 
-def _beside(contender, letter, count, first, warm_up, *phases):
+def _beside(contender, letters, first, warm_up, *phases):
     """Return the median echo during the first of the `phases`, and the transfers' KB/s over all of them.
 
     `first` is the shape of the path while the transfers warm up. A phase is a shape and a number of seconds.
     """
     path, echoes = contender.lab.path, []
     path.set(**first)
-    with ask(contender.address, b"E") as sock, Transfers(contender, letter, count) as transfers:
+    with ask(contender.address, b"E") as sock, Transfers(contender, letters) as transfers:
         time.sleep(warm_up)
         with transfers.measured():
             for shape, seconds in phases:
@@ -85,35 +85,35 @@ def _beside(contender, letter, count, first, warm_up, *phases):
     return statistics.median(echoes[0]), transfers.rate / 1000
 
 
-def narrow(contender, letter, count=1):
+def narrow(contender, letters):
     shape = {"megabits": 2}
-    return _beside(contender, letter, count, shape, 15, (shape, 12))
+    return _beside(contender, letters, shape, 15, (shape, 12))
 
 
-def dip(contender, letter):
+def dip(contender, letters):
     """The rate falls from 20 to 2 Mbit/s for 15 s, and recovers for 10 s."""
     wide = {"megabits": 20}
-    return _beside(contender, letter, 1, wide, 5, ({"megabits": 2}, 15), (wide, 10))
+    return _beside(contender, letters, wide, 5, ({"megabits": 2}, 15), (wide, 10))
 
 
-def lossy(contender, letter):
+def lossy(contender, letters):
     shape = {"megabits": 20, "loss": 0.01}
-    return _beside(contender, letter, 1, shape, 5, (shape, 12))
+    return _beside(contender, letters, shape, 5, (shape, 12))
 
 
-def bloated(contender, letter):
+def bloated(contender, letters):
     """The round trip grows from 50 to 400 ms, as it does when other people's traffic fills a queue on the path."""
-    return _beside(contender, letter, 1, {"megabits": 10}, 5, ({"megabits": 10, "round_trip": 0.4}, 25))
+    return _beside(contender, letters, {"megabits": 10}, 5, ({"megabits": 10, "round_trip": 0.4}, 25))
 
 
-def uneven(contender, letter):
+def uneven(contender, letters):
     """Return the MB/s of one transfer over links of 80 Mbit/s, and of another once one of them has only 1 Mbit/s."""
     query = [need("ss"), "-Htn", "state", "established", "dport", str(contender.lab.sshd.port)]
     lines = subprocess.run(query, capture_output=True, text=True, check=True).stdout.splitlines()
     ports, rates = [line.split()[2].rpartition(":")[2] for line in lines], []
     for slowest in (80, 1):
         contender.lab.path.set_each(dict.fromkeys(ports, 80) | {ports[1]: slowest})
-        with Transfers(contender, letter) as transfers, transfers.measured():
+        with Transfers(contender, letters) as transfers, transfers.measured():
             time.sleep(10)
         rates.append(transfers.rate / 1e6)
         time.sleep(2)

@@ -69,8 +69,13 @@ class Side:
 class LongPath:
     """The two sides and the process between them, whose delay, loss and rate can be changed at any time."""
 
-    def __init__(self, stack):
+    def __init__(self, stack, congestion):
+        """`congestion` names the algorithm of TCP at both ends."""
         self.near, self.far = Side(NEAR), Side(FAR)
+        for side in (self.near, self.far):
+            with side.entered():
+                route = f"route replace 10.99.0.0/24 dev path congctl {congestion}"
+                subprocess.run([need("ip"), *route.split()], check=True)
         devices = [self.near.device, self.far.device]
         command = [sys.executable, "-m", "tests.bench.long_path", *map(str, devices)]
         carrier = subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=devices, bufsize=0)

@@ -18,7 +18,7 @@ from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
-from tests.bench import bad_paths, contenders, long_path, routed, streams, work
+from tests.bench import bad_paths, commands, contenders, long_path, routed, streams, work
 from tests.bench.contenders import FLAGS, OURS, TITLES
 from tests.bench.work import MIB
 from tests.lab.programs import need
@@ -76,20 +76,21 @@ TABLES = [
         Row("far-stall", "100 stalled readers (+MiB)", HUNDRED, TUNNELS, memory=True),
     ]),
     Table("long", "An echo (ms) / the transfers (KB/s)", ("ssh", "command", "resume"), [
-        Row("narrow-down", "2 Mbit/s, beside a download", partial(bad_paths.narrow, letter=b"D")),
-        Row("narrow-up", "beside an upload", partial(bad_paths.narrow, letter=b"U")),
-        Row("narrow-six-down", "beside six downloads", partial(bad_paths.narrow, letter=b"D", count=6)),
-        Row("narrow-six-up", "beside six uploads", partial(bad_paths.narrow, letter=b"U", count=6)),
-        Row("dip-down", "the rate dips, beside a download", partial(bad_paths.dip, letter=b"D")),
-        Row("dip-up", "beside an upload", partial(bad_paths.dip, letter=b"U")),
-        Row("loss-down", "1% loss, beside a download", partial(bad_paths.lossy, letter=b"D")),
-        Row("loss-up", "beside an upload", partial(bad_paths.lossy, letter=b"U")),
-        Row("bloat-down", "the round trip grows, beside a download", partial(bad_paths.bloated, letter=b"D")),
-        Row("bloat-up", "beside an upload", partial(bad_paths.bloated, letter=b"U")),
+        Row("narrow-down", "2 Mbit/s, beside a download", partial(bad_paths.narrow, letters="D")),
+        Row("narrow-up", "beside an upload", partial(bad_paths.narrow, letters="U")),
+        Row("narrow-six-down", "beside six downloads", partial(bad_paths.narrow, letters=6 * "D")),
+        Row("narrow-six-up", "beside six uploads", partial(bad_paths.narrow, letters=6 * "U")),
+        Row("narrow-both", "beside one of each", partial(bad_paths.narrow, letters="DU")),
+        Row("dip-down", "the rate dips, beside a download", partial(bad_paths.dip, letters="D")),
+        Row("dip-up", "beside an upload", partial(bad_paths.dip, letters="U")),
+        Row("loss-down", "1% loss, beside a download", partial(bad_paths.lossy, letters="D")),
+        Row("loss-up", "beside an upload", partial(bad_paths.lossy, letters="U")),
+        Row("bloat-down", "the round trip grows, beside a download", partial(bad_paths.bloated, letters="D")),
+        Row("bloat-up", "beside an upload", partial(bad_paths.bloated, letters="U")),
     ]),
     Table("long", "Four links of 80 Mbit/s / with one at 1 Mbit/s", ("four",), [
-        Row("uneven-down", "a download (MB/s)", partial(bad_paths.uneven, letter=b"D")),
-        Row("uneven-up", "an upload (MB/s)", partial(bad_paths.uneven, letter=b"U")),
+        Row("uneven-down", "a download (MB/s)", partial(bad_paths.uneven, letters="D")),
+        Row("uneven-up", "an upload (MB/s)", partial(bad_paths.uneven, letters="U")),
     ]),
     Table("loopback", "Loopback", ("ssh", "ssh-gcm", "asyncssh", "sshtunnel", *NEARBY), [
         Row("down", "download (MB/s)", partial(work.download, size=256 * MIB)),
@@ -118,6 +119,8 @@ TABLES = [
         Row("route-calls", "a `sendmsg` and a `recvmsg` (µs)", work.message_calls),
     ], baseline="forward"),
 ]  # fmt: skip
+EXTRAS = {"streams": streams, "commands": commands}
+"""The modules that make a table of their own."""
 
 
 @contextlib.contextmanager
@@ -139,13 +142,13 @@ def server(stack, *arguments):
 
 
 @contextlib.contextmanager
-def laboratory(path):
+def laboratory(path, congestion=None):
     """A gateway with a target beside it, at the other end of some path. This thread is left on the near side."""
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         host, far_side, relay, way = "127.0.0.1", contextlib.nullcontext(), None, None
         if path == "long":
-            way = long_path.LongPath(stack)
+            way = long_path.LongPath(stack, congestion)
             stack.enter_context(way.near.entered())
             host, far_side = long_path.FAR, way.far.entered()
         with far_side:
@@ -178,12 +181,12 @@ def measure_one(lab, row, name):
         return row.measure(contender)
 
 
-def measure(table, rows, names, rounds):
+def measure(table, rows, names, rounds, congestion):
     """Each median, by row and contender. Contenders take turns within a round."""
     figures = defaultdict(list)
     is_routed = table.path == "routed"
     one = routed.measure_one if is_routed else measure_one
-    with routed.laboratory() if is_routed else laboratory(table.path) as lab:
+    with routed.laboratory() if is_routed else laboratory(table.path, congestion) as lab:
         for number, row, name in itertools.product(range(rounds), rows, names):
             if name in (row.who or names) and not (row.memory and number):
                 figures[row.key, name].append(figure := one(lab, row, name))
@@ -225,8 +228,9 @@ def markdown(table, rows, names, medians):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--work", nargs="+", choices=[*(row.key for table in TABLES for row in table.rows), "streams"])
+    parser.add_argument("--work", nargs="+", choices=[*(row.key for table in TABLES for row in table.rows), *EXTRAS])
     parser.add_argument("--who", nargs="+", choices=list(TITLES), default=list(TITLES))
+    parser.add_argument("--congestion", default="bbr", help="TCP's algorithm on the paths of 50 ms")
     arguments = parser.parse_args()
     raise_descriptor_limit()
     cpu = Path("/proc/cpuinfo").read_text().partition("model name")[2].partition("\n")[0].strip("\t :")
@@ -239,10 +243,12 @@ def main():
         if rows and table.path in ("long", "routed") and not long_path.is_possible():
             print(f"\nSkipped: {table.title}. That takes root, network namespaces and /dev/net/tun.")
         elif rows:
-            print("\n" + markdown(table, rows, names, measure(table, rows, names, arguments.rounds)), flush=True)
-    if not arguments.work or "streams" in arguments.work:
-        with laboratory("loopback") as lab:
-            print("\n" + streams.markdown(lab, arguments.rounds))
+            medians = measure(table, rows, names, arguments.rounds, arguments.congestion)
+            print("\n" + markdown(table, rows, names, medians), flush=True)
+    for name, module in EXTRAS.items():
+        if not arguments.work or name in arguments.work:
+            with laboratory("loopback") as lab:
+                print("\n" + module.markdown(lab, arguments.rounds))
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ import tunnelkit
 from tests.lab.target import deaf, dial, echo, endless, exchange, read_all, reset
 from tests.lab.waiting import free_port, until
 from tunnelkit.relay.relay import Relay
-from tunnelkit.runtime import loops, sockets
+from tunnelkit.runtime import gauge, loops, sockets
 
 MIB = 1 << 20
 OWN_LISTENER = ["tcp", "tcp-asyncio", "unix-listener", "unix-target", "socks"]
@@ -100,6 +100,7 @@ def test_a_poll_just_as_the_last_write_drains_does_not_reset_the_client(through,
 
     monkeypatch.setattr(Relay, "resume_writing", resume_and_poll)
     monkeypatch.setattr(sockets, "unsent", lambda sock: 0)  # as when the client is quick to take it all
+    monkeypatch.setattr(gauge, "FIRST_ALLOWANCE", 2 * MIB)  # The whole reply has to arrive before it is read.
     path = through(reply_after_eof)
     with path.dial() as sock:
         sock.sendall(b"x")
@@ -243,7 +244,7 @@ def test_a_dead_link_resets_open_clients_and_holds_new_ones(through, link):
 def test_a_reply_that_is_waiting_for_its_reader_is_not_passed_off_as_whole(through, link):
     path = through(endless)
     with path.dial() as sock:
-        until(lambda: path.tunnel.status().bytes_received > MIB)
+        until(lambda: path.tunnel.status().bytes_received > MIB // 4)
         link.cut()
         with pytest.raises(ConnectionResetError):
             read_all(sock)

@@ -10,24 +10,26 @@ import sys
 import tempfile
 from pathlib import Path
 
+from tests.lab.clock import SteppedClock
+
 
 def check(data):
     """The first byte says how the rest is cut into pieces. Both ends read it, and keep within their limits."""
-    from tunnelkit.resume.protocol.delivery import Lane
     from tunnelkit.resume.protocol.frames import ProtocolError
+    from tunnelkit.resume.protocol.lane import Lane
     from tunnelkit.resume.protocol.streams import FIRST_CREDIT, Streams
 
-    size, accepted = 1 + int.from_bytes(data[:1]), []
-    near, far = Streams(lambda: None, [].append), Streams(lambda: None, [].append, accepted.append)
+    size, accepted, clock = 1 + int.from_bytes(data[:1]), [], SteppedClock()
+    near, far = Streams(clock, [].append), Streams(clock, [].append, accepted.append)
     near.open(b"target").write(bytes(FIRST_CREDIT + 1))
     for end in (near, far):
         end.attach(lane := Lane(1, lambda data: None, lambda: None))
         with contextlib.suppress(ProtocolError):
             for start in range(1, len(data), size):
-                end.receive(lane, data[start : start + size])
+                end.receive(lane, [data[start : start + size]])
                 end.settle()
-        end.delivery.flush()
-        assert lane.load >= 0
+        clock.advance(1)
+        assert lane.gauge.in_flight >= 0
         assert all(sum(map(len, each.backlog)) == each.arrived <= FIRST_CREDIT for each in end.open_streams.values())
     assert len({stream.number for stream in accepted}) == len(accepted)
 

@@ -14,6 +14,8 @@ class FaultyLink(Background):
         self.gateway_host = host
         self.gateway_port, self.delay, self.rate = port, delay, rate
         self.queue = queue
+        self.rates = []
+        """Rates that new connections are given in turn, in place of `rate`."""
         self.other_ports = []
         """Further gateways, which take turns with the first as they would behind a balancer."""
         self.frozen = self.down = False
@@ -95,6 +97,7 @@ class _End(asyncio.Protocol):
         self.queue, self.queued, self.busy_until = deque(), 0, 0.0
         self.transport = self.timer = self.dialling = None
         self.carried = 0
+        self.rate = other.rate if other else link.rates and link.rates[link.accepted % len(link.rates)]
         self.blocked = self.paused = self.abandoned = False
 
     def connection_made(self, transport):
@@ -122,11 +125,12 @@ class _End(asyncio.Protocol):
 
     def data_received(self, data):
         now = time.monotonic()
-        step = 16384 if self.link.rate else len(data)
+        rate = self.rate or self.link.rate
+        step = 16384 if rate else len(data)
         for start in range(0, len(data), step):
             piece = data[start : start + step]
-            if self.link.rate:
-                now = self.busy_until = max(now, self.busy_until) + len(piece) / self.link.rate
+            if rate:
+                now = self.busy_until = max(now, self.busy_until) + len(piece) / rate
             self.queue.append((now + self.link.delay, piece))
         self.queued += len(data)
         self.carried += len(data)

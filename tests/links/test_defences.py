@@ -195,7 +195,7 @@ def restart_under_detached_entries(folder):
         server.stop()
         time.sleep(2)  # Processes that dialled by themselves would have used four of the five connections by now.
         server.start()
-        until(lambda: server.count("Accepted publickey") == 4)
+        until(lambda: server.count("Accepted publickey") == 4, timeout=2 * PATIENCE)  # A slow restart costs 30 s.
         assert " 0 REJECT" in subprocess.check_output([need("iptables"), "-nvL"], text=True)
 
 

@@ -22,8 +22,10 @@ def clock(monkeypatch):
     return clock
 
 
-def opened(budget, link=None, grant=lambda size: None):
-    window = Window(budget, link or SimpleNamespace(round_trip=0.05, writes=0))
+def opened(budget, link=None, grant=lambda size: None, gauge=None):
+    """Without a `gauge`, the link has shown that it carries any amount."""
+    gauge = gauge or SimpleNamespace(allowance=1 << 40, confirmed=0)
+    window = Window(budget, link or SimpleNamespace(round_trip=0.05, writes=0), gauge)
     window.grant = grant
     return window
 
@@ -111,3 +113,32 @@ def test_a_burst_of_new_channels_shares_the_budget_and_an_idle_one_is_charged_ag
 
 def test_a_spent_budget_leaves_the_floor(download):
     assert download(Budget(0), 4 * MIB, trip=0.05, rate=400e6)[0].size == FLOOR
+
+
+def test_windows_come_to_share_a_narrow_link_evenly_and_get_their_size_back_when_it_widens(clock):
+    budget, gauge = Budget(64 * MIB), SimpleNamespace(allowance=MIB, confirmed=0)
+    windows = [opened(budget, gauge=gauge)]
+    gauge.allowance = 100_000
+    windows += [opened(budget, gauge=gauge) for _ in range(3)]
+    assert [window.size for window in windows] == [MIB, *3 * [gauge.allowance]]
+
+    def deliver(rounds):
+        for _ in range(rounds):
+            clock.now += 0.02
+            for window in windows:
+                gauge.confirmed += (size := window.size // 8)
+                window.received(size)
+                window.drained(size)
+        return [window.size for window in windows]
+
+    sizes = deliver(1000)
+    assert sum(sizes) < 1.5 * gauge.allowance and min(sizes) > max(sizes) / 2 and budget.charged == 0
+    gauge.allowance = 64 * MIB
+    assert min(deliver(100)) >= MIB
+
+
+def test_a_window_counts_credit_that_the_sender_was_given_before_it_was_made():
+    grants = []
+    window = opened(Budget(64 * MIB), grant=grants.append, gauge=SimpleNamespace(allowance=10_000, confirmed=0))
+    window.open_with(FLOOR)
+    assert (window.size, grants) == (FLOOR, [])

@@ -8,12 +8,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.fuzz import resume_protocol
+from tests.lab.clock import SteppedClock
 from tunnelkit.resume.protocol import delivery, frames, streams
-from tunnelkit.resume.protocol.delivery import Lane
+from tunnelkit.resume.protocol import lane as lane_module
 from tunnelkit.resume.protocol.frames import CLOSE, DATA, EOF, HEADER, OPENED, RESET, Decoder, Frame, ProtocolError
+from tunnelkit.resume.protocol.lane import Lane
 from tunnelkit.resume.protocol.streams import Streams
 
-CREDIT, WINDOW = 300, 2000
+CREDIT, WINDOW, HEADROOM = 300, 2000, 600
 
 
 class Side:
@@ -58,8 +60,9 @@ class Channel:
 class World:
     def __init__(self, seed):
         self.rng, self.numbers = random.Random(seed), itertools.count(1)
-        self.near, self.far = Streams(lambda: None, [].append), Streams(lambda: None, [].append, self.accept)
-        self.live, self.stale = [], []
+        self.clock = SteppedClock()
+        self.near, self.far = Streams(self.clock, [].append), Streams(self.clock, [].append, self.accept)
+        self.live, self.stale, self.rescues = [], [], 0
         self.near_sides, self.far_sides = {}, {}
 
     def accept(self, stream):
@@ -85,14 +88,14 @@ class World:
             self.stale.append(channel)
 
     def carry(self, channel, most):
-        self.near.delivery.flush(), self.far.delivery.flush()
+        self.clock.advance(self.rng.choice([0, 0.001, 0.1]))  # Some lanes become overdue, and are rescued.
         for end, lane, queue in ((self.far, channel.far, channel.up), (self.near, channel.near, channel.down)):
             if data := bytes(queue[: self.rng.randint(0, most)]):
                 del queue[: len(data)]
                 if end is self.far and not channel.far_knows:
                     channel.far_knows = True
                     end.attach(lane)
-                end.receive(lane, data)
+                end.receive(lane, [data])
                 end.settle()
 
     def use(self, number):
@@ -118,7 +121,8 @@ class World:
         elif action in ("open", "attach", "cut"):
             getattr(self, action)()
         for lane in (*self.near.delivery.lanes.values(), *self.far.delivery.lanes.values()):
-            assert sum(len(frame.payload) for frame in lane.owed if frame.kind == DATA) <= WINDOW
+            assert sum(len(frame.payload) for frame in lane.owed if frame.kind == DATA) <= WINDOW + HEADROOM
+            self.rescues += lane.handed_on > 0
 
     def calm(self):
         """One lane works, and everybody reads."""
@@ -139,13 +143,17 @@ class World:
 def test_no_byte_is_lost_repeated_or_reordered_and_nothing_is_left(seeds, monkeypatch):
     monkeypatch.setattr(streams, "FIRST_CREDIT", CREDIT)
     monkeypatch.setattr(streams, "MAX_PAYLOAD", 100)
-    monkeypatch.setattr(delivery, "LANE_WINDOW", WINDOW)
+    monkeypatch.setattr(streams, "LITTLE", 50)
+    monkeypatch.setattr(lane_module, "LANE_WINDOW", WINDOW)
+    monkeypatch.setattr(lane_module, "HEADROOM", HEADROOM)
     monkeypatch.setattr(delivery, "RECEIPT_EVERY", WINDOW // 4)
+    rescues = 0
     for seed in seeds:
         world = World(seed)
         for _ in range(1500):
             world.step()
         world.calm()
+        rescues += world.rescues
         for channel in world.stale:  # Opens come again, long after their streams have finished.
             world.carry(channel, 1 << 30)
         assert world.near_sides.keys() == world.far_sides.keys() and not world.far.open_streams
@@ -155,6 +163,8 @@ def test_no_byte_is_lost_repeated_or_reordered_and_nothing_is_left(seeds, monkey
             assert far.stream.request == b"target %d" % number and near.stream.is_open
             for reader, writer in ((near, far), (far, near)):
                 assert reader.stream.eof != writer.will_reset and (writer.will_reset or reader.got == writer.script)
+                assert writer.stream.unconfirmed >= 0
+    assert rescues
 
 
 def encoded(frame):
@@ -168,7 +178,7 @@ any_frame = st.builds(Frame, st.integers(1, frames.HEARTBEAT), numbers, numbers,
 @given(st.lists(any_frame, max_size=6), st.integers(1, 60))
 def test_frames_come_back_however_they_are_cut(sent, size):
     data, decoder = b"".join(map(encoded, sent)), Decoder()
-    assert [frame for at in range(0, len(data), size) for frame in decoder.feed(data[at : at + size])] == sent
+    assert [frame for at in range(0, len(data), size) for frame in decoder.feed([data[at : at + size]])] == sent
 
 
 @given(st.lists(any_frame.map(encoded) | st.binary(max_size=30), max_size=8))
@@ -187,7 +197,7 @@ def test_any_bytes_are_taken_or_are_a_protocol_error(pieces):
     ids=["a large frame", "beyond its credit", "far ahead", "a false receipt"],
 )
 def test_every_limit_holds(data):
-    far, lane = Streams(lambda: None, [].append, [].append), Lane(1, lambda data: None, lambda: None)
+    far, lane = Streams(SteppedClock(), [].append, [].append), Lane(1, lambda data: None, lambda: None)
     far.attach(lane)
     with pytest.raises(ProtocolError):
-        far.receive(lane, data)
+        far.receive(lane, [data])

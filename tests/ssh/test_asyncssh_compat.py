@@ -16,7 +16,6 @@ from tests.lab.sshd import make_key
 from tests.lab.target import endless
 from tests.lab.waiting import eventually
 from tunnelkit.model.addresses import parse_target
-from tunnelkit.relay.budget import FLOOR
 from tunnelkit.ssh import asyncssh_compat
 
 
@@ -25,11 +24,11 @@ async def test_a_window_that_is_taken_over_is_refilled_by_grant_alone(sshd, make
         await tunnel.connect(parse_target(make_target(endless).address))
         (link,), (channel,) = tunnel.pool.links, tunnel.opener.channels
         assert channel.window.grant
-        for expected in (FLOOR, FLOOR + 1000):
+        for expected in (channel.first_window, channel.first_window + 1000):
             await eventually(lambda: tunnel.status().bytes_received >= expected)  # noqa: B023
             await link.ping()
             assert tunnel.status().bytes_received == expected
-            asyncssh_compat.grant(channel.ssh, 1000) if expected == FLOOR else None
+            asyncssh_compat.grant(channel.ssh, 1000) if expected == channel.first_window else None
 
 
 @pytest.mark.parametrize(("cipher", "packets"), [("aes128-gcm@openssh.com", 1), ("aes128-cbc", 2)])

@@ -157,7 +157,9 @@ class Fleet(rest.Adapter):
     async def wait(self, name: str, state: State | None = None, *, timeout: float = 60) -> Unit:
         """Wait until a unit is in `state` (by default its desired one) with its present content, or raise FleetError.
 
-        `launched` means that systemd was told to start it. Whether it is running is in `states`.
+        `launched` means that systemd was told to start it. Whether it is running is in `states`. A global unit counts
+        as launched once no machine reports it inactive. For a oneshot without RemainAfterExit, or a unit with a
+        condition, any report will do.
         """
         rules.check_name(name)
         if state is not None:

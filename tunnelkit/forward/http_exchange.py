@@ -95,6 +95,10 @@ class Exchange(Upstream):
         return self._upstream.round_trip
 
     @property
+    def quantum(self) -> int:
+        return self._upstream.quantum
+
+    @property
     def accepts_data(self) -> bool:
         has_sent_all = self._client.their_state in (h11.DONE, h11.MUST_CLOSE)
         return not has_sent_all and not self.closed and self._upstream.accepts_data

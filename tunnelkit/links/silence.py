@@ -10,6 +10,7 @@ from time import time as wall_clock
 
 import anyio
 
+from tunnelkit.runtime.gauge import LEAST_SAMPLE
 from tunnelkit.runtime.tasks import alongside
 from tunnelkit.ssh.link import Link
 
@@ -52,7 +53,10 @@ class SilenceWatch:
             await self._probe()
 
     async def _until_in_doubt(self) -> None:
-        """Return once something has gone unanswered, the machine has slept, or much has been sent."""
+        """Return once something has gone unanswered, the machine has slept, or much has been sent or received.
+
+        A download needs no proof that the link is alive, but only a ping can show the link's gauge that it has a queue.
+        """
         wire = self._link.wire
         unanswered = 0.0
         while True:
@@ -60,6 +64,8 @@ class SilenceWatch:
             before = wall_clock()
             await anyio.sleep(TICK)
             if wire.sent - self._confirmed >= _WORTH_CONFIRMING or wall_clock() - before > TICK + _SUSPENDED:
+                return
+            if wire.received - heard >= LEAST_SAMPLE:
                 return
             unanswered = unanswered + TICK if wire.spoke_last and wire.received == heard else 0
             if unanswered > self._link.round_trip:

@@ -50,6 +50,7 @@ class ForwardStatus:
     bytes_sent: int
     """How many bytes have gone towards the gateway."""
     bytes_received: int
+    """How many bytes have come from the gateway."""
     errors: Mapping[str, int]
     """How many connections have failed, by `Cause`."""
     instances: list[str] | None = None
@@ -84,6 +85,7 @@ class Status:
     """A snapshot of a tunnel. It does not change, so ask the tunnel for a new one."""
 
     name: str | None
+    """None for a tunnel without a name."""
     gateway: str
     """The gateway as it was typed. Several are joined by commas."""
     pid: int
@@ -98,11 +100,13 @@ class Status:
     reason: str | None
     """Why the tunnel is not ready, or None if it is."""
     reconnects: int
+    """How many links have replaced another."""
     connections: int
     """This and the other counters cover every forward, stream and remote command since the tunnel opened."""
     connections_total: int
     bytes_sent: int
     bytes_received: int
+    """How many bytes have come from the gateway."""
     errors: Mapping[str, int]
     links: list[LinkStatus] = field(default_factory=list)
     failovers: int = 0

@@ -10,7 +10,7 @@ import time
 from typing import Protocol
 
 FLOOR = 256 * 1024
-"""Every window has at least this many bytes, whatever is left of the budget."""
+"""Every window may have this many bytes, whatever is left of the budget."""
 START = 2 * 1024 * 1024
 """This is the size of ssh's fixed window. A channel opens with it, so that a medium reply takes one round trip."""
 OVERCOMMIT = 4
@@ -53,7 +53,7 @@ class Budget:
     def growth(self, holder: Holder, wanted: int) -> int:
         """Return how much of `wanted` a busy window may grow by. No window gets more than it leaves for the others."""
         free = self._free()
-        ordinary = min(wanted, max(START - holder.size, 0), free // 2)
+        ordinary = min(wanted, max(START - holder.size, 0), max(FLOOR - holder.size, 0) + free // 2)
         if holder.size + ordinary < START:
             return ordinary
         own = holder.size + ordinary - START
@@ -64,13 +64,13 @@ class Budget:
     def charge(self, holder: Holder) -> None:
         """Count a new or idle window as busy. This may overdraw the budget, as its credit is already granted."""
         self.busy.add(holder)
-        self.charged += holder.size - FLOOR
+        self.charged += _cost(holder.size)
 
     def resize(self, holder: Holder, size: int) -> None:
         """Set a window's size, and keep both accounts in step."""
         self.extra_credit += max(size - START, 0) - max(holder.size - START, 0)
         if holder in self.busy:
-            self.charged += size - holder.size
+            self.charged += _cost(size) - _cost(holder.size)
         holder.size = size
 
     def release(self, holder: Holder) -> None:
@@ -85,5 +85,10 @@ class Budget:
             self._swept_at = now
             for holder in [holder for holder in self.busy if holder.is_idle(now)]:
                 self.busy.remove(holder)
-                self.charged -= holder.size - FLOOR
+                self.charged -= _cost(holder.size)
         return max(self.total - self.charged, 0)
+
+
+def _cost(size: int) -> int:
+    """Return what a busy window of this size is charged."""
+    return max(size - FLOOR, 0)

@@ -17,6 +17,7 @@ from tunnelkit.relay.budget import Budget
 from tunnelkit.relay.counters import Counters
 from tunnelkit.relay.upstream import UNREPORTED, Stderr, Upstream
 from tunnelkit.relay.window import Window
+from tunnelkit.runtime.gauge import LEAST_QUANTUM
 from tunnelkit.ssh import asyncssh_compat
 from tunnelkit.ssh.link import Link
 
@@ -38,7 +39,7 @@ class Channel(Upstream, asyncssh.SSHClientSession[bytes]):
     def __init__(self, link: Link, budget: Budget, counters: Counters, registry: set[Upstream]) -> None:
         super().__init__(counters)
         self.link = link
-        self.window = Window(budget, link)
+        self.window = Window(budget, link, link.wire.incoming)
         self.first_window = self.window.size
         """The window that the gateway is told of when the channel opens."""
         self.has_opened = False
@@ -52,6 +53,8 @@ class Channel(Upstream, asyncssh.SSHClientSession[bytes]):
         self._empty_window = 0
         """The gateway's window while it holds none of our data."""
         self._full = False
+        self._is_small = True
+        """Whether the latest write was too short to be part of a transfer."""
         self._is_counted = True
         link.channels += 1
         link.last_opened_at = time.monotonic()
@@ -75,6 +78,10 @@ class Channel(Upstream, asyncssh.SSHClientSession[bytes]):
     @property
     def round_trip(self) -> float:
         return self.link.round_trip
+
+    @property
+    def quantum(self) -> int:
+        return self.link.wire.throttle.gauge.quantum
 
     @property
     def is_delivered(self) -> bool:
@@ -106,8 +113,9 @@ class Channel(Upstream, asyncssh.SSHClientSession[bytes]):
             self.window.release()
 
     def has_room(self) -> bool:
-        if self.link.wire.congested and not self.closed:
-            self.link.wire.waiting[self._tell_owner] = None
+        throttle = self.link.wire.throttle
+        if not throttle.has_room(self._is_small) and not self.closed:
+            throttle.waiting[self._tell_owner] = None
             return False
         return not self._full
 
@@ -117,6 +125,7 @@ class Channel(Upstream, asyncssh.SSHClientSession[bytes]):
         self.window.writes += 1
         self._empty_window = self._empty_window or asyncssh_compat.send_window(self.ssh)
         self._written_at = time.monotonic()
+        self._is_small = len(data) < LEAST_QUANTUM
         self.ssh.write(data)
 
     def write_eof(self) -> None:
@@ -156,8 +165,7 @@ class Channel(Upstream, asyncssh.SSHClientSession[bytes]):
         """Let `window` decide about refills, in place of asyncssh."""
         asyncssh_compat.take_over_window(chan)
         self.window.grant = partial(asyncssh_compat.grant, chan)
-        if self.window.size > self.first_window:
-            self.window.grant(self.window.size - self.first_window)
+        self.window.open_with(self.first_window)
 
     def data_received(self, data: bytes, datatype: object) -> None:
         self.counters.bytes_received += len(data)
@@ -197,7 +205,7 @@ class Channel(Upstream, asyncssh.SSHClientSession[bytes]):
             self.counters.lost_upload()
         self._registry.discard(self)
         self._leave_link()
-        self.link.wire.waiting.pop(self._tell_owner, None)
+        self.link.wire.throttle.waiting.pop(self._tell_owner, None)
         if not self.window.buffered:
             self.window.release()
         self._tell_owner()

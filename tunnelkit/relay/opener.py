@@ -17,7 +17,7 @@ from tunnelkit.links.pool import LinkPool
 from tunnelkit.model.addresses import Endpoint, Target, is_ip_address
 from tunnelkit.model.status import Cause
 from tunnelkit.relay import refusals
-from tunnelkit.relay.budget import FLOOR, Budget
+from tunnelkit.relay.budget import Budget
 from tunnelkit.relay.channel import Channel
 from tunnelkit.relay.counters import Counters
 from tunnelkit.relay.upstream import Upstream
@@ -33,6 +33,8 @@ TARGET_CAUSES: dict[TargetReason, Cause] = {
 _LARGE_PACKET = 128 * 1024
 _USUAL_PACKET = 32 * 1024
 _SMALL_PACKET = 8 * 1024
+_FEW = 32
+"""While no more channels than this are busy, new ones get large packets."""
 _CROWD = 256
 """Beyond this many channels, new channels get small packets."""
 _LEAST_PROMPT = 1.0
@@ -180,7 +182,7 @@ class Opener:
         sshd queues a packet from every busy channel in a buffer that it copies whole as it grows. With a thousand large
         packets there, sshd is silent until the keepalives give up.
         """
-        if window > 2 * FLOOR:
+        if len(self.budget.busy) <= _FEW:
             return Sizes(window=window, max_pktsize=_LARGE_PACKET)
         is_crowded = sum(link.channels for link in self._pool.links) > _CROWD
         return Sizes(window=window, max_pktsize=_SMALL_PACKET if is_crowded else _USUAL_PACKET)

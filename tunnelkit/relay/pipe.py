@@ -1,6 +1,5 @@
 """A channel with no flow control of its own, for a protocol that controls the flow itself, as `resume` does."""
 
-from collections.abc import Callable
 from functools import partial
 
 import asyncssh
@@ -18,15 +17,15 @@ _WINDOW = 64 * 1024 * 1024
 
 
 class Pipe(Channel):
-    """A channel that hands each chunk to `on_data` as it arrives, and calls `on_change` after each batch of them.
+    """A channel that calls `on_change` after each batch of chunks. Its owner must then empty the backlog.
 
     A pipe is charged to no budget and shows in no counter.
     """
 
-    def __init__(self, link: Link, on_data: Callable[[bytes], None]) -> None:
+    def __init__(self, link: Link) -> None:
         super().__init__(link, Budget(0), Counters(), set())
         self.first_window = _WINDOW
-        self.on_data = on_data
+        self._is_small = False  # The protocol puts its own small senders first, and asks for room only for the others.
 
     async def open(self, opener: Opener, path: str) -> bool:
         """Connect to a socket on the gateway. Returns False if that is refused. Raises LinkDied or TimeoutError."""
@@ -36,6 +35,10 @@ class Pipe(Channel):
         except asyncssh.ChannelOpenError:
             return False
         return True
+
+    def room(self) -> int:
+        """Return how many bytes to send at once. If that is 0, `on_change` is called when it may have changed."""
+        return self.quantum if self.has_room() else 0
 
     def send(self, data: bytes) -> None:
         """Queue `data` for the gateway, or drop it if the pipe has closed."""
@@ -47,5 +50,5 @@ class Pipe(Channel):
         asyncssh_compat.silence_packets(chan)
 
     def data_received(self, data: bytes, datatype: object) -> None:
-        self.on_data(data)
+        self.backlog.append(data)
         self.link.wire.after_read(self._tell_owner)

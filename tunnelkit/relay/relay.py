@@ -16,6 +16,7 @@ from tunnelkit.relay.counters import Counters
 from tunnelkit.relay.upstream import READ_SIZE, Upstream
 from tunnelkit.runtime import sockets
 from tunnelkit.runtime.fork import keep_from_forks
+from tunnelkit.runtime.limits import keep_heap
 
 _BULK = 1024
 """A read of this many bytes may be part of an upload. Smaller ones are chatter, which a client may keep up for ever."""
@@ -25,15 +26,13 @@ _BLIND_WAIT = 1.0
 _QUIET = 0.1
 """An upload is taken to be over once no more of it has come for this many seconds."""
 _POLL_INTERVAL = 0.5
-_HEAP_BLOCK = 4 << 20
 
 
 class RelayCommons:
     """What all of a tunnel's relays share: one read buffer, and one timer for the clients that are not being read."""
 
     def __init__(self) -> None:
-        # Freeing one large block makes glibc keep its heap, which it would otherwise shrink and regrow for every batch.
-        bytes(_HEAP_BLOCK)
+        keep_heap()
         self.read_buffer = memoryview(bytearray(READ_SIZE))
         self.watched: set[Relay] = set()
         self._timer: asyncio.TimerHandle | None = None
@@ -204,7 +203,8 @@ class Relay(asyncio.BufferedProtocol):
         self._sync()
 
     def get_buffer(self, sizehint: int) -> memoryview:
-        return self._commons.read_buffer  # Relays can share it, because it is copied before another socket is read.
+        # Relays can share the buffer, because it is copied before another socket is read.
+        return self._commons.read_buffer[: self._upstream.quantum]
 
     def buffer_updated(self, nbytes: int) -> None:
         upstream = self._upstream

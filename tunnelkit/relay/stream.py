@@ -8,7 +8,7 @@ import anyio.lowlevel
 
 from tunnelkit.errors import GatewayError, TargetError
 from tunnelkit.relay.counters import Counters
-from tunnelkit.relay.upstream import READ_SIZE, Upstream
+from tunnelkit.relay.upstream import Upstream
 from tunnelkit.runtime.tasks import Notifier
 
 
@@ -101,13 +101,17 @@ class Stream(anyio.abc.ByteStream):
         """Queue bytes for the target. This waits while the target is not reading."""
         with self._sending:
             await anyio.lowlevel.checkpoint()
-            view = memoryview(item)
-            for start in range(0, len(view) or 1, READ_SIZE):
-                self._check_can_send()
-                while not self._upstream.has_room():
+            self._check_can_send()
+            rest = memoryview(item)
+            while rest:
+                if self._upstream.has_room():
+                    size = self._upstream.quantum
+                    self._upstream.write(rest[:size])
+                    rest = rest[size:]
+                else:
                     await self._changes.wait()
+                if rest:
                     self._check_can_send()
-                self._upstream.write(view[start : start + READ_SIZE])
 
     async def send_eof(self) -> None:
         """Tell the target that nothing more will be sent. Receiving goes on, and further calls do nothing."""

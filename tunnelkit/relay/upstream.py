@@ -16,8 +16,8 @@ READ_SIZE = 256 * 1024
 UNREPORTED = 96 * 1024
 """How many bytes sshd may have passed on without saying so: it refills a window only after three full packets."""
 
-_BATCH = 16
-"""How many chunks of a backlog go into one write to a client."""
+_BATCH = 192 * 1024
+"""Chunks of a backlog are joined for one write to a client until they come to this many bytes."""
 
 
 class Stderr(bytes):
@@ -84,6 +84,11 @@ class Upstream(ABC):
         """The seconds that a message takes to the gateway and back."""
         return 0.0
 
+    @property
+    def quantum(self) -> int:
+        """The most bytes to `write` before asking `has_room` again. On a slow link it is far below READ_SIZE."""
+        return READ_SIZE
+
     def take(self) -> bytes:
         """Remove the oldest chunk from the backlog, which must not be empty, and report it `delivered`."""
         data = self.backlog.pop(0)
@@ -92,8 +97,12 @@ class Upstream(ABC):
 
     def take_batch(self) -> bytes:
         """Remove the oldest chunks from the backlog, joined. They count as `buffered` until `delivered` is called."""
-        data = b"".join(self.backlog[:_BATCH])
-        del self.backlog[:_BATCH]
+        count = size = 0
+        while size < _BATCH and count < len(self.backlog):
+            size += len(self.backlog[count])
+            count += 1
+        data = b"".join(self.backlog[:count])
+        del self.backlog[:count]
         return data
 
     @abstractmethod

@@ -6,6 +6,9 @@ taken back; it shrinks only by withholding refills.
 
 Whatever of a window the path cannot hold becomes a queue, and every other channel's replies wait behind it. So
 while others are sending, a window gives up its margin and follows the path closely.
+
+Above all that, the windows of a link's channels share the allowance of its gauge. On a slow link that is far less than
+any size here.
 """
 
 import time
@@ -13,20 +16,20 @@ from collections.abc import Callable
 from typing import Protocol
 
 from tunnelkit.relay.budget import FLOOR, START, Budget
+from tunnelkit.runtime.gauge import LEAST_ALLOWANCE, SHORTEST_TRIP, Gauge
 
 RESTING = 1280 * 1024
 """A window does not shrink below this by itself, so that a reply of 1 MiB still takes one round trip."""
 MAX = 1024 * 1024 * 1024
 CHANNEL_GROWTH = 2
-"""A channel's window must not overshoot. sshd reads ahead as far as it may, into a buffer that it copies whole as it
-grows: with 10 MiB there, a download runs at half its speed."""
+"""A channel's window is this many times what is drained in a round trip. It must not be more: sshd reads ahead as far
+as it may, into a buffer that it copies whole as it grows, and with 10 MiB there a download runs at half its speed."""
 STREAM_GROWTH = 4
-"""With `resume`, sshd holds no more than a lane's window, whatever a stream's is."""
+"""The same for a stream of `resume`, whose window also has to cover a frame that is late on one of several links. sshd
+holds no more than the lanes allow, whatever a stream's window is."""
 
 _QUIET = 0.25
 """A channel that holds no data is idle once none has come for this many seconds and two round trips."""
-_SHORTEST_TRIP = 0.012
-"""A round trip counts as at least this long. On a shorter path, scheduling delays refills more than the path does."""
 _MIN_STEP = 32 * 1024
 _MAX_STEP = 512 * 1024
 _STEPS_ALONE = 4
@@ -44,6 +47,8 @@ _WANTED_QUEUE = 1.06
 _CAUTIOUS_GROWTH = 1.125
 _SLACK = 0.0005
 """How many seconds a sample may be late by for the event loop's own sake."""
+_HEAD_START = 1 / 16
+"""A window may have this much more of the link's allowance than its part of the traffic, so that shares even out."""
 
 
 class Path(Protocol):
@@ -56,21 +61,25 @@ class Path(Protocol):
 
 
 class Window:
-    """One channel's receive window. It holds a share of the budget, and decides when to let the gateway send more."""
+    """One channel's receive window. It holds a share of the budget, and decides when to let the gateway send more.
 
-    def __init__(self, budget: Budget, path: Path, growth: int = CHANNEL_GROWTH) -> None:
+    `gauge` measures what the link brings in. A stream of `resume` has none, because there the sender gauges the links.
+    """
+
+    def __init__(self, budget: Budget, path: Path, gauge: "Gauge | None" = None) -> None:
         self._budget = budget
         self._path = path
-        self.size = budget.opening_size()
+        self._gauge = gauge
+        self._wanted = budget.opening_size()
+        self.size = min(self._wanted, gauge.allowance) if gauge else self._wanted
         """How many bytes may be in flight or buffered at once."""
         self.buffered = 0
         self.writes = 0
         """How many of the link's writes were this channel's."""
         self.grant: Callable[[int], None] | None = None
         """A function that lets the gateway send so many more bytes. While it is None, nothing is refilled."""
-        self._wanted = self.size
         self._step = self.size // _STEPS_ALONE
-        self._growth = growth
+        self._growth = CHANNEL_GROWTH if gauge else STREAM_GROWTH
         self._drained = 0
         self._active_at = time.monotonic()
         self._other_writes = path.writes
@@ -79,7 +88,18 @@ class Window:
         self._since = 0.0
         self._moved = 0
         self._mark = 0
+        # This channel's part of the link's traffic, and what each of them had brought in when that was worked out.
+        self._part = 1.0
+        self._own_since = 0
+        self._link_mark = gauge.confirmed if gauge else 0
         budget.charge(self)
+
+    def open_with(self, credit: int) -> None:
+        """Note that the sender starts with this much credit, and grant it the rest of the window."""
+        if credit > self.size:
+            self._budget.resize(self, credit)
+        elif credit < self.size and self.grant is not None:
+            self.grant(self.size - credit)
 
     def is_idle(self, now: float) -> bool:
         return not self.buffered and now - self._active_at > _QUIET + 2 * self._path.round_trip
@@ -87,6 +107,8 @@ class Window:
     def received(self, size: int) -> None:
         """Note that `size` bytes have arrived."""
         self.buffered += size
+        if size and not self._since:
+            self._since = time.monotonic()
         if self not in self._budget.busy and self.grant is not None:
             self._budget.charge(self)
 
@@ -118,14 +140,26 @@ class Window:
             self._moved = 0
             self._mark = self.size - drained
 
-        change = self._wanted - self.size
+        change = min(self._wanted, self._share_of_link(drained)) - self.size
         change = self._budget.growth(self, change) if change > 0 else max(change, -drained // 2)
         self._budget.resize(self, self.size + change)
         step = self.size // (_STEPS_IN_COMPANY if is_shared else _STEPS_ALONE)
-        self._step = min(max(step, _MIN_STEP), _MAX_STEP)
+        self._step = min(max(step, _MIN_STEP), _MAX_STEP, self.size // _STEPS_ALONE)
         if self._moved <= self._mark:  # Look again as soon as the mark is passed.
             self._step = min(self._step, self._mark - self._moved + 1)
         return drained + change
+
+    def _share_of_link(self, drained: int) -> int:
+        """Return how much of the link's allowance this window may have. That goes by its part of the link's traffic."""
+        gauge = self._gauge
+        if gauge is None:
+            return MAX
+        self._own_since += drained
+        if gauge.confirmed - self._link_mark >= gauge.allowance:
+            self._part = min(self._own_since / (gauge.confirmed - self._link_mark) + _HEAD_START, 1)
+            self._own_since = 0
+            self._link_mark = gauge.confirmed
+        return max(int(gauge.allowance * self._part), LEAST_ALLOWANCE)
 
     def _is_shared(self, now: float) -> bool:
         other_writes = self._path.writes - self.writes
@@ -136,9 +170,9 @@ class Window:
 
     def _wanted_alone(self, elapsed: float) -> int | None:
         """Return the size that the sample calls for on a link with no other traffic, or None if it is too soon."""
-        trip = max(self._path.round_trip, _SHORTEST_TRIP)
-        if elapsed > trip:  # Twice what the path holds keeps it full. Bursts make one sample a poor guide downwards.
-            return max(int(2 * self._moved * trip / elapsed), self._wanted * 7 // 8, RESTING)
+        trip = max(self._path.round_trip, SHORTEST_TRIP)
+        if elapsed > trip:  # Bursts make one sample a poor guide downwards.
+            return max(int(self._growth * self._moved * trip / elapsed), self._wanted * 7 // 8, RESTING)
         if self._moved >= self.size * 3 // 4:  # Most of the window went within one trip, so the window is the limit.
             return max(self.size * self._growth, START)
         return None

@@ -15,8 +15,8 @@ from tunnelkit.relay import refusals
 from tunnelkit.relay.counters import Counters
 from tunnelkit.relay.opener import count_failure
 from tunnelkit.relay.upstream import UNREPORTED, Upstream
-from tunnelkit.relay.window import STREAM_GROWTH, Window
-from tunnelkit.resume.protocol.frames import CLOSE, EOF, NO_DESCRIPTOR, NO_SLOT, RESET, TIMED_OUT
+from tunnelkit.relay.window import Window
+from tunnelkit.resume.protocol.frames import CLOSE, EOF, MAX_PAYLOAD, NO_DESCRIPTOR, NO_SLOT, RESET, TIMED_OUT
 from tunnelkit.resume.protocol.streams import FIRST_CREDIT
 
 if TYPE_CHECKING:
@@ -69,6 +69,10 @@ class Connection(Upstream):
     @property
     def unsent(self) -> int:
         return self._stream.unsent
+
+    @property
+    def quantum(self) -> int:
+        return MAX_PAYLOAD
 
     @property
     def accepts_data(self) -> bool:
@@ -159,10 +163,10 @@ class Connection(Upstream):
         self._stream = near_end.lanes.streams.open(json.dumps([target.host, target.port, target.path]).encode())
         self._stream.on_change = self._sync
         self.backlog = self._stream.backlog
-        self._window = Window(near_end.budget, near_end, STREAM_GROWTH)
+        near_end.add(self)  # This counts as a write, which the window must not take for another connection's.
+        self._window = Window(near_end.budget, near_end)
         self._window.grant = self._stream.grant
-        self._stream.grant(self._window.size - FIRST_CREDIT)
-        near_end.add(self)
+        self._window.open_with(FIRST_CREDIT)
 
     def _let_go(self, flush: bool) -> None:
         self._drop(self._window.buffered if flush else 0)

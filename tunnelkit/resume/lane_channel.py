@@ -12,8 +12,8 @@ import anyio
 
 from tunnelkit.relay.opener import LinkDied, Opener
 from tunnelkit.relay.pipe import Pipe
-from tunnelkit.resume.protocol.delivery import Lane
 from tunnelkit.resume.protocol.frames import HELLO, NONCE_SIZE, PROOF_SIZE, ProtocolError, proof
+from tunnelkit.resume.protocol.lane import Lane
 from tunnelkit.resume.protocol.streams import Streams
 from tunnelkit.runtime.tasks import Notifier
 from tunnelkit.ssh.link import Link
@@ -26,7 +26,7 @@ class LaneRefused(Exception):
 
 
 class LaneChannel:
-    """Owns one lane's channel. After the greeting, `on_heard` is called with the size of each chunk that arrives."""
+    """Owns one lane's channel. After the greeting, `on_heard` is called with the size of all that arrives."""
 
     def __init__(self, link: Link, number: int, streams: Streams, on_heard: Callable[[int], None]) -> None:
         self.link = link
@@ -36,9 +36,9 @@ class LaneChannel:
         self._greeting = b""
         self._changes = Notifier()
         self._is_closed = False
-        self._pipe = Pipe(link, self._note_greeting)
-        self._pipe.on_change = self._changes.notify
-        self.lane = Lane(number, self._pipe.send, self._close)
+        self._pipe = Pipe(link)
+        self._pipe.on_change = self._note_greeting
+        self.lane = Lane(number, self._pipe.send, self._close, self._pipe.room)
 
     @property
     def is_open(self) -> bool:
@@ -64,8 +64,7 @@ class LaneChannel:
         if self._has_ended or not hmac.compare_digest(self._greeting[NONCE_SIZE:], proof(token, b"far", hello, nonce)):
             raise LaneRefused
         pipe.send(proof(token, b"near", hello, nonce))
-        pipe.on_data = self._receive
-        pipe.on_change = self._settle
+        pipe.on_change = self._receive
         self.is_attached = True
         self._streams.attach(self.lane)
 
@@ -83,18 +82,21 @@ class LaneChannel:
     def _has_ended(self) -> bool:
         return self._is_closed or self._pipe.eof or self._pipe.closed
 
-    def _note_greeting(self, data: bytes) -> None:
-        self._greeting = (self._greeting + data)[: NONCE_SIZE + PROOF_SIZE + 1]
+    def _note_greeting(self) -> None:
+        self._greeting = b"".join((self._greeting, *self._pipe.backlog))[: NONCE_SIZE + PROOF_SIZE + 1]
+        self._pipe.backlog.clear()
+        self._changes.notify()
 
-    def _receive(self, data: bytes) -> None:
-        self._on_heard(len(data))
-        try:
-            self._streams.receive(self.lane, data)
-        except ProtocolError as error:
-            log.warning("The far end on %s has broken the protocol: %s.", self.link.hop, error)
-            self.detach()
-
-    def _settle(self) -> None:
+    def _receive(self) -> None:
+        """Take what has arrived, and send what there is now room for."""
+        chunks, self._pipe.backlog = self._pipe.backlog, []
+        if chunks:
+            self._on_heard(sum(map(len, chunks)))
+            try:
+                self._streams.receive(self.lane, chunks)
+            except ProtocolError as error:
+                log.warning("The far end on %s has broken the protocol: %s.", self.link.hop, error)
+                self.detach()
         if self._has_ended:
             self._changes.notify()
         self._streams.settle()

@@ -21,6 +21,7 @@ from tunnelkit.relay.opener import LinkDied
 from tunnelkit.resume.lane_channel import LaneChannel, LaneRefused
 from tunnelkit.resume.protocol.frames import SESSION, Frame
 from tunnelkit.resume.protocol.streams import Streams
+from tunnelkit.runtime.gauge import LEAST_ALLOWANCE
 from tunnelkit.runtime.tasks import Job, TaskScope
 from tunnelkit.ssh.gateway import Gateway
 from tunnelkit.ssh.link import Link
@@ -40,6 +41,11 @@ removed.
 _RETRY = 0.2
 _RETRY_ELSEWHERE = 5.0
 """Seconds between tries at a lane on a link that is known to reach another machine. Others wait _RETRY."""
+_TWO_WAY_GRACE = 1.5
+"""During a download, the receipts for an upload wait behind it, and so may take this many seconds longer.
+
+Without that, each direction would throttle the other. The upload's queue is still kept short, by its link's throttle.
+"""
 _SOCKET_BUFFER = 4096
 """The far end can always write this many bytes to its socket before its output has to wait in its memory."""
 
@@ -72,7 +78,7 @@ class LaneSet:
         count_connections: Callable[[], int],
         on_interruption: Callable[[], None],
     ) -> None:
-        self.streams = Streams(self._flush_soon, self._on_notice)
+        self.streams = Streams(asyncio.get_running_loop(), self._on_notice)
         self.round_trip = first_link.round_trip
         self.heard_at = time.monotonic()
         self.received = 0
@@ -83,13 +89,13 @@ class LaneSet:
         self._tasks = tasks
         self._count_connections = count_connections
         self._on_interruption = on_interruption
-        self._loop = asyncio.get_running_loop()
         self._channels: set[LaneChannel] = set()
         self._carriers: dict[Link, list[Job]] = {}
         self._refusing_since: weakref.WeakKeyDictionary[Link, float] = weakref.WeakKeyDictionary()
         self._elsewhere: weakref.WeakSet[Link] = weakref.WeakSet()
         self._numbers = itertools.count(1)
         self._losses = 0
+        self._arrived = 0
 
     @property
     def has_attached(self) -> bool:
@@ -156,10 +162,13 @@ class LaneSet:
         self.round_trip = min((link.round_trip for link in best), default=self.round_trip)
 
     def send_heartbeats(self) -> None:
-        """Ask the far end for a receipt on each lane whose link is not silent."""
+        """Ask the far end for a receipt on each lane whose link is not silent, and note whether it is sending much."""
+        delivery = self.streams.delivery
+        delivery.horizon.grace = _TWO_WAY_GRACE if delivery.arrived - self._arrived > LEAST_ALLOWANCE else 0
+        self._arrived = delivery.arrived
         for channel in self._channels:
             if channel.is_attached and not channel.link.is_silent:
-                self.streams.delivery.heartbeat(channel.lane, self.round_trip)
+                delivery.heartbeat(channel.lane, self.round_trip)
 
     def _usable_links(self) -> list[Link]:
         return [link for link in self._owner.pool.links_to(self._whereabouts.gateway) if link.is_answering]
@@ -230,6 +239,3 @@ class LaneSet:
         for channel in self._channels:
             if frame.kind == SESSION and channel.lane.number == frame.number:
                 self._owner.note_session(channel.link, frame.payload)
-
-    def _flush_soon(self) -> None:
-        self._loop.call_soon(self.streams.delivery.flush)

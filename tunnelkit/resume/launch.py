@@ -22,11 +22,14 @@ from tunnelkit.runtime.threads import in_thread
 from tunnelkit.ssh.link import Link
 
 SHIPPED = (
+    "runtime.horizon",
+    "runtime.gauge",
     "runtime.limits",
     "runtime.sockets",
     "relay.budget",
     "relay.window",
     "resume.protocol.frames",
+    "resume.protocol.lane",
     "resume.protocol.delivery",
     "resume.protocol.streams",
     "resume.far.connector",

@@ -1,4 +1,4 @@
-"""This process's limit on open descriptors. The far end of `resume` runs this module too, on Python 3.8."""
+"""This process's descriptors and heap. The far end of `resume` runs this module too, on Python 3.8."""
 
 import contextlib
 import sys
@@ -7,6 +7,7 @@ if sys.platform != "win32":
     import resource
 
 _WANTED = 1 << 20
+_HEAP_BLOCK = 4 << 20
 _MACOS_LIMIT = 10240
 """macOS reports its hard limit as unlimited, but refuses more than this."""
 
@@ -31,3 +32,11 @@ def raise_descriptor_limit() -> None:
         if 0 <= soft < wanted:
             with contextlib.suppress(OSError, ValueError):
                 resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+def keep_heap() -> None:
+    """Make glibc keep its heap, which it would otherwise shrink and grow again for every batch of a transfer.
+
+    Freeing one large block is enough, as glibc then takes that size to be usual.
+    """
+    bytes(_HEAP_BLOCK)

@@ -11,7 +11,8 @@ A dial goes through these parts in order:
    or a ProxyCommand from `proxy`, which may borrow the `terminal`. `algorithms` and `supplies` hold what it may offer.
 4. `client` answers asyncssh's callbacks. It has `trust` judge the host's key, and only then lets `login` send anything.
    `clock` limits the time that this takes, `notices` passes on what the server says, and `failures` words the errors.
-5. The result is a `link`, whose `wire` watches the connection underneath. `agent_filter` guards a forwarded agent.
+5. The result is a `link`, whose `wire` watches the connection underneath, and whose `throttle` tells channels when
+   they may write. `agent_filter` guards a forwarded agent.
 
 `program` runs every helper program, and `asyncssh_compat` holds every use of asyncssh's private names.
 """

@@ -1,6 +1,7 @@
 """One live SSH connection to a hop, with the jump hosts' links that carry it."""
 
 import logging
+import math
 import time
 from collections.abc import Callable
 
@@ -68,7 +69,8 @@ class Link:
         self._beneath = beneath
         # The handshake gives the first sample of the round trip. Later ones often take two trips, as sshd holds a
         # small packet back until the one before is acknowledged.
-        self._shortest = wire.last_step_seconds
+        self._shortest = math.inf
+        self.note_round_trip(wire.last_step_seconds)
         self._patience = hop.config.server_alive_count_max or DEFAULT_KEEPALIVE_COUNT
         may_use_cbc = any("cbc" in name for name in transport_options(hop)["encryption_algs"])
         asyncssh_compat.streamline(connection, may_use_cbc)
@@ -130,15 +132,18 @@ class Link:
     def note_round_trip(self, seconds: float) -> None:
         """Record how long some request took to be answered."""
         self._shortest = min(self._shortest, seconds)
+        self.wire.incoming.horizon.round_trip = self.wire.throttle.gauge.horizon.round_trip = self.round_trip
 
     async def ping(self) -> None:
         """Return once the gateway has shown that it is answering, or the link is dead."""
-        started = time.monotonic()
+        started, received = time.monotonic(), self.wire.received
         await asyncssh_compat.ping(self.connection)
         if self.is_dead:
             return
         self.answered_at = started
-        self.note_round_trip(time.monotonic() - started)
+        now = time.monotonic()
+        self.note_round_trip(now - started)
+        self.wire.incoming.note_ping(self.wire.received - received, now - started, now)
         # sshd leaves Nagle's algorithm on, so it holds back what comes next until its answer is acknowledged.
         if sock := self.wire.get_extra_info("socket"):
             sockets.acknowledge_now(sock)

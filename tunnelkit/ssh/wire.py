@@ -1,7 +1,7 @@
 """What lies between an asyncssh connection and the socket, or jump host's channel, that carries it.
 
-asyncssh writes each packet by itself, copies all its unread input for each packet that it reads, and ignores
-backpressure. The wire batches its writes, feeds it in slices, and passes backpressure on to the channels.
+asyncssh writes each packet by itself, and ignores backpressure. The wire batches its writes, and gauges the link in
+both directions, so that channels know how much to send and to ask for.
 """
 
 import asyncio
@@ -12,14 +12,13 @@ from typing import Any, cast
 import asyncssh
 
 from tunnelkit.runtime import sockets
+from tunnelkit.runtime.gauge import Gauge
+from tunnelkit.runtime.horizon import Horizon
+from tunnelkit.ssh.throttle import Throttle
 
-_FEED = 66 * 1024
-"""The most bytes that asyncssh is fed at once. It fits two of the packets that sshd usually sends."""
 _READ = 512 * 1024
-_BATCH = 256 * 1024
-"""Output is written at the end of the loop's turn, or sooner once there is this much."""
 _HIGH_WATER = 256 * 1024
-"""With more than this unsent, channels stop reading from their clients."""
+"""With more than this waiting for the kernel to take it, channels stop reading from their clients."""
 
 
 class Wire(asyncio.BufferedProtocol):
@@ -36,8 +35,8 @@ class Wire(asyncio.BufferedProtocol):
         self.closed = False
         self.ended = asyncio.Event()
         """An event that is set once asyncssh knows that the connection is gone, and has told every channel."""
-        self.received = 0
-        self.sent = 0
+        self.incoming = Gauge(Horizon())
+        self.throttle = Throttle(lambda: max(self.unsent - self._batched, 0))
         self.handshake_seconds = 0.0
         """The time from the first byte to the proof of the host key, which is at least two round trips."""
         self.last_step_seconds = 0.0
@@ -46,10 +45,6 @@ class Wire(asyncio.BufferedProtocol):
         """Whether nothing has arrived since the latest write."""
         self.is_held = False
         """Whether output is held back, as it is while a login waits for its turn. Whoever clears it calls `flush`."""
-        self.congested = False
-        """Whether more than _HIGH_WATER bytes are unsent, so that channels should stop writing."""
-        self.waiting: dict[Callable[[], None], None] = {}
-        """The functions to call, in order and once each, when the wire is no longer congested."""
         self._loop = asyncio.get_running_loop()
         self._batch: list[bytes] = []
         self._batched = 0
@@ -57,6 +52,16 @@ class Wire(asyncio.BufferedProtocol):
         self._spoke_at = 0.0
         self._buffer = memoryview(bytearray(_READ))
         self._after_read: dict[Callable[[], None], None] | None = None
+
+    @property
+    def received(self) -> int:
+        """How many bytes have arrived."""
+        return self.incoming.confirmed
+
+    @property
+    def sent(self) -> int:
+        """How many bytes have been passed to the carrier."""
+        return self.throttle.gauge.sent
 
     @property
     def unsent(self) -> int:
@@ -88,14 +93,13 @@ class Wire(asyncio.BufferedProtocol):
         self.data_received(self._buffer[:nbytes])
 
     def data_received(self, data: bytes | memoryview, datatype: object = None) -> None:
-        if not self.received:
-            self._first_byte_at = time.monotonic()
-        self.received += len(data)
+        now = time.monotonic()
+        self._first_byte_at = self._first_byte_at or now
+        self.incoming.arrive(len(data), now)
         self.spoke_last = False
         callbacks = self._after_read = {}
-        for start in range(0, len(data), _FEED):
-            if not self.closed:
-                self.ssh.data_received(data[start : start + _FEED])  # type: ignore[arg-type]  # asyncssh copies it.
+        if not self.closed:
+            self.ssh.data_received(data)  # type: ignore[arg-type]  # asyncssh copies it.
         self._after_read = None
         for callback in callbacks:
             callback()
@@ -116,34 +120,30 @@ class Wire(asyncio.BufferedProtocol):
             self.ssh.connection_lost(exc)
 
     def pause_writing(self) -> None:
-        self.congested = True
+        self.throttle.pause()
 
     def resume_writing(self) -> None:
-        self.congested = False
-        while self.waiting and not self.congested:
-            resume = next(iter(self.waiting))
-            del self.waiting[resume]
-            resume()
+        self.throttle.resume()
 
     def write(self, data: bytes) -> None:
         if not self._batch:
             self._loop.call_soon(self.flush)
         self._batch.append(data)
         self._batched += len(data)
-        if self._batched >= _BATCH:
+        if self._batched >= self.throttle.gauge.quantum:  # Anything less waits for the end of the loop's turn.
             self.flush()
 
     def flush(self) -> None:
         """Pass what asyncssh has written on to the carrier, unless the wire is held."""
         if self._batch and not self.is_held:
             data = b"".join(self._batch)
-            self.sent += len(data)
             self.spoke_last = True
             self._spoke_at = time.monotonic()
             self._batched = 0
             self._batch.clear()
             if not self._carrier.is_closing():
                 self._carrier.write(data)
+            self.throttle.add(len(data))
 
     def abort(self) -> None:
         """Drop the carrier. asyncssh calls this before it tells its channels, so they can see that the link is dead."""

@@ -17,7 +17,7 @@ import sys
 from tunnelkit.resume.far.folder import Folder, new_folder
 from tunnelkit.resume.far.server import FarEnd
 from tunnelkit.resume.far.targets import Limits
-from tunnelkit.runtime.limits import raise_descriptor_limit
+from tunnelkit.runtime.limits import keep_heap, raise_descriptor_limit
 
 ANSWER = "tunnelkit far end:"
 """The start of the line that tells the tunnel where the socket is. The user's shell may print other lines."""
@@ -49,6 +49,7 @@ def main() -> None:
         parents_end.close()
         _leave_session()
         raise_descriptor_limit()
+        keep_heap()
         asyncio.run(serve())
     finally:
         folder.remove()

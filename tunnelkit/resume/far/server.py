@@ -15,11 +15,11 @@ from typing import cast
 from tunnelkit.resume.far import sshd
 from tunnelkit.resume.far.folder import Folder
 from tunnelkit.resume.far.targets import Limits, Targets
-from tunnelkit.resume.protocol.delivery import Lane
 from tunnelkit.resume.protocol.frames import (
     BYE,
     END_SESSION,
     HELLO,
+    MAX_PAYLOAD,
     NONCE_SIZE,
     PROOF_SIZE,
     SESSION,
@@ -27,10 +27,13 @@ from tunnelkit.resume.protocol.frames import (
     ProtocolError,
     proof,
 )
+from tunnelkit.resume.protocol.lane import Lane
 from tunnelkit.resume.protocol.streams import Streams
 
 MAX_UNPROVED = 64
 """How many connections may be open without having proved the token. The oldest makes way for a new one."""
+_SEND_BUFFER = 512 * 1024
+"""How much a lane's socket is asked to hold, so that it takes a large frame whole."""
 _LOOK_INTERVAL = 0.5
 """Seconds between checks that the socket still exists. The near end puts up with refusals for longer."""
 
@@ -52,7 +55,7 @@ class FarEnd:
         self._heard_at = self._loop.time()
         self._dismissed = asyncio.Event()
         self._targets = Targets(limits, folder)
-        self.streams = Streams(self._flush_soon, self._on_notice, lambda new: self._targets.accept(self.streams, new))
+        self.streams = Streams(self._loop, self._on_notice, lambda new: self._targets.accept(self.streams, new))
 
     async def serve(self, listener: socket.socket) -> None:
         """Serve lanes, and then finish the uploads. A signal cuts both short, so that every target is reset."""
@@ -82,10 +85,10 @@ class FarEnd:
         """Apply the bytes that have arrived on a lane. A lane that breaks the protocol is closed."""
         self._heard_at = self._loop.time()
         try:
-            self.streams.receive(lane, data)
+            self.streams.receive(lane, [data])
         except ProtocolError:
             self.streams.delivery.detach(lane)
-        self._targets.round_trip = self.streams.delivery.round_trip
+        self._targets.round_trip = self.streams.delivery.horizon.round_trip
         self.streams.settle()
 
     async def _accept_lanes(self, listener: socket.socket) -> None:
@@ -109,9 +112,6 @@ class FarEnd:
         elif frame.kind == END_SESSION:
             sshd.end(frame.payload)
 
-    def _flush_soon(self) -> None:
-        self._loop.call_soon(self.streams.delivery.flush)
-
 
 class _LaneSocket(asyncio.Protocol):
     """One connection from sshd. Nothing of it reaches a stream until the near end has proved the token."""
@@ -123,9 +123,13 @@ class _LaneSocket(asyncio.Protocol):
         self._nonce = os.urandom(NONCE_SIZE)
         self._greeting = b""
         self._lane: Lane | None = None
+        self._room = MAX_PAYLOAD
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
+        # Frames wait in their streams until the socket takes them, as the transport copies all that it holds.
+        self._transport.set_write_buffer_limits(0)
+        transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER)
         unproved = self._far_end.unproved
         unproved[transport] = None
         if len(unproved) > MAX_UNPROVED:
@@ -138,6 +142,13 @@ class _LaneSocket(asyncio.Protocol):
             data = self._greet(data)
         if self._lane is not None:
             self._far_end.receive(self._lane, data)
+
+    def pause_writing(self) -> None:
+        self._room = 0
+
+    def resume_writing(self) -> None:
+        self._room = MAX_PAYLOAD
+        self._far_end.streams.settle()
 
     def connection_lost(self, exc: "Exception | None") -> None:
         self._far_end.unproved.pop(self._transport, None)
@@ -157,7 +168,7 @@ class _LaneSocket(asyncio.Protocol):
             return b""
         if hmac.compare_digest(self._greeting[HELLO.size : end], proof(token, b"near", hello, self._nonce)):
             self._far_end.unproved.pop(self._transport, None)
-            self._lane = Lane(HELLO.unpack(hello)[1], self._transport.write, self._transport.abort)
+            self._lane = Lane(HELLO.unpack(hello)[1], self._transport.write, self._transport.abort, lambda: self._room)
             self._far_end.attach(self._lane, self._transport.get_extra_info("socket"))
         else:
             self._transport.abort()

@@ -12,16 +12,14 @@ import socket
 from typing import NamedTuple
 
 from tunnelkit.relay.budget import Budget
-from tunnelkit.relay.window import STREAM_GROWTH, Window
+from tunnelkit.relay.window import Window
 from tunnelkit.resume.far.connector import Connector
 from tunnelkit.resume.far.folder import Folder
-from tunnelkit.resume.protocol.frames import CLOSE, EOF, NO_DESCRIPTOR, NO_SLOT, OPENED, RESET, TIMED_OUT
+from tunnelkit.resume.protocol.frames import CLOSE, EOF, MAX_PAYLOAD, NO_DESCRIPTOR, NO_SLOT, OPENED, RESET, TIMED_OUT
 from tunnelkit.resume.protocol.streams import FIRST_CREDIT, FrameStream, Streams
 from tunnelkit.runtime import sockets
 from tunnelkit.runtime.limits import descriptor_limit
 
-READ_SIZE = 256 * 1024
-"""The most bytes that are read from a target at once."""
 _BATCH = 16
 """How many chunks go into one write to a target."""
 _CLOSE_POLL = 0.02
@@ -60,7 +58,7 @@ class Targets:
         self.shortage = NO_DESCRIPTOR if descriptors < limits.max_connections else NO_SLOT
         """Which limit a connection has met if it gets no slot."""
         self.connector = Connector()
-        self.read_buffer = memoryview(bytearray(READ_SIZE))
+        self.read_buffer = memoryview(bytearray(MAX_PAYLOAD))
         self.round_trip = 0.0
         self.writes = 0
 
@@ -94,7 +92,7 @@ class Target:
         self._streams = streams
         self._stream = stream
         self._loop = asyncio.get_running_loop()
-        self._window = Window(targets.budget, targets, STREAM_GROWTH)
+        self._window = Window(targets.budget, targets)
         self._counted = 0
         self._connecting: asyncio.Task[None] | None = None
         self._sock: socket.socket | None = None
@@ -149,7 +147,7 @@ class Target:
             sock = await asyncio.wait_for(targets.connector.connect(host, port, path), timeout)
             self._stream.say(OPENED)
             self._window.grant = self._stream.grant
-            self._stream.grant(self._window.size - FIRST_CREDIT)
+            self._window.open_with(FIRST_CREDIT)
             # If this process stalls, the near end supersedes it, and sends the data of each connection that it has no
             # OPENED for to a new far end. To keep the target from getting that data twice, the order here is: let
             # OPENED go out, check that we are not superseded, and only then write to the target.
@@ -217,7 +215,7 @@ class Target:
         buffer = self._targets.read_buffer
         is_wanted = not self._is_alone  # An unwanted reply is read too, or the target might block and never read on.
         try:
-            size = sock.recv_into(buffer, min(self._stream.room, READ_SIZE) if is_wanted else READ_SIZE)
+            size = sock.recv_into(buffer, min(self._stream.room, MAX_PAYLOAD) if is_wanted else MAX_PAYLOAD)
         except BlockingIOError:
             return
         except OSError:

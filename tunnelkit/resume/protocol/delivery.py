@@ -3,57 +3,68 @@
 A sender keeps each frame until a receipt on the same lane covers it. When a lane is detached, its frames without a
 receipt are sent again over the others. Only the near end, which is the tunnel, decides that a lane is lost. The far end
 on the gateway cannot tell, because sshd keeps its side of a frozen link open.
+
+A lane is given only what it can deliver in time. It may still slow down with frames on it, and every later frame of
+their streams then waits at the receiver. So, as in multipath TCP, the frames of a lane that has fallen far behind the
+others are sent again over those, and it gets no more until it has caught up.
 """
 
 import struct
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from typing import Protocol
 
-from tunnelkit.resume.protocol.frames import HEADER, HEARTBEAT, LANES, RECEIPT, Decoder, Frame, ProtocolError
+from tunnelkit.resume.protocol.frames import HEARTBEAT, LANES, RECEIPT, Frame, ProtocolError
+from tunnelkit.resume.protocol.lane import Lane, cost
+from tunnelkit.runtime.gauge import FIRST_ALLOWANCE, LEAST_ALLOWANCE, LEAST_QUANTUM, SHORTEST_TRIP, Gauge
+from tunnelkit.runtime.horizon import Horizon
 
-LANE_WINDOW = 4 * 1024 * 1024
-"""How many bytes one lane may carry that no receipt covers yet."""
 RECEIPT_EVERY = 256 * 1024
-"""A receipt is sent unasked once this many bytes have arrived on a lane."""
-_OVERHEAD = 256
-"""What keeping a frame costs in memory, beyond its payload."""
+"""A receipt is sent at once when this many bytes have arrived on a lane. For fewer it waits for the next tick."""
+_TRIPS = 3.5
+"""The round trips in the lanes' horizon, which is the time within which a frame should have its receipt.
+
+It is longer than a link's, as a receipt takes longer than TCP's acknowledgement, above all after a lost packet.
+"""
+_TICKS = 4
+"""How many ticks make a round trip."""
+_OVERDUE = 1.5
+"""A frame is overdue after this many horizons."""
+_FAR_BEHIND = 3
+"""A lane has fallen far behind if its oldest frame is this many times as old as the typical lane's."""
+_TIE_BREAK = 1024
+"""Lanes are compared as if each carried this much more, so that of two idle ones the faster is chosen."""
 _LANE_NUMBER = struct.Struct("!Q")
 
 
-class Lane:
-    """One SSH channel between the ends, with its frames that await a receipt. `write` and `close` act on it."""
+class Clock(Protocol):
+    """The part of an event loop that a delivery uses."""
 
-    def __init__(self, number: int, write: Callable[[bytes], None], close: Callable[[], None]) -> None:
-        self.number = number
-        self.write = write
-        self.close = close
-        self.decoder = Decoder()
-        self.output: list[bytes] = []
-        self.owed: deque[Frame] = deque()
-        self.load = 0
-        """The bytes of memory that the frames in `owed` take."""
-        self.confirmed = 0
-        """How many of our frames the other end has given a receipt for."""
-        self.received = 0
-        """How many of the other end's frames have arrived."""
-        self.unreported = 0
-        """How much the frames that arrived since our last receipt add to the other end's `load`."""
+    def time(self) -> float: ...
+
+    def call_soon(self, callback: Callable[[], object]) -> object: ...
+
+    def call_later(self, delay: float, callback: Callable[[], object]) -> object: ...
 
 
 class Delivery:
     """One end's lanes, and the frames that are waiting for a lane.
 
-    `on_output` asks its owner to call `flush` soon. `on_receipt` gets each frame once the other end has it.
+    `on_receipt` gets each frame once, when the other end is known to have it.
     """
 
-    def __init__(self, on_output: Callable[[], None], on_receipt: Callable[[Frame], None]) -> None:
+    def __init__(self, clock: Clock, on_receipt: Callable[[Frame], None]) -> None:
         self.lanes: dict[int, Lane] = {}
-        self.round_trip = 0.0
-        """The round trip in seconds, as the latest heartbeat gave it."""
-        self._on_output = on_output
+        self.horizon = Horizon(_TRIPS)
+        """The horizon of all the lanes' gauges. Its round trip is the one that the latest heartbeat gave."""
+        self.arrived = 0
+        """How many bytes of payload have come from the other end."""
+        self._clock = clock
         self._on_receipt = on_receipt
         self._waiting: deque[Frame] = deque()
         self._has_output = False
+        self._is_ticking = False
+        self._typical_allowance: float = FIRST_ALLOWANCE
         self._generation = 0
         self._in_use: set[int] = set()
 
@@ -63,12 +74,13 @@ class Delivery:
             lane.close()
         else:
             self.lanes[lane.number] = lane
+            lane.gauge = Gauge(self.horizon)
 
     def detach(self, lane: Lane) -> None:
         """Close a lane, and queue the frames that it still owed for the others. Further calls do nothing."""
         if self.lanes.get(lane.number) is lane:
             del self.lanes[lane.number]
-            self._waiting.extendleft(reversed(lane.owed))
+            self._waiting.extendleft(reversed(lane.hand_on()))
             lane.owed.clear()
             lane.close()
 
@@ -82,77 +94,108 @@ class Delivery:
     def send(self, frame: Frame) -> None:
         """Send a small frame ahead of all data, even if every lane is full."""
         if self.lanes:
-            self.put(min(self.lanes.values(), key=_load), frame)
+            self.put(min(self.lanes.values(), key=self._delay), frame)
         else:
             self._waiting.appendleft(frame)
 
-    def free_lane(self) -> "Lane | None":
-        """Send the frames that wait for a lane, and then return the least loaded lane, or None if all are full."""
-        while self.lanes:
-            lane = min(self.lanes.values(), key=_load)
-            if lane.load >= LANE_WINDOW:
-                break
-            if not self._waiting:
-                return lane
+    def send_waiting(self) -> None:
+        """Send the frames that wait for a lane, as far as there is room."""
+        while self._waiting and (lane := self._best_with_room()):
             self.put(lane, self._waiting.popleft())
-        return None
+
+    def free_lane(self) -> "Lane | None":
+        """Return the best lane for new data, or None if all are full. Frames that wait for a lane go first."""
+        self.send_waiting()
+        return None if self._waiting else self._best_with_room()
+
+    def express_lane(self) -> "Lane | None":
+        """Return the best lane for a stream that has little to send, even if it is full."""
+        lane = min(self.lanes.values(), key=self._delay, default=None)
+        return lane if lane and lane.has_headroom else None
 
     def put(self, lane: Lane, frame: Frame) -> None:
         """Send a frame on this lane, and keep it until a receipt covers it."""
-        lane.owed.append(frame)
-        lane.load += len(frame.payload) + _OVERHEAD
+        lane.keep(frame, self._clock.time())
         self._emit(lane, frame)
 
     def heartbeat(self, lane: Lane, round_trip: float) -> None:
         """Give the other end a receipt, and ask for one in return."""
+        self.horizon.round_trip = round_trip
         self._emit(lane, Frame(HEARTBEAT, 0, int(round_trip * 1e6)))
         self._report(lane)
 
-    def receive(self, lane: Lane, data: bytes, on_frame: Callable[[Frame], None]) -> None:
+    def receive(self, lane: Lane, chunks: "list[bytes]", on_frame: Callable[[Frame], None]) -> None:
         """Take bytes from a lane. A frame gets its receipt only after `on_frame` has taken it. Raises ProtocolError."""
-        for frame in lane.decoder.feed(data):
+        for frame in lane.decoder.feed(chunks):
             if self.lanes.get(lane.number) is not lane:
                 return
             if frame.kind == RECEIPT:
-                self._confirm(lane, frame.number)
+                for settled in lane.confirm(frame.number, self._clock.time()):
+                    self._on_receipt(settled)
             elif frame.kind == HEARTBEAT:
-                self.round_trip = frame.number / 1e6
+                self.horizon.round_trip = frame.number / 1e6
                 self._report(lane)
             else:
                 (self._drop_stale_lanes if frame.kind == LANES else on_frame)(frame)
+                self.arrived += len(frame.payload)
                 lane.received += 1
-                lane.unreported += len(frame.payload) + _OVERHEAD
+                lane.unreported += cost(frame)
         if lane.unreported >= RECEIPT_EVERY:
             self._report(lane)
+        self._keep_ticking()
 
     def flush(self) -> None:
         """Write each lane's output to its channel in one piece."""
         self._has_output = False
         for lane in list(self.lanes.values()):
-            if lane.output:
-                data = b"".join(lane.output)
-                lane.output.clear()
-                lane.write(data)
+            lane.flush()
 
     def _emit(self, lane: Lane, frame: Frame) -> None:
-        kind, stream, number, payload = frame
-        lane.output += (HEADER.pack(kind, len(payload), stream, number), payload)
-        if not self._has_output:
+        lane.add_output(frame)
+        if len(frame.payload) >= LEAST_QUANTUM:  # The channel must see it at once, to tell whether it has more room.
+            lane.flush()
+        elif not self._has_output:
             self._has_output = True
-            self._on_output()
+            self._clock.call_soon(self.flush)
 
     def _report(self, lane: Lane) -> None:
         lane.unreported = 0
         self._emit(lane, Frame(RECEIPT, 0, lane.received))
 
-    def _confirm(self, lane: Lane, count: int) -> None:
-        if not lane.confirmed <= count <= lane.confirmed + len(lane.owed):
-            raise ProtocolError("a receipt is for frames that were not sent")
-        for _ in range(count - lane.confirmed):
-            frame = lane.owed.popleft()
-            lane.load -= len(frame.payload) + _OVERHEAD
-            self._on_receipt(frame)
-        lane.confirmed = count
+    def _keep_ticking(self) -> None:
+        if not self._is_ticking:
+            self._is_ticking = True
+            self._clock.call_later(max(self.horizon.round_trip, SHORTEST_TRIP) / _TICKS, self._tick)
+
+    def _tick(self) -> None:
+        """Send the receipts that are owed, and compare the lanes."""
+        self._is_ticking = False
+        for lane in self.lanes.values():
+            if lane.unreported:
+                self._report(lane)
+        if self.lanes:
+            self._typical_allowance = _typical(lane.gauge.allowance for lane in self.lanes.values())
+            self._rescue_stragglers()
+
+    def _rescue_stragglers(self) -> None:
+        """Give the others the frames of each lane that they have overtaken, if it is overdue and far behind them.
+
+        When all lanes are late together, sending frames twice would only make them later.
+        """
+        now = self._clock.time()
+        typical_wait = _typical(max(now - lane.gauge.waiting_since, 0) for lane in self.lanes.values())
+        due = now - max(_OVERDUE * self.horizon.seconds, _FAR_BEHIND * typical_wait)
+        for lane in self.lanes.values():
+            if lane.gauge.waiting_since < self.horizon.confirmed_through and lane.handed_on < len(lane.owed):
+                if lane.gauge.waiting_since < due:
+                    self._waiting.extendleft(reversed(lane.hand_on()))
+                    lane.gauge.allowance = LEAST_ALLOWANCE
+                else:
+                    self._keep_ticking()
+        self.send_waiting()
+
+    def _best_with_room(self) -> "Lane | None":
+        return next((lane for lane in sorted(self.lanes.values(), key=self._delay) if not lane.is_full), None)
 
     def _drop_stale_lanes(self, frame: Frame) -> None:
         if len(frame.payload) % _LANE_NUMBER.size:
@@ -166,6 +209,17 @@ class Delivery:
     def _is_stale(self, lane: Lane) -> bool:
         return lane.number < self._generation and lane.number not in self._in_use
 
+    def _delay(self, lane: Lane) -> "tuple[bool, float]":
+        """Return the key that sorts lanes by how soon they would deliver another frame.
 
-def _load(lane: Lane) -> int:
-    return lane.load
+        No lane counts as faster than the typical one. An allowance shows only what a lane was given, so those that were
+        given most at first would otherwise go on getting most, and the other links would never get up to speed.
+        """
+        gauge = lane.gauge
+        return bool(lane.handed_on), (gauge.in_flight + _TIE_BREAK) / min(gauge.allowance, self._typical_allowance)
+
+
+def _typical(values: Iterable[float]) -> float:
+    """Return the lower median. The `statistics` module would add much to the far end's start."""
+    ordered = sorted(values)
+    return ordered[(len(ordered) - 1) // 2]

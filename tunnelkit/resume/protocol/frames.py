@@ -12,6 +12,7 @@ Frames follow, each a header and at most MAX_PAYLOAD bytes. A stream is the fram
 
 import hmac
 import struct
+from collections.abc import Iterable
 from typing import NamedTuple
 
 # These kinds belong to a stream, and a frame's `number` is its place in that stream.
@@ -50,14 +51,14 @@ TIMED_OUT = b"timeout"
 NO_DESCRIPTOR = b"descriptors"
 NO_SLOT = b"max_connections"
 
-MAX_PAYLOAD = 128 * 1024
-"""The most bytes in one frame. The decoder holds at most one frame beyond what it was just fed."""
 NONCE_SIZE = 32
 PROOF_SIZE = 32
 HELLO = struct.Struct(f"!{NONCE_SIZE}sQ")
 """The near end's first message: its nonce and the lane's number."""
 HEADER = struct.Struct("!BIQQ")
 """The start of a frame: its kind, the size of its payload, its stream and its number."""
+MAX_PAYLOAD = 256 * 1024 - HEADER.size
+"""The most bytes in one frame, which then fills a whole number of SSH packets. A decoder holds at most one frame."""
 
 
 class ProtocolError(Exception):
@@ -82,30 +83,34 @@ class Decoder:
     """A splitter of one lane's bytes into frames. It keeps the start of a frame that has not wholly arrived."""
 
     def __init__(self) -> None:
-        self._pieces: list[bytes] = []
+        self._header: tuple[int, int, int] | None = None
+        """The kind, stream and number of the frame whose payload is arriving, or None while a header is."""
+        self._pieces: list[bytes | memoryview] = []
         self._missing = HEADER.size
 
-    def feed(self, data: bytes) -> "list[Frame]":
-        """Return the frames that `data` completes. Raises ProtocolError."""
-        self._pieces.append(data)
-        self._missing -= len(data)
-        if self._missing > 0:
-            return []
-        buffer = b"".join(self._pieces)
-        frames = []
-        start = 0
-        while True:
-            end = start + HEADER.size
-            if end > len(buffer):
-                break
-            kind, size, stream, number = HEADER.unpack_from(buffer, start)
-            if not OPEN <= kind <= HEARTBEAT or size > MAX_PAYLOAD:
-                raise ProtocolError("a frame is of an unknown kind, or too large")
-            end += size
-            if end > len(buffer):
-                break
-            frames.append(Frame(kind, stream, number, buffer[end - size : end]))
-            start = end
-        self._pieces = [buffer[start:]] if start < len(buffer) else []
-        self._missing = end - len(buffer)
+    def feed(self, chunks: "Iterable[bytes]") -> "list[Frame]":
+        """Return the frames that these chunks complete. Raises ProtocolError."""
+        frames: list[Frame] = []
+        for chunk in chunks:
+            rest = chunk if len(chunk) < self._missing else self._split(memoryview(chunk), frames)
+            if rest:
+                self._pieces.append(rest)
+                self._missing -= len(rest)
         return frames
+
+    def _split(self, rest: memoryview, frames: "list[Frame]") -> memoryview:
+        """Add to `frames` all that a chunk completes, and return what is left of it."""
+        while len(rest) >= self._missing:
+            whole = b"".join((*self._pieces, rest[: self._missing]))
+            rest = rest[self._missing :]
+            self._pieces.clear()
+            if self._header is None:
+                kind, self._missing, stream, number = HEADER.unpack(whole)
+                if not OPEN <= kind <= HEARTBEAT or self._missing > MAX_PAYLOAD:
+                    raise ProtocolError("a frame is of an unknown kind, or too large")
+                self._header = (kind, stream, number)
+            else:
+                frames.append(Frame(*self._header, whole))
+                self._header = None
+                self._missing = HEADER.size
+        return rest

@@ -9,7 +9,7 @@ it has seen, so a repeated OPEN never reaches the target twice.
 from collections import deque
 from collections.abc import Callable
 
-from tunnelkit.resume.protocol.delivery import Delivery, Lane
+from tunnelkit.resume.protocol.delivery import Clock, Delivery
 from tunnelkit.resume.protocol.frames import (
     CLOSE,
     CREDIT,
@@ -22,11 +22,14 @@ from tunnelkit.resume.protocol.frames import (
     Frame,
     ProtocolError,
 )
+from tunnelkit.resume.protocol.lane import Lane
 
 FIRST_CREDIT = 256 * 1024
 """How many bytes a stream may send before it has been granted any credit."""
 MAX_EARLY = 1 << 20
 """How far ahead of its turn a frame, or a new stream, may arrive."""
+LITTLE = 2048
+"""A stream that has less than this queued and in flight goes ahead of the others."""
 _SMALL = 4096
 """Chunks below this size are joined in a backlog, because a trickle of tiny ones would cost many times its size."""
 
@@ -98,12 +101,12 @@ class FrameStream:
             self._granted += size
             self._streams.delivery.send(Frame(CREDIT, self.number, self._granted))
 
-    def next_frame(self) -> "Frame | None":
-        """Remove and return the next queued frame, or None if there is none or it lacks credit."""
+    def next_frame(self, most: int) -> "Frame | None":
+        """Remove and return the next frame, with at `most` so much data, or None if there is none or no credit."""
         if not self._queue:
             return None
         kind, payload = self._queue[0]
-        allowed = self._credit - self._sent
+        allowed = min(self._credit - self._sent, most)
         if kind == DATA and not allowed:
             return None
         if kind == DATA and len(payload) > allowed:
@@ -161,17 +164,17 @@ class FrameStream:
 class Streams:
     """One end's streams, which take turns at the lanes.
 
-    `on_output` asks the owner to call `delivery.flush` soon, and `on_notice` gets each frame that belongs to no stream.
-    At the far end, `on_stream` gets each new stream. Its `request` may come later, as frames overtake each other.
+    `on_notice` gets each frame that belongs to no stream. At the far end, `on_stream` gets each new stream. Its
+    `request` may come later, as frames overtake each other.
     """
 
     def __init__(
         self,
-        on_output: Callable[[], None],
+        clock: Clock,
         on_notice: Callable[[Frame], None],
         on_stream: "Callable[[FrameStream], None] | None" = None,
     ) -> None:
-        self.delivery = Delivery(on_output, self._on_receipt)
+        self.delivery = Delivery(clock, self._on_receipt)
         self.open_streams: dict[int, FrameStream] = {}
         self._on_notice = on_notice
         self._on_stream = on_stream
@@ -203,9 +206,9 @@ class Streams:
         self.delivery.detach(lane)
         self.settle()
 
-    def receive(self, lane: Lane, data: bytes) -> None:
+    def receive(self, lane: Lane, chunks: "list[bytes]") -> None:
         """Take bytes from a lane. The caller calls `settle` after one or more of these. Raises ProtocolError."""
-        self.delivery.receive(lane, data, self._on_frame)
+        self.delivery.receive(lane, chunks, self._on_frame)
 
     def settle(self) -> None:
         """Send what there is now room for, and tell the streams' users what has changed."""
@@ -219,20 +222,24 @@ class Streams:
     def schedule(self, stream: FrameStream) -> None:
         """Send what a stream has queued, or give it a turn if the lanes are full or other streams are waiting."""
         while stream.has_queue:
-            lane = None if self._turns else self.delivery.free_lane()
+            if stream.unsent + stream.unconfirmed < LITTLE:
+                lane = self.delivery.express_lane()
+            else:
+                lane = None if self._turns else self.delivery.free_lane()
             if lane is None:
                 self._turns[stream] = None
                 return
-            frame = stream.next_frame()
+            frame = stream.next_frame(lane.quantum)
             if frame is None:  # The stream gets a turn when credit comes.
                 return
             self.delivery.put(lane, frame)
 
     def _send_in_turns(self) -> None:
-        while (lane := self.delivery.free_lane()) and self._turns:
+        self.delivery.send_waiting()
+        while self._turns and (lane := self.delivery.free_lane()):
             stream = next(iter(self._turns))
             del self._turns[stream]
-            if frame := stream.next_frame():  # Otherwise the stream waits for credit.
+            if frame := stream.next_frame(lane.quantum):  # Otherwise the stream waits for credit.
                 self.delivery.put(lane, frame)
                 (self._turns if stream.has_queue else self._changed)[stream] = None
 
