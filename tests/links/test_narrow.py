@@ -59,7 +59,9 @@ async def test_only_a_few_of_many_busy_channels_get_large_packets(sshd, make_tar
     """A new link's windows are small and cost the budget nothing, but a thousand large packets would silence sshd."""
     async with started(sshd.address, **sshd.settings) as tunnel:
         alone = tunnel.opener.sizes(1)["max_pktsize"]
+        assert tunnel.opener.sizes(1, for_many=True)["max_pktsize"] < alone
         target = parse_target(make_target(endless).address)
         await asyncio.gather(*(tunnel.connect(target) for _ in range(50)))
         await eventually(lambda: all(channel.buffered for channel in tunnel.opener.channels))
         assert tunnel.opener.sizes(1)["max_pktsize"] < alone
+        assert tunnel.opener.sizes(64 << 20)["max_pktsize"] == alone

@@ -91,7 +91,7 @@ class ReverseForward(BaseForward):
         def accept(*origin: object) -> asyncssh.SSHTCPSession[bytes]:
             return cast(asyncssh.SSHTCPSession[bytes], self._accept(link))  # asyncssh awaits it.
 
-        servers = await listen_on_gateway(link, where, accept, self._resources.opener.sizes(FLOOR))
+        servers = await listen_on_gateway(link, where, accept, self._resources.opener.sizes(FLOOR, for_many=True))
         if link.is_dead or link.is_retired:
             for server in servers:
                 server.close()

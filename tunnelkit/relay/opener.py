@@ -17,7 +17,7 @@ from tunnelkit.links.pool import LinkPool
 from tunnelkit.model.addresses import Endpoint, Target, is_ip_address
 from tunnelkit.model.status import Cause
 from tunnelkit.relay import refusals
-from tunnelkit.relay.budget import Budget
+from tunnelkit.relay.budget import START, Budget
 from tunnelkit.relay.channel import Channel
 from tunnelkit.relay.counters import Counters
 from tunnelkit.relay.upstream import Upstream
@@ -176,13 +176,14 @@ class Opener:
             raise refusals.refusal(error, target, link.hop) from error
         return channel
 
-    def sizes(self, window: int) -> Sizes:
+    def sizes(self, window: int, for_many: bool = False) -> Sizes:
         """Return the sizes for a new channel. Large packets are cheaper, but only a few channels may have them.
 
         sshd queues a packet from every busy channel in a buffer that it copies whole as it grows. With a thousand large
-        packets there, sshd is silent until the keepalives give up.
+        packets there, sshd is silent until the keepalives give up. Sizes `for_many` serve all of a listener's
+        channels, however many come. Only a lane of `resume` opens with more than START, and lanes are few.
         """
-        if len(self.budget.busy) <= _FEW:
+        if window > START or (not for_many and len(self.budget.busy) <= _FEW):
             return Sizes(window=window, max_pktsize=_LARGE_PACKET)
         is_crowded = sum(link.channels for link in self._pool.links) > _CROWD
         return Sizes(window=window, max_pktsize=_SMALL_PACKET if is_crowded else _USUAL_PACKET)
