@@ -4,6 +4,7 @@ Each command is a function in a module of the same name, which takes its argumen
 may be async. main.py loads only the module of the command in use. The other modules are shared:
 
 arguments.py   the arguments that name a tunnel, which completion.py completes
+catalogue.py   the list of commands, with what a Tab needs to know of each
 parsing.py     reading a line without pydantic, for the commands that must start quickly
 options.py     the flags of the settings, and the `Request` that they add up to
 output.py      printing, the log and the report of errors; help.py lays out `--help`

@@ -62,7 +62,7 @@ def stand_in(completer: Completer | None) -> Callable[..., None]:
     return command
 
 
-def is_for_bash() -> bool:
+def _is_for_bash() -> bool:
     """Return whether bash has started this process to complete a word."""
     return os.environ.get("_TUNNELKIT_COMPLETE") == "complete_bash"
 
@@ -73,7 +73,7 @@ def typed_words() -> list[str]:
     The last word is the incomplete one, and may be empty. A line with quotes or backslashes also gives an empty list,
     because only Typer knows how it will split those.
     """
-    if is_for_bash():
+    if _is_for_bash():
         line = os.environ.get("COMP_WORDS", "")
         words = [*line.split(), ""][: int(os.environ.get("COMP_CWORD", 0)) + 1]
     elif os.environ.get("_TUNNELKIT_COMPLETE") in ("complete_zsh", "complete_fish"):
@@ -89,7 +89,7 @@ def mend_bash_words() -> None:
 
     Bash makes `@prod` two words, although it replaces the whole of it with what it is offered.
     """
-    if is_for_bash():
+    if _is_for_bash():
         typed = os.environ.get("COMP_WORDS", "")
         words = (typed.split("\n") if "\n" in typed else typed.split())[: int(os.environ.get("COMP_CWORD", 0)) + 1]
         joined = "\n".join(words).replace("@\n", "@")

@@ -6,7 +6,7 @@ import io
 import itertools
 import sys
 from collections.abc import Coroutine
-from typing import Annotated, NoReturn
+from typing import Annotated, NoReturn, cast
 
 import typer
 
@@ -14,41 +14,12 @@ import tunnelkit
 from tunnelkit.config.document import entry_names
 from tunnelkit.model.secrets import is_key_text
 from tunnelkit_cli import completion, output
+from tunnelkit_cli.catalogue import COMMANDS
 from tunnelkit_cli.help import App, Command
 from tunnelkit_cli.parsing import Root, TakesText
 
 OWN_FAILURE = 125
 """The exit code for every failure of `run` and `remote` themselves. Their other codes are their command's."""
-
-_COMMANDS: dict[str, completion.Completer | None] = {
-    "open": completion.gateways,
-    "ssh": None,
-    "run": completion.gateways,
-    "remote": completion.gateways,
-    "connect": completion.gateways,
-    "up": completion.entries,
-    "down": None,
-    "restart": completion.names,
-    "add": completion.names,
-    "remove": completion.names,
-    "reload": completion.names,
-    "env": completion.names,
-    "ls": None,
-    "status": completion.names,
-    "logs": completion.names,
-    "close": completion.names,
-    "wait": completion.names,
-    "trust": completion.gateways,
-    "doctor": completion.gateways,
-    "demo": None,
-    "terraform": None,
-    "consul": None,
-    "fleet": None,
-}
-"""Every command, with what completes its first argument. A test holds these to what the commands declare.
-
-Only the module of the command in use is loaded, because building the others' options would slow every start.
-"""
 
 _GROUPS = ("consul", "fleet")
 """The commands that have subcommands, and so a folder with a module `group`."""
@@ -92,14 +63,18 @@ def _empty_app() -> App:
 
 
 def build(command: str | None = None) -> typer.Typer:
-    """Return the application with only this command, or with all of them if it is none of ours."""
+    """Return the application with only this command, or with all of them if it is none of ours.
+
+    Building the options of every command would slow every start.
+    """
     app = _empty_app()
-    for name in [command] if command in _COMMANDS else _COMMANDS:
+    for name in [command] if command in COMMANDS else COMMANDS:
+        label = COMMANDS[name].label
         if name in _GROUPS:
-            app.add_typer(importlib.import_module(f"tunnelkit_cli.{name}.group").app)
+            app.add_typer(importlib.import_module(f"tunnelkit_cli.{name}.group").group, name=name, short_help=label)
         else:
             module = importlib.import_module(f"tunnelkit_cli.{name}")
-            app.command(name, cls=getattr(module, "Parser", Command))(getattr(module, name))
+            app.command(name, cls=getattr(module, "Parser", Command), short_help=label)(getattr(module, name))
     return app
 
 
@@ -107,17 +82,18 @@ def _load_for_tab(words: list[str]) -> typer.Typer:
     """Return as little of the application as can complete the last of these words.
 
     Most commands' modules load pydantic and asyncio, which would make a Tab slow. None of them is needed to complete
-    a command's first argument, or its name in a shell that shows no descriptions.
+    a command's name or its first argument.
     """
+    cast(dict[str, object], sys.modules).setdefault("rich", None)  # Typer would load it to strip markup from labels.
     *before, incomplete = words
     command = before[0] if before else ""
-    is_command = not before and completion.is_for_bash()
-    is_first_argument = len(before) == 1 and _COMMANDS.get(command) is not None
-    if incomplete.startswith("-") or not (is_command or is_first_argument):
+    is_first_argument = len(before) == 1 and command in COMMANDS and COMMANDS[command].first_argument is not None
+    if incomplete.startswith("-") or (before and not is_first_argument):
         return build(command)
     app = _empty_app()
-    for name in before or _COMMANDS:
-        app.command(name, cls=TakesText)(completion.stand_in(_COMMANDS[name]))
+    for name in before or COMMANDS:
+        label, first_argument = COMMANDS[name]
+        app.command(name, cls=TakesText, short_help=label)(completion.stand_in(first_argument))
     return app
 
 
@@ -170,7 +146,7 @@ def main() -> NoReturn:
         if passes_status and words is None:
             message += "\nWrite the command after --, so that its options are not taken for ours."
         place = getattr(getattr(error, "ctx", None), "command_path", None)
-        place = place or (f"tunnelkit {command}" if command in _COMMANDS else "tunnelkit")
+        place = place or (f"tunnelkit {command}" if command in COMMANDS else "tunnelkit")
         output.log.error("%s\nSee `%s --help`.", message, place)
         code = OWN_FAILURE if passes_status else 2
     except tunnelkit.TunnelError as error:

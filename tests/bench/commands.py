@@ -24,6 +24,8 @@ def lines():
         found[f"`{typed}`"] = ([*command.COMMAND, *typed.split()], {})
     for typed in ("", "status ", "run @", "open "):
         found[f"`tunnelkit {typed}`, Tab in bash"] = (command.COMMAND, command.tab_variables(typed))
+    for typed in ("", "open --"):
+        found[f"`tunnelkit {typed}`, Tab in zsh"] = (command.COMMAND, command.tab_variables(typed, "zsh"))
     return found
 
 

@@ -36,6 +36,7 @@ def test_ls_status_and_tab_load_nothing_heavy(project, cli):
     tabs = {"": "status", "status ": "db", "status --json ": "web", "run @": "@db", "open ": "bastion"}
     cases += [([], tab_variables(typed), offer) for typed, offer in tabs.items()]
     cases += [([], tab_variables("open b", shell), "bastion") for shell in ("zsh", "fish")]
+    cases += [([], tab_variables("", shell), "List running tunnels") for shell in ("zsh", "fish")]
     for arguments, variables, expected in cases:
         done = tunnelkit(*arguments, env=variables | {"PYTHONPROFILEIMPORTTIME": "1"})
         loaded = set(re.findall(r"^import time:.*\| +(\S+)$", done.stderr, re.MULTILINE))

@@ -10,9 +10,7 @@ from tunnelkit_cli.adapters import Timeout
 from tunnelkit_cli.help import App
 from tunnelkit_cli.options import LISTENER_SETTINGS, Flags, with_flags
 
-app = App()
 group = App(cls=AdapterGroup)
-app.add_typer(group, name="consul")
 
 
 class ConsulOptions(NamedTuple):

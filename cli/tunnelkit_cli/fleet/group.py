@@ -33,9 +33,7 @@ class _FleetGroup(AdapterGroup):
         return super().parse_args(ctx, words)
 
 
-app = App()
 group = App(cls=_FleetGroup)
-app.add_typer(group, name="fleet")
 
 
 @group.callback()
