@@ -18,8 +18,11 @@ class SteppedClock:
         heapq.heappush(self._due, (self.now + delay, next(self._order), callback))
 
     def advance(self, seconds):
-        end = self.now + seconds
+        """Run the callbacks that fall due in so many seconds, and return how many there were."""
+        end, calls = self.now + seconds, 0
         while self._due and self._due[0][0] <= end:
             self.now, _, callback = heapq.heappop(self._due)
             callback()
+            calls += 1
         self.now = end
+        return calls

@@ -62,6 +62,18 @@ class World:
         stream.on_change = read
         stream.grant(WINDOW)
 
+    def chat(self, size):
+        """Have so many bytes echoed, again and again."""
+
+        def ask_again():
+            while stream.backlog:
+                self.arrived += len(stream.backlog[0])
+                stream.write(stream.backlog.pop(0))
+
+        stream = self.near.open(b"echo")
+        stream.on_change = ask_again
+        stream.write(bytes(size))
+
     def megabits(self, seconds):
         before = self.arrived
         self.clock.advance(seconds)
@@ -87,6 +99,18 @@ def test_on_a_narrow_link_an_echo_waits_little_and_the_link_stays_full(downloads
         world.download()
     world.clock.advance(5)
     assert world.megabits(10) > 1.9 and world.echo() < 0.5
+
+
+@pytest.mark.parametrize("count", [60, 200])
+def test_many_small_exchanges_that_fill_a_link_do_not_starve_a_larger_one(count):
+    world = World(2)
+    for _ in range(count):
+        world.chat(1000)
+    world.clock.advance(3)
+    stream = world.near.open(b"echo")
+    stream.write(bytes(3000))
+    world.clock.advance(3)
+    assert stream.arrived == 3000 and world.megabits(5) > 1.7
 
 
 def test_a_link_whose_rate_falls_and_recovers_is_followed():
@@ -144,3 +168,13 @@ def test_links_that_all_slow_down_send_nothing_twice():
     lanes = world.far.delivery.lanes.values()
     overdue = [lane for lane in lanes if world.clock.now - lane.gauge.waiting_since > 0.4]
     assert len(overdue) > 4 and not any(lane.handed_on for lane in lanes)
+
+
+def test_while_all_links_are_frozen_no_timer_runs():
+    world = World(20, 20)
+    world.download()
+    world.clock.advance(2.01)
+    for link in world.links:
+        link.rate = 1e-6
+    world.clock.advance(2)
+    assert world.clock.advance(60) == 0

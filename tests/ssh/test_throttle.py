@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.lab.clock import SteppedClock
+from tunnelkit.runtime.gauge import LEAST_ALLOWANCE, MAX_QUANTUM
 from tunnelkit.ssh import throttle as module
 
 TRIP = 0.05
@@ -25,12 +26,23 @@ class Uploads:
     def write(self, number):
         size = self.throttle.gauge.quantum
         self.written[number] += size
+        self.send(size)
+        self.when_there_is_room(partial(self.clock.call_soon, partial(self.write, number)))
+
+    def chat(self, size):
+        """Send a request, and the next one as soon as it has been answered."""
+        self.send(size)
+        answered_in = self.busy_until + TRIP - self.clock.now
+        self.clock.call_later(answered_in, lambda: self.when_there_is_room(partial(self.chat, size), is_small=True))
+
+    def when_there_is_room(self, go_on, is_small=False):
+        go_on() if self.throttle.has_room(is_small) else self.throttle.waiting.setdefault(go_on)
+
+    def send(self, size):
         self.unacknowledged += size
         self.busy_until = max(self.busy_until, self.clock.now) + size / self.rate
         self.clock.call_later(self.busy_until + TRIP - self.clock.now, partial(self.acknowledge, size))
         self.throttle.add(size)
-        read_on = partial(self.clock.call_soon, partial(self.write, number))
-        read_on() if self.throttle.has_room() else self.throttle.waiting.setdefault(read_on)
 
     def acknowledge(self, size):
         self.unacknowledged -= size
@@ -55,6 +67,26 @@ def test_uploads_fill_a_narrow_link_in_turns_and_leave_little_ahead_of_a_keystro
     gained = [now - then for now, then in zip(uploads.written, before, strict=True)]
     assert sum(gained) > 0.97 * 60 * uploads.rate and min(gained) > max(gained) / 2
     assert max(queues) < 0.3
+
+
+@pytest.mark.parametrize("count", [14, 20, 40])
+def test_many_small_requests_that_fill_a_link_do_not_starve_an_upload(clock, count):
+    uploads = Uploads(clock, 125_000, 1)
+    for _ in range(count):
+        uploads.chat(1500)
+    clock.advance(5)
+    before = uploads.written[0]
+    clock.advance(30)
+    assert uploads.written[0] - before > 30 * uploads.rate / count / 2
+
+
+def test_the_allowance_recovers_where_the_kernel_tells_nothing_of_what_it_holds(clock):
+    throttle = module.Throttle(lambda: 0)
+    throttle.gauge.horizon.round_trip, throttle.gauge.allowance = TRIP, LEAST_ALLOWANCE
+    for _ in range(100):
+        throttle.add(throttle.gauge.quantum)
+        clock.advance(0.001)
+    assert throttle.gauge.quantum == MAX_QUANTUM
 
 
 def test_a_fast_link_is_filled_within_a_few_round_trips(clock):

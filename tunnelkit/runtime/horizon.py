@@ -19,7 +19,8 @@ _ALIKE = 1.25
 """Two delays count as the same if they differ by less than this factor."""
 _MUCH_SLOWER = 0.72
 """Samples are lumpy, so only a fall to this part of an earlier rate shows that the link has been left idle."""
-_LONGEST_STRETCH = 10.0
+_LONGEST_STRETCH = 60.0
+"""A delay can be this long when an upload has filled sshd's window behind a ProxyCommand on a slow path."""
 _HOLD_GROWTH = 12
 """Each time that a stretch is needed again, it is held this many times as long before it starts to wear off."""
 _LONGEST_HOLD = 20.0

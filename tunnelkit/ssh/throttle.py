@@ -3,6 +3,9 @@
 Everything that a link has been given leaves in order, and the kernel takes seconds' worth of it on a slow path. So the
 channels stop reading from their clients once the bytes that the gateway has not acknowledged reach the allowance of the
 link's gauge. They then take turns.
+
+A channel that has little to send may write out of turn. But many of those could keep the link full for ever, so once
+they have sent a whole allowance since it last had room, they take turns too.
 """
 
 import asyncio
@@ -13,8 +16,6 @@ from collections.abc import Callable
 from tunnelkit.runtime.gauge import LEAST_SAMPLE, Gauge
 from tunnelkit.runtime.horizon import Horizon
 
-_HEADROOM = 2
-"""A channel that has little to send may write until this many allowances are in flight."""
 _LOOKS = 8
 """No event tells that the kernel has got an acknowledgement, so it is asked this many times in a horizon."""
 
@@ -31,6 +32,8 @@ class Throttle:
         """The functions to call, in order and once each, as there is room again."""
         self._count_unacknowledged = count_unacknowledged
         self._loop = asyncio.get_running_loop()
+        self._surplus = 0
+        """How many bytes have been sent since the link last had room."""
         self._is_paused = False
         self._is_watching = False
         self._is_waking = False
@@ -38,17 +41,19 @@ class Throttle:
     def has_room(self, is_small: bool = False) -> bool:
         """Tell whether a channel may write. One whose writes are small goes ahead of the others."""
         gauge = self.gauge
-        return not self._is_paused and gauge.in_flight < gauge.allowance * (_HEADROOM if is_small else 1)
+        may_overtake = is_small and self._surplus < gauge.allowance
+        return not self._is_paused and (may_overtake or gauge.in_flight < gauge.allowance)
 
     def add(self, size: int) -> None:
         """Record that so many bytes have been passed to the socket."""
         gauge = self.gauge
+        self._surplus = self._surplus + size if gauge.in_flight >= gauge.allowance else 0
         gauge.sent += size
-        if gauge.in_flight >= (gauge.allowance if self._is_watching else LEAST_SAMPLE):
-            self._look()
         if gauge.in_flight >= LEAST_SAMPLE:
             gauge.mark(time.monotonic())
             self._watch()
+        if gauge.in_flight >= gauge.allowance:
+            self._look()
 
     def pause(self) -> None:
         """Stop all channels, because the socket takes no more."""

@@ -184,13 +184,14 @@ class Delivery:
         """
         now = self._clock.time()
         typical_wait = _typical(max(now - lane.gauge.waiting_since, 0) for lane in self.lanes.values())
-        due = now - max(_OVERDUE * self.horizon.seconds, _FAR_BEHIND * typical_wait)
+        overdue = _OVERDUE * self.horizon.seconds
+        due = now - max(overdue, _FAR_BEHIND * typical_wait)
         for lane in self.lanes.values():
             if lane.gauge.waiting_since < self.horizon.confirmed_through and lane.handed_on < len(lane.owed):
                 if lane.gauge.waiting_since < due:
                     self._waiting.extendleft(reversed(lane.hand_on()))
                     lane.gauge.allowance = LEAST_ALLOWANCE
-                else:
+                elif typical_wait < overdue:  # Otherwise all are stuck, and the next arrival starts the ticks again.
                     self._keep_ticking()
         self.send_waiting()
 

@@ -14,7 +14,7 @@ from tunnelkit.runtime.gauge import LEAST_QUANTUM, Gauge
 LANE_WINDOW = 4 * 1024 * 1024
 """How many bytes a lane may have in flight, however much its gauge allows."""
 HEADROOM = 256 * 1024
-"""Streams that have little to send may use a full lane until it has this much more than LANE_WINDOW in flight."""
+"""Streams that have little to send may add this much to a full lane, or its allowance if that is less."""
 _OVERHEAD = 256
 """What keeping a frame costs in memory, beyond its payload."""
 
@@ -56,6 +56,8 @@ class Lane:
         self._room = room
         self._output: list[bytes] = []
         self._confirmed = 0
+        self._surplus = 0
+        """The cost of the frames that were sent since the lane last had room."""
 
     @property
     def is_full(self) -> bool:
@@ -65,8 +67,8 @@ class Lane:
 
     @property
     def has_headroom(self) -> bool:
-        """Whether the lane takes a small frame, which it does even if it `is_full`."""
-        return self.gauge.in_flight < LANE_WINDOW + HEADROOM
+        """Whether the lane takes a small frame. A full one takes only a few, or they could keep it full for ever."""
+        return self._surplus < min(self.gauge.allowance, HEADROOM) or not self.is_full
 
     @property
     def quantum(self) -> int:
@@ -75,6 +77,7 @@ class Lane:
 
     def keep(self, frame: Frame, now: float) -> None:
         """Keep a frame that is being sent, until `confirm` covers it."""
+        self._surplus = self._surplus + cost(frame) if self.is_full else 0
         self.owed.append(frame)
         self.gauge.sent += cost(frame)
         self.gauge.mark(now)
