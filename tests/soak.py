@@ -38,7 +38,7 @@ HEADER = struct.Struct("!III?")
 
 # The tunnel has a process to itself, so that its descriptors, tasks and memory can be counted.
 TUNNEL = """
-import asyncio, gc, json, os, sys
+import asyncio, ctypes, gc, json, os, sys
 from tunnelkit.config.sources import make_plan
 from tunnelkit.engine.engine import Engine
 from tunnelkit.runtime import loops
@@ -57,9 +57,11 @@ async def main(gateway, target, settings):
                 for link in pool.links:
                     link.close()
             await asyncio.sleep(0.05)
+        await asyncio.gather(*(link.ping() for link in pool.links))  # A slow link's queue drains.
         await asyncio.sleep(1)  # Sessions that the last links started come to their end.
         tasks = [await asyncio.sleep(0.05, len(asyncio.all_tasks())) for _ in range(10)]  # A probe comes and goes.
         gc.collect()
+        ctypes.CDLL(None).malloc_trim(0)  # Otherwise the figure is that of the worst moment so far.
         memory = [line.split()[1] for line in open("/proc/self/status").readlines() if line.startswith("VmRSS")]
         counts = {
             "descriptors": len(os.listdir("/proc/self/fd")),

@@ -20,7 +20,7 @@ def test_a_short_soak_in_which_gateways_are_lost():
 
 @pytest.mark.parametrize("links", [1, 4])
 def test_with_resume_no_link_fault_breaks_a_connection(links):
-    soak = Soak(links, 1500, 8, resume=True, links=links).run()
+    soak = Soak(links, 1500, 8, resume=True, links=links, uneven=links > 1).run()
     assert soak.violations == [] and soak.outcomes["complete"] > 1000
 
 
