@@ -70,6 +70,7 @@ TABLES = [
         Row("far-eight", "eight downloads at once (MB/s)", warm(work.downloads_at_once, 8)),
         Row("far-connects", "new connections with one request (/s)", work.requests_in_turn),
         Row("far-reply", "the same with a 1 MiB reply (MB/s)", work.medium_replies),
+        Row("far-pool", "a reply of 256 KiB, in a pool of 20 (ms)", work.pooled_replies),
         Row("far-lag", "round trip beside a download (ms)", BESIDE_DOWNLOAD),
         Row("far-lag-up", "round trip beside an upload (ms)", BESIDE_UPLOAD),
         Row("far-start", "start to first byte (ms)", first_byte, TUNNELS),

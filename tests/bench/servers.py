@@ -1,7 +1,7 @@
 """The benchmark's target and its slow link, each a process of its own. Each prints its port.
 
 A client sends the target one letter and an eight-byte size: D to download that much, U to upload it, E for an echo,
-or T for the total that has been uploaded.
+R to get that much for each further byte, or T for the total that has been uploaded.
 """
 
 import asyncio
@@ -36,6 +36,8 @@ class Target(asyncio.BufferedProtocol):
             self.left = int.from_bytes(self.header[1:])
         if self.header[:1] == b"E":
             self.transport.write(bytes(BUFFER[start:size]))
+        elif self.header[:1] == b"R":
+            self.transport.write(bytes(self.left * (size - start)))
         elif self.header[:1] == b"T":
             self.transport.write(Target.uploaded.to_bytes(8))
         elif self.header[:1] == b"U":

@@ -112,6 +112,18 @@ def medium_replies(contender):
     return statistics.median(download(contender, MIB) for _ in range(7))
 
 
+def pooled_replies(contender, count=20, size=MIB // 4):
+    """The median milliseconds for a reply, on a pool of connections that are used in turn."""
+    with contextlib.ExitStack() as stack:
+        pool, times = [stack.enter_context(ask(contender.address, b"R", size)) for _ in range(count)], []
+        for sock in 4 * pool:
+            started = time.perf_counter()
+            sock.sendall(b".")
+            assert sock.recv_into(_BUFFER, size, socket.MSG_WAITALL) == size
+            times.append(time.perf_counter() - started)
+    return statistics.median(times) * 1000
+
+
 def _round_trips(address, seconds):
     with ask(address, b"E", more=b".") as sock:
         sock.recv(1)

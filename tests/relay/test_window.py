@@ -8,6 +8,7 @@ import pytest
 from tunnelkit.relay import budget as budget_module
 from tunnelkit.relay import window as window_module
 from tunnelkit.relay.budget import FLOOR, OVERCOMMIT, START, Budget
+from tunnelkit.relay.share import Share
 from tunnelkit.relay.window import Window
 
 MIB = 1 << 20
@@ -22,10 +23,13 @@ def clock(monkeypatch):
     return clock
 
 
+def link_gauge(allowance, is_congested=False):
+    return SimpleNamespace(allowance=allowance, confirmed=0, is_congested=lambda now: is_congested)
+
+
 def opened(budget, link=None, grant=lambda size: None, gauge=None):
     """Without a `gauge`, the link has shown that it carries any amount."""
-    gauge = gauge or SimpleNamespace(allowance=1 << 40, confirmed=0)
-    window = Window(budget, link or SimpleNamespace(round_trip=0.05, writes=0), gauge)
+    window = Window(budget, link or SimpleNamespace(round_trip=0.05, writes=0), Share(gauge or link_gauge(1 << 40)))
     window.grant = grant
     return window
 
@@ -116,7 +120,7 @@ def test_a_spent_budget_leaves_the_floor(download):
 
 
 def test_windows_come_to_share_a_narrow_link_evenly_and_get_their_size_back_when_it_widens(clock):
-    budget, gauge = Budget(64 * MIB), SimpleNamespace(allowance=MIB, confirmed=0)
+    budget, gauge = Budget(64 * MIB), link_gauge(MIB, is_congested=True)
     windows = [opened(budget, gauge=gauge)]
     gauge.allowance = 100_000
     windows += [opened(budget, gauge=gauge) for _ in range(3)]
@@ -137,8 +141,39 @@ def test_windows_come_to_share_a_narrow_link_evenly_and_get_their_size_back_when
     assert min(deliver(100)) >= MIB
 
 
+def test_in_a_pool_that_is_used_in_turn_every_reply_fits_its_window(clock):
+    budget, gauge = Budget(64 * MIB), link_gauge(3 * FLOOR)
+    pool = [opened(budget, gauge=gauge) for _ in range(20)]
+    for turn, window in enumerate(5 * pool):
+        clock.now += 0.06
+        assert window.size >= FLOOR or turn < len(pool)
+        for _ in range(FLOOR // PACKET):
+            gauge.confirmed += PACKET
+            window.received(PACKET)
+            window.drained(PACKET)
+
+
+def test_a_crowd_of_new_channels_asks_for_far_less_than_an_allowance_each():
+    budget, gauge = Budget(64 * MIB), link_gauge(FLOOR)
+    crowd = [opened(budget, gauge=gauge) for _ in range(1000)]
+    assert crowd[0].size == gauge.allowance and sum(window.size for window in crowd) < 100 * gauge.allowance
+
+
+def test_a_download_among_stalled_readers_soon_has_the_whole_link(clock):
+    budget, gauge = Budget(1 << 40), link_gauge(MIB, is_congested=True)
+    for _ in range(1000):
+        opened(budget, gauge=gauge).received(1)
+    window = opened(budget, gauge=gauge)
+    for _ in range(10):
+        clock.now += 0.05
+        gauge.confirmed += (size := window.size)
+        window.received(size)
+        window.drained(size)
+    assert window.size == gauge.allowance
+
+
 def test_a_window_counts_credit_that_the_sender_was_given_before_it_was_made():
     grants = []
-    window = opened(Budget(64 * MIB), grant=grants.append, gauge=SimpleNamespace(allowance=10_000, confirmed=0))
+    window = opened(Budget(64 * MIB), grant=grants.append, gauge=link_gauge(10_000))
     window.open_with(FLOOR)
     assert (window.size, grants) == (FLOOR, [])

@@ -22,7 +22,7 @@ Each is reported even at 0, because Prometheus sees no increase in a series that
 
 _METRICS = {
     "link_up": ("gauge", "1 while a link is up."),
-    "link_state": ("gauge", "1 for the link's state."),
+    "link_state": ("gauge", "1 for the state that the tunnel is in."),
     "ready": ("gauge", "1 while the tunnel is ready."),
     "reconnects": ("counter", "Links made after the first."),
     "failovers": ("counter", "Moves to another gateway."),

@@ -15,6 +15,7 @@ import asyncssh
 from tunnelkit.errors import GatewayError
 from tunnelkit.relay.budget import Budget
 from tunnelkit.relay.counters import Counters
+from tunnelkit.relay.share import Share
 from tunnelkit.relay.upstream import UNREPORTED, Stderr, Upstream
 from tunnelkit.relay.window import Window
 from tunnelkit.runtime.gauge import LEAST_QUANTUM
@@ -39,7 +40,7 @@ class Channel(Upstream, asyncssh.SSHClientSession[bytes]):
     def __init__(self, link: Link, budget: Budget, counters: Counters, registry: set[Upstream]) -> None:
         super().__init__(counters)
         self.link = link
-        self.window = Window(budget, link, link.wire.incoming)
+        self.window = Window(budget, link, Share(link.wire.incoming))
         self.first_window = self.window.size
         """The window that the gateway is told of when the channel opens."""
         self.has_opened = False

@@ -7,16 +7,19 @@ taken back; it shrinks only by withholding refills.
 Whatever of a window the path cannot hold becomes a queue, and every other channel's replies wait behind it. So
 while others are sending, a window gives up its margin and follows the path closely.
 
-Above all that, the windows of a link's channels share the allowance of its gauge. On a slow link that is far less than
-any size here.
+Above all that, a channel's window is limited to its `Share` of the link. On a slow link that is far less than any size
+here.
 """
 
 import time
 from collections.abc import Callable
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from tunnelkit.relay.budget import FLOOR, START, Budget
-from tunnelkit.runtime.gauge import LEAST_ALLOWANCE, SHORTEST_TRIP, Gauge
+from tunnelkit.runtime.gauge import SHORTEST_TRIP
+
+if TYPE_CHECKING:
+    from tunnelkit.relay.share import Share
 
 RESTING = 1280 * 1024
 """A window does not shrink below this by itself, so that a reply of 1 MiB still takes one round trip."""
@@ -47,8 +50,6 @@ _WANTED_QUEUE = 1.06
 _CAUTIOUS_GROWTH = 1.125
 _SLACK = 0.0005
 """How many seconds a sample may be late by for the event loop's own sake."""
-_HEAD_START = 1 / 16
-"""A window may have this much more of the link's allowance than its part of the traffic, so that shares even out."""
 
 
 class Path(Protocol):
@@ -63,15 +64,15 @@ class Path(Protocol):
 class Window:
     """One channel's receive window. It holds a share of the budget, and decides when to let the gateway send more.
 
-    `gauge` measures what the link brings in. A stream of `resume` has none, because there the sender gauges the links.
+    A stream of `resume` has no `share`, because there the sender gauges the links.
     """
 
-    def __init__(self, budget: Budget, path: Path, gauge: "Gauge | None" = None) -> None:
+    def __init__(self, budget: Budget, path: Path, share: "Share | None" = None) -> None:
         self._budget = budget
         self._path = path
-        self._gauge = gauge
+        self._share = share
         self._wanted = budget.opening_size()
-        self.size = min(self._wanted, gauge.allowance) if gauge else self._wanted
+        self.size = min(self._wanted, share.opening_size(len(budget.busy))) if share else self._wanted
         """How many bytes may be in flight or buffered at once."""
         self.buffered = 0
         self.writes = 0
@@ -79,7 +80,7 @@ class Window:
         self.grant: Callable[[int], None] | None = None
         """A function that lets the gateway send so many more bytes. While it is None, nothing is refilled."""
         self._step = self.size // _STEPS_ALONE
-        self._growth = CHANNEL_GROWTH if gauge else STREAM_GROWTH
+        self._growth = CHANNEL_GROWTH if share else STREAM_GROWTH
         self._drained = 0
         self._active_at = time.monotonic()
         self._other_writes = path.writes
@@ -88,10 +89,6 @@ class Window:
         self._since = 0.0
         self._moved = 0
         self._mark = 0
-        # This channel's part of the link's traffic, and what each of them had brought in when that was worked out.
-        self._part = 1.0
-        self._own_since = 0
-        self._link_mark = gauge.confirmed if gauge else 0
         budget.charge(self)
 
     def open_with(self, credit: int) -> None:
@@ -140,7 +137,8 @@ class Window:
             self._moved = 0
             self._mark = self.size - drained
 
-        change = min(self._wanted, self._share_of_link(drained)) - self.size
+        most = self._share.next_size(drained, len(self._budget.busy) or 1, now) if self._share else MAX
+        change = min(self._wanted, most) - self.size
         change = self._budget.growth(self, change) if change > 0 else max(change, -drained // 2)
         self._budget.resize(self, self.size + change)
         step = self.size // (_STEPS_IN_COMPANY if is_shared else _STEPS_ALONE)
@@ -148,18 +146,6 @@ class Window:
         if self._moved <= self._mark:  # Look again as soon as the mark is passed.
             self._step = min(self._step, self._mark - self._moved + 1)
         return drained + change
-
-    def _share_of_link(self, drained: int) -> int:
-        """Return how much of the link's allowance this window may have. That goes by its part of the link's traffic."""
-        gauge = self._gauge
-        if gauge is None:
-            return MAX
-        self._own_since += drained
-        if gauge.confirmed - self._link_mark >= gauge.allowance:
-            self._part = min(self._own_since / (gauge.confirmed - self._link_mark) + _HEAD_START, 1)
-            self._own_since = 0
-            self._link_mark = gauge.confirmed
-        return max(int(gauge.allowance * self._part), LEAST_ALLOWANCE)
 
     def _is_shared(self, now: float) -> bool:
         other_writes = self._path.writes - self.writes

@@ -37,6 +37,8 @@ _DEEPEST_CUT = 0.5
 """One sample leaves at least this part of what was in flight, as it may have met a lost packet or a hiccup."""
 _DRAINED = 0.55
 """A sample that takes less than this part of the horizon has met no queue to speak of."""
+_CONGESTED_FOR = 20
+"""A link counts as congested for this many horizons after a late sample."""
 
 
 class _Mark(NamedTuple):
@@ -66,6 +68,7 @@ class Gauge:
         self._before_trip = 0
         self._has_queue = False
         """Whether a sample has been late, and none since has found the queue drained."""
+        self._late_at = -math.inf
 
     @property
     def in_flight(self) -> int:
@@ -81,6 +84,10 @@ class Gauge:
     def waiting_since(self) -> float:
         """When the oldest mark that is not confirmed yet was sent, or infinity if there is none."""
         return self._marks[0].sent_at if self._marks else math.inf
+
+    def is_congested(self, now: float) -> bool:
+        """Tell whether the link has lately been given more than it delivers in time."""
+        return now - self._late_at < _CONGESTED_FOR * self.horizon.seconds
 
     def mark(self, now: float) -> None:
         """Start timing the latest byte that was sent."""
@@ -136,3 +143,4 @@ class Gauge:
             lowered = max(fitting * _BACK_OFF, size * _DEEPEST_CUT, LEAST_ALLOWANCE)
             self.allowance = min(int(lowered), self.allowance)
             self._has_queue = True
+            self._late_at = now
