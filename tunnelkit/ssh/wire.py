@@ -91,6 +91,14 @@ class Wire(asyncio.BufferedProtocol):
 
     def buffer_updated(self, nbytes: int) -> None:
         self.data_received(self._buffer[:nbytes])
+        if nbytes == _READ and not self._carrier.is_closing():
+            # uvloop would go on for 16 MiB, while the clients, and the other links' frames for a stream, had to wait.
+            self._carrier.pause_reading()
+            self._loop.call_soon(self._read_on)
+
+    def _read_on(self) -> None:
+        if not self._carrier.is_closing():
+            self._carrier.resume_reading()
 
     def data_received(self, data: bytes | memoryview, datatype: object = None) -> None:
         now = time.monotonic()
