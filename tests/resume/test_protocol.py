@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from tests.fuzz import resume_protocol
 from tests.lab.clock import SteppedClock
-from tunnelkit.resume.protocol import delivery, frames, streams
+from tunnelkit.resume.protocol import frames, streams
 from tunnelkit.resume.protocol import lane as lane_module
 from tunnelkit.resume.protocol.frames import CLOSE, DATA, EOF, HEADER, OPENED, RESET, Decoder, Frame, ProtocolError
 from tunnelkit.resume.protocol.lane import Lane
@@ -146,7 +146,6 @@ def test_no_byte_is_lost_repeated_or_reordered_and_nothing_is_left(seeds, monkey
     monkeypatch.setattr(streams, "LITTLE", 50)
     monkeypatch.setattr(lane_module, "LANE_WINDOW", WINDOW)
     monkeypatch.setattr(lane_module, "HEADROOM", HEADROOM)
-    monkeypatch.setattr(delivery, "RECEIPT_EVERY", WINDOW // 4)
     rescues = 0
     for seed in seeds:
         world = World(seed)

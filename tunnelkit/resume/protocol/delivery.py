@@ -15,19 +15,17 @@ from collections.abc import Callable, Iterable
 from typing import Protocol
 
 from tunnelkit.resume.protocol.frames import HEARTBEAT, LANES, RECEIPT, Frame, ProtocolError
-from tunnelkit.resume.protocol.lane import Lane, cost
+from tunnelkit.resume.protocol.lane import Lane
 from tunnelkit.runtime.gauge import FIRST_ALLOWANCE, LEAST_ALLOWANCE, LEAST_QUANTUM, SHORTEST_TRIP, Gauge
 from tunnelkit.runtime.horizon import Horizon
 
-RECEIPT_EVERY = 256 * 1024
-"""A receipt is sent at once when this many bytes have arrived on a lane. For fewer it waits for the next tick."""
 _TRIPS = 3.5
 """The round trips in the lanes' horizon, which is the time within which a frame should have its receipt.
 
 It is longer than a link's, as a receipt takes longer than TCP's acknowledgement, above all after a lost packet.
 """
 _TICKS = 4
-"""How many ticks make a round trip."""
+"""How many ticks make a round trip. What has arrived on a lane gets one receipt at the next tick."""
 _OVERDUE = 1.5
 """A frame is overdue after this many horizons."""
 _FAR_BEHIND = 3
@@ -139,9 +137,6 @@ class Delivery:
                 (self._drop_stale_lanes if frame.kind == LANES else on_frame)(frame)
                 self.arrived += len(frame.payload)
                 lane.received += 1
-                lane.unreported += cost(frame)
-        if lane.unreported >= RECEIPT_EVERY:
-            self._report(lane)
         self._keep_ticking()
 
     def flush(self) -> None:
@@ -159,7 +154,7 @@ class Delivery:
             self._clock.call_soon(self.flush)
 
     def _report(self, lane: Lane) -> None:
-        lane.unreported = 0
+        lane.reported = lane.received
         self._emit(lane, Frame(RECEIPT, 0, lane.received))
 
     def _keep_ticking(self) -> None:
@@ -171,7 +166,7 @@ class Delivery:
         """Send the receipts that are owed, and compare the lanes."""
         self._is_ticking = False
         for lane in self.lanes.values():
-            if lane.unreported:
+            if lane.reported < lane.received:
                 self._report(lane)
         if self.lanes:
             self._typical_allowance = _typical(lane.gauge.allowance for lane in self.lanes.values())

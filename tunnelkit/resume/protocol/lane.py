@@ -19,7 +19,7 @@ _OVERHEAD = 256
 """What keeping a frame costs in memory, beyond its payload."""
 
 
-def cost(frame: Frame) -> int:
+def _cost(frame: Frame) -> int:
     """Return how many bytes a frame counts for while it is in flight."""
     return len(frame.payload) + _OVERHEAD
 
@@ -50,8 +50,8 @@ class Lane:
         """How many of the oldest frames in `owed` are now other lanes' to deliver."""
         self.received = 0
         """How many of the other end's frames have arrived."""
-        self.unreported = 0
-        """The cost of the frames that have arrived since our last receipt."""
+        self.reported = 0
+        """How many of those our last receipt covered."""
         self._write = write
         self._room = room
         self._output: list[bytes] = []
@@ -77,9 +77,9 @@ class Lane:
 
     def keep(self, frame: Frame, now: float) -> None:
         """Keep a frame that is being sent, until `confirm` covers it."""
-        self._surplus = self._surplus + cost(frame) if self.is_full else 0
+        self._surplus = self._surplus + _cost(frame) if self.is_full else 0
         self.owed.append(frame)
-        self.gauge.sent += cost(frame)
+        self.gauge.sent += _cost(frame)
         self.gauge.mark(now)
 
     def confirm(self, count: int, now: float) -> "list[Frame]":
@@ -88,7 +88,7 @@ class Lane:
             raise ProtocolError("a receipt is for frames that were not sent")
         frames = [self.owed.popleft() for _ in range(count - self._confirmed)]
         self._confirmed = count
-        self.gauge.confirm(self.gauge.confirmed + sum(map(cost, frames)), now)
+        self.gauge.confirm(self.gauge.confirmed + sum(map(_cost, frames)), now)
         settled = frames[self.handed_on :]
         self.handed_on = max(self.handed_on - len(frames), 0)
         return settled
