@@ -51,79 +51,24 @@ class _Mark(NamedTuple):
 
 
 class Gauge:
-    """One direction of one link, or of one lane of `resume`. All the times that it is given must be by one clock.
+    """The allowance of one direction of one link, or of one lane of `resume`. Subclasses take the samples.
 
-    A sender adds to `sent`, and calls `mark` and `confirm`. A receiver calls `arrive`, and `note_ping`.
+    All the times that a gauge is given must be by one clock.
     """
 
     def __init__(self, horizon: Horizon) -> None:
         self.horizon = horizon
         self.allowance = FIRST_ALLOWANCE
         """How many bytes may be in flight."""
-        self.sent = 0
         self.confirmed = 0
         """How many bytes are known to have arrived."""
-        self._marks: deque[_Mark] = deque()
-        self._trip_began_at = 0.0
-        self._before_trip = 0
         self._has_queue = False
         """Whether a sample has been late, and none since has found the queue drained."""
         self._late_at = -math.inf
 
-    @property
-    def in_flight(self) -> int:
-        """How many bytes were sent and are not confirmed yet."""
-        return self.sent - self.confirmed
-
-    @property
-    def quantum(self) -> int:
-        """The most bytes that one connection should send in its turn, so that the others do not wait long."""
-        return min(max(self.allowance // _QUANTA, LEAST_QUANTUM), MAX_QUANTUM)
-
-    @property
-    def waiting_since(self) -> float:
-        """When the oldest mark that is not confirmed yet was sent, or infinity if there is none."""
-        return self._marks[0].sent_at if self._marks else math.inf
-
     def is_congested(self, now: float) -> bool:
         """Tell whether the link has lately been given more than it delivers in time."""
         return now - self._late_at < _CONGESTED_FOR * self.horizon.seconds
-
-    def mark(self, now: float) -> None:
-        """Start timing the latest byte that was sent."""
-        self._marks.append(_Mark(self.sent, now, self.confirmed, self.horizon.confirmed))
-
-    def confirm(self, position: int, now: float) -> None:
-        """Record that all up to `position` has arrived. The newest mark among that gives a sample."""
-        news = max(position - self.confirmed, 0)
-        self.confirmed += news
-        self.horizon.confirmed += news
-        mark = None
-        while self._marks and self._marks[0].position <= position:
-            mark = self._marks.popleft()
-        if mark is not None:
-            self.horizon.confirmed_through = max(self.horizon.confirmed_through, mark.sent_at)
-            size_of_all = self.horizon.confirmed - mark.confirmed_by_all
-            self._adjust(self.confirmed - mark.confirmed, size_of_all, now - mark.sent_at, now)
-
-    def arrive(self, size: int, now: float) -> None:
-        """Record that bytes have come in. What comes within one round trip shows that the link can carry that much.
-
-        This finds a fast link's rate long before pings would. It overrates a link that delivers in bursts, though, so
-        while there is a queue only the pings count.
-        """
-        trip = max(self.horizon.round_trip, SHORTEST_TRIP)
-        if now - self._trip_began_at > trip:
-            self._trip_began_at = now
-            self._before_trip = self.confirmed
-        self.confirmed += size
-        if not self._has_queue:
-            rate = (self.confirmed - self._before_trip) / trip
-            self.allowance = max(self.allowance, int(rate * self.horizon.seconds))
-
-    def note_ping(self, size: int, seconds: float, now: float) -> None:
-        """Record that `size` bytes came in ahead of the answer to a ping, which has taken so many seconds."""
-        self._adjust(size, size, seconds, now)
 
     def _adjust(self, size: int, size_of_all: int, seconds: float, now: float) -> None:
         """Take a sample in which `size` bytes were delivered, and `size_of_all` counting the horizon's other gauges."""
@@ -144,3 +89,72 @@ class Gauge:
             self.allowance = min(int(lowered), self.allowance)
             self._has_queue = True
             self._late_at = now
+
+
+class SendingGauge(Gauge):
+    """The gauge of what this end sends. Its owner adds to `sent`, and takes samples with `mark` and `confirm`."""
+
+    def __init__(self, horizon: Horizon) -> None:
+        super().__init__(horizon)
+        self.sent = 0
+        self._marks: deque[_Mark] = deque()
+
+    @property
+    def in_flight(self) -> int:
+        """How many bytes were sent and are not confirmed yet."""
+        return self.sent - self.confirmed
+
+    @property
+    def quantum(self) -> int:
+        """The most bytes that one connection should send in its turn, so that the others do not wait long."""
+        return min(max(self.allowance // _QUANTA, LEAST_QUANTUM), MAX_QUANTUM)
+
+    @property
+    def waiting_since(self) -> float:
+        """When the oldest mark that is not confirmed yet was sent, or infinity if there is none."""
+        return self._marks[0].sent_at if self._marks else math.inf
+
+    def mark(self, now: float) -> None:
+        """Start timing the latest byte that was sent."""
+        self._marks.append(_Mark(self.sent, now, self.confirmed, self.horizon.confirmed))
+
+    def confirm(self, position: int, now: float) -> None:
+        """Record that all up to `position` has arrived. The newest mark among that gives a sample."""
+        news = max(position - self.confirmed, 0)
+        self.confirmed += news
+        self.horizon.confirmed += news
+        mark = None
+        while self._marks and self._marks[0].position <= position:
+            mark = self._marks.popleft()
+        if mark is not None:
+            self.horizon.confirmed_through = max(self.horizon.confirmed_through, mark.sent_at)
+            size_of_all = self.horizon.confirmed - mark.confirmed_by_all
+            self._adjust(self.confirmed - mark.confirmed, size_of_all, now - mark.sent_at, now)
+
+
+class ReceivingGauge(Gauge):
+    """The gauge of what comes in. Its samples are pings, whose answers wait behind whatever is in flight."""
+
+    def __init__(self, horizon: Horizon) -> None:
+        super().__init__(horizon)
+        self._trip_began_at = 0.0
+        self._before_trip = 0
+
+    def arrive(self, size: int, now: float) -> None:
+        """Record that bytes have come in. What comes within one round trip shows that the link can carry that much.
+
+        This finds a fast link's rate long before pings would. It overrates a link that delivers in bursts, though, so
+        while there is a queue only the pings count.
+        """
+        trip = max(self.horizon.round_trip, SHORTEST_TRIP)
+        if now - self._trip_began_at > trip:
+            self._trip_began_at = now
+            self._before_trip = self.confirmed
+        self.confirmed += size
+        if not self._has_queue:
+            rate = (self.confirmed - self._before_trip) / trip
+            self.allowance = max(self.allowance, int(rate * self.horizon.seconds))
+
+    def note_ping(self, size: int, seconds: float, now: float) -> None:
+        """Record that `size` bytes came in ahead of the answer to a ping, which has taken so many seconds."""
+        self._adjust(size, size, seconds, now)

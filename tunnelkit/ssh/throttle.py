@@ -13,7 +13,7 @@ import math
 import time
 from collections.abc import Callable
 
-from tunnelkit.runtime.gauge import LEAST_SAMPLE, Gauge
+from tunnelkit.runtime.gauge import LEAST_SAMPLE, SendingGauge
 from tunnelkit.runtime.horizon import Horizon
 
 _LOOKS = 8
@@ -27,7 +27,7 @@ class Throttle:
     """
 
     def __init__(self, count_unacknowledged: Callable[[], int]) -> None:
-        self.gauge = Gauge(Horizon())
+        self.gauge = SendingGauge(Horizon())
         self.waiting: dict[Callable[[], None], None] = {}
         """The functions to call, in order and once each, as there is room again."""
         self._count_unacknowledged = count_unacknowledged

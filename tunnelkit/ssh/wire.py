@@ -12,7 +12,7 @@ from typing import Any, cast
 import asyncssh
 
 from tunnelkit.runtime import sockets
-from tunnelkit.runtime.gauge import Gauge
+from tunnelkit.runtime.gauge import ReceivingGauge
 from tunnelkit.runtime.horizon import Horizon
 from tunnelkit.ssh.throttle import Throttle
 
@@ -35,7 +35,7 @@ class Wire(asyncio.BufferedProtocol):
         self.closed = False
         self.ended = asyncio.Event()
         """An event that is set once asyncssh knows that the connection is gone, and has told every channel."""
-        self.incoming = Gauge(Horizon())
+        self.incoming = ReceivingGauge(Horizon())
         self.throttle = Throttle(lambda: max(self.unsent - self._batched, 0))
         self.handshake_seconds = 0.0
         """The time from the first byte to the proof of the host key, which is at least two round trips."""

@@ -16,7 +16,7 @@ from typing import Protocol
 
 from tunnelkit.resume.protocol.frames import HEARTBEAT, LANES, RECEIPT, Frame, ProtocolError
 from tunnelkit.resume.protocol.lane import Lane
-from tunnelkit.runtime.gauge import FIRST_ALLOWANCE, LEAST_ALLOWANCE, LEAST_QUANTUM, SHORTEST_TRIP, Gauge
+from tunnelkit.runtime.gauge import FIRST_ALLOWANCE, LEAST_ALLOWANCE, LEAST_QUANTUM, SHORTEST_TRIP, SendingGauge
 from tunnelkit.runtime.horizon import Horizon
 
 _TRIPS = 3.5
@@ -72,7 +72,7 @@ class Delivery:
             lane.close()
         else:
             self.lanes[lane.number] = lane
-            lane.gauge = Gauge(self.horizon)
+            lane.gauge = SendingGauge(self.horizon)
 
     def detach(self, lane: Lane) -> None:
         """Close a lane, and queue the frames that it still owed for the others. Further calls do nothing."""

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from itertools import islice
 
 from tunnelkit.resume.protocol.frames import HEADER, MAX_PAYLOAD, Decoder, Frame, ProtocolError
-from tunnelkit.runtime.gauge import LEAST_QUANTUM, Gauge
+from tunnelkit.runtime.gauge import LEAST_QUANTUM, SendingGauge
 
 LANE_WINDOW = 4 * 1024 * 1024
 """How many bytes a lane may have in flight, however much its gauge allows."""
@@ -31,7 +31,7 @@ class Lane:
     `Streams.settle` as soon as that may have changed.
     """
 
-    gauge: Gauge
+    gauge: SendingGauge
     """The gauge of what this end sends. It exists once the lane is attached to a `Delivery`."""
 
     def __init__(
