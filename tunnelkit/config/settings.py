@@ -97,7 +97,7 @@ class TunnelSettings(BaseModel):
         NoDecode,
         Setting(
             values.several(values.key, _LINES, values.is_inline_key),
-            "A private key. If given, no other is offered.",
+            "A private key. If given, the agent's keys and the default files are not offered.",
             "FILE",
             "-i",
             many=True,
