@@ -8,7 +8,6 @@ exception may escape from a callback here, as asyncssh would close the whole lin
 import asyncio
 import math
 import time
-from functools import partial
 
 import asyncssh
 
@@ -151,6 +150,9 @@ class Channel(Upstream, asyncssh.SSHClientSession[bytes]):
         if self.has_opened:
             self.ssh.abort()
 
+    def _grant(self, size: int) -> None:
+        asyncssh_compat.grant(self.ssh, size)
+
     # asyncssh calls the rest.
 
     def connection_made(self, chan: asyncssh.SSHClientChannel[bytes]) -> None:
@@ -165,7 +167,7 @@ class Channel(Upstream, asyncssh.SSHClientSession[bytes]):
     def take_over_window(self, chan: asyncssh.SSHClientChannel[bytes]) -> None:
         """Let `window` decide about refills, in place of asyncssh."""
         asyncssh_compat.take_over_window(chan)
-        self.window.grant = partial(asyncssh_compat.grant, chan)
+        self.window.grant = self._grant
         self.window.open_with(self.first_window)
 
     def data_received(self, data: bytes, datatype: object) -> None:

@@ -6,7 +6,6 @@ holds up no other. The near end (the tunnel) numbers the streams. The far end (o
 it has seen, so a repeated OPEN never reaches the target twice.
 """
 
-from collections import deque
 from collections.abc import Callable
 
 from tunnelkit.resume.protocol.delivery import Clock, Delivery
@@ -64,7 +63,7 @@ class FrameStream:
         self.unconfirmed = 0
         """How many bytes were sent and have no receipt yet. An EOF counts as one."""
         self._streams = streams
-        self._queue: deque[tuple[int, bytes]] = deque()
+        self._queue: list[tuple[int, bytes]] = []  # It stays short, and an empty deque would take 600 bytes.
         self._next_out = 0
         self._sent = 0
         self._credit = FIRST_CREDIT
@@ -92,7 +91,7 @@ class FrameStream:
 
     def drop_unsent(self) -> None:
         """Drop queued data, so that a reset need not wait. A queued EOF goes too, or the cut data would look whole."""
-        self._queue = deque(entry for entry in self._queue if entry[0] in (OPEN, OPENED))
+        self._queue = [entry for entry in self._queue if entry[0] in (OPEN, OPENED)]
         self.unsent = 0
 
     def grant(self, size: int) -> None:
@@ -113,7 +112,7 @@ class FrameStream:
             self._queue[0] = (DATA, payload[allowed:])
             payload = payload[:allowed]
         else:
-            self._queue.popleft()
+            del self._queue[0]
         if kind == DATA:
             self._sent += len(payload)
             self.unsent -= len(payload)
