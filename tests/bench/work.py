@@ -11,6 +11,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from tests.lab.sshd import descendants
 from tests.lab.target import reset
 
 MIB = 1 << 20
@@ -199,9 +200,10 @@ def stalled_readers(contender, count):
     before, clients = [memory(pid) for pid in pids], [ask(contender.address, b"D", ENDLESS) for _ in range(count)]
     for client in clients:
         client.recv(1)
-    seen, deadline = [-1.0], time.monotonic() + 60
-    while cpu_seconds(contender.pid) - seen[max(len(seen) - 3, 0)] > 0.03 and time.monotonic() < deadline:
-        seen.append(cpu_seconds(contender.pid))  # until it has nothing more to do
+    workers = [contender.pid, *descendants(contender.lab.sshd.process.pid)]
+    seen, deadline = [-1.0], time.monotonic() + 90
+    while (busy := sum(map(cpu_seconds, workers))) - seen[max(len(seen) - 3, 0)] > 0.03 and time.monotonic() < deadline:
+        seen.append(busy)  # until neither it nor sshd has anything more to do
         time.sleep(0.5)
     grown = tuple((memory(pid, "VmHWM") - start) / 1024 for pid, start in zip(pids, before, strict=True))
     for client in clients:
